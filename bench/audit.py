@@ -1,4 +1,4 @@
-"""Compile the launches of a Llama-3-8B block for real GPUs, and check the code. It needs no GPU and times nothing."""
+"""Compile the launches of well-known models for real GPUs, and check the code. It needs no GPU and times nothing."""
 
 import argparse
 import functools
@@ -18,6 +18,7 @@ from tritonq import use_backend
 from tritonq.config import Epilogue
 from tritonq.kernels.launch import TRITON
 from tritonq.kernels.matmul import matmul
+from tritonq.ops.experts import experts
 from tritonq.ops.linear import linear
 from tritonq.tuning import rules
 from tritonq.tuning.configs import DECODE_ROWS, MatmulConfig
@@ -66,6 +67,18 @@ def matmul_case(gpu: Gpu, m: int, n: int, k: int, persistent: bool = False, heav
     return Case("full epilogue" if heavy else "matmul", m, n, k, call)
 
 
+def experts_case(tokens: int, top_k: int, count: int, n: int, k: int, down: bool) -> Case:
+    """A projection of a mixture of experts. The down projection has a row, and a multiplier, for each slot."""
+
+    def call() -> None:
+        x = _empty(tokens * top_k if down else tokens, k, dtype=torch.bfloat16)
+        weight, index = _empty(count, n, k, dtype=torch.int8), _empty(tokens * top_k, dtype=torch.int64)
+        with use_backend("triton"):
+            experts(x, weight, _empty(count, n), None, _empty(count, k) if down else None, index, True, torch.bfloat16)
+
+    return Case(f"{count} experts", tokens * top_k // count, n, k, call)
+
+
 def _persistent(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig | None:
     """The rule's tile on the persistent kernel, which only the tuner chooses. Large problems get the largest tile."""
     config = rules.matmul_config(gpu, m, n, k)._replace(variant="persistent", block_k=128, num_stages=4)
@@ -82,6 +95,10 @@ def cases(gpu: Gpu) -> Iterator[Case]:
                 yield layer_case(m, n, k, smoothed=True)
             if gpu.has_tma and m > DECODE_ROWS:
                 yield matmul_case(gpu, m, n, k, persistent=True)
+    for tokens in (1, 32, 4096):  # Mixtral-8x7B and Qwen3-30B-A3B
+        for top_k, count, hidden, mlp in ((2, 8, 4096, 14336), (8, 128, 2048, 768)):
+            yield experts_case(tokens, top_k, count, 2 * mlp, hidden, down=False)
+            yield experts_case(tokens, top_k, count, hidden, mlp, down=True)
     for m in (16, 64, 4096):
         yield matmul_case(gpu, m, 4096, 4096, heavy=True)
     yield matmul_case(gpu, 16, 256, 32768)  # so few tiles that K is split
@@ -120,14 +137,15 @@ def faults(launch: Compiled, gpu: Gpu, case: Case) -> list[str]:
             found.append("no 16-byte loads")
         if aligned and launch.shared_memory > 1024:
             found.append("the rotation goes through shared memory")
-    elif launch.kernel != "reduce_kernel":
+    elif launch.kernel not in ("reduce_kernel", "sort_kernel"):
         if not tensor_core(launch):
             found.append("no int8 tensor-core instruction")
         if gpu.arch == 90 and case.m > DECODE_ROWS and tensor_core(launch) != "wgmma":
             found.append("no wgmma")
         if loads(launch) != (wanted := "tma" if launch.kernel == "persistent_kernel" else "async"):
             found.append(f"no {wanted} loads")
-        paired = gpu.arch == 90 and launch.kernel == "grouped_kernel" and launch.grid[0] > gpu.sm_count
+        paired = gpu.arch == 90 and launch.kernel != "persistent_kernel" and case.m > DECODE_ROWS
+        paired = paired and launch.grid[0] > gpu.sm_count
         if paired and programs_per_sm(launch, gpu) < 2:
             found.append("two programs do not fit on an SM")
     return found

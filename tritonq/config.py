@@ -24,6 +24,7 @@ class Quantizer(NamedTuple):
     multiplier: Tensor | None = None  # fp32 [K]
     scale: Tensor | None = None  # fp32 [1]; None gives each row its own
     zero_point: Tensor | None = None  # int32 [1]; only with a static scale
+    expert: Tensor | None = None  # int64 [M]: the multiplier is [E, K], and this says which one each row takes
 
 
 class Epilogue(NamedTuple):

@@ -103,3 +103,7 @@ def route() -> tuple[str, Product]:
 def matmul(x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
     _, product = route()
     return reference.finish(product(x.contiguous(), weight.contiguous()), epilogue)
+
+
+def experts(x: Tensor, weight: Tensor, index: Tensor, epilogue: Epilogue) -> Tensor:
+    return reference.experts(x, weight, index, epilogue, matmul)

@@ -11,6 +11,8 @@ from tritonq.config import BLOCK, MIN_SCALE, Epilogue, Quantizer
 #: fp32 holds a sum of this many int8 products exactly: 1024 * 128 * 128 = 2**24.
 EXACT_DEPTH = 1024
 
+Matmul = Callable[[Tensor, Tensor, Epilogue], Tensor]
+
 _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "relu": lambda y, _: F.relu(y),
     "relu6": lambda y, _: F.relu6(y),
@@ -42,8 +44,8 @@ def absmax(x: Tensor, dim: int) -> Tensor:
 def smooth(x: Tensor, quantizer: Quantizer) -> Tensor:
     """`x * multiplier` in fp32, padded with zeros to the quantizer's width."""
     x = x.float()
-    if quantizer.multiplier is not None:
-        x = x * quantizer.multiplier
+    if (multiplier := quantizer.multiplier) is not None:
+        x = x * (multiplier if quantizer.expert is None else multiplier[quantizer.expert.clamp(0, len(multiplier) - 1)])
     return x if quantizer.width == x.shape[1] else F.pad(x, (0, quantizer.width - x.shape[1]))
 
 
@@ -101,6 +103,26 @@ def finish(acc: Tensor, epilogue: Epilogue) -> Tensor:
 def matmul(x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
     """The output [M, N] for codes `x` [M, K] and `weight` [N, K]."""
     return finish(accumulate(x, weight), epilogue)
+
+
+def experts(x: Tensor, weight: Tensor, index: Tensor, epilogue: Epilogue, matmul: Matmul = matmul) -> Tensor:
+    """The output [S, N] in which slot s is row `s // (S / M)` of `x` [M, K] through the expert `weight[index[s]]`.
+
+    The epilogue has x_scale [M], and weight_scale and bias [E, N]. A slot whose index names no expert gives zeros.
+    """
+    out = torch.zeros(len(index), weight.shape[1], dtype=epilogue.out_dtype, device=x.device)
+    for expert, slots in slots_by_expert(index, len(weight)):
+        rows, bias = slots // (len(index) // len(x)), None if epilogue.bias is None else epilogue.bias[expert]
+        own = epilogue._replace(x_scale=epilogue.x_scale[rows], weight_scale=epilogue.weight_scale[expert], bias=bias)
+        out[slots] = matmul(x[rows], weight[expert], own)
+    return out
+
+
+def slots_by_expert(index: Tensor, count: int) -> list[tuple[int, Tensor]]:
+    """Each of the `count` experts that `index` [S] names, with the positions that name it. It waits for the device."""
+    ordered, order = index.sort(stable=True)
+    named, sizes = ordered.unique_consecutive(return_counts=True)
+    return [pair for pair in zip(named.tolist(), order.split(sizes.tolist()), strict=True) if 0 <= pair[0] < count]
 
 
 def dequantize_weight(weight: Tensor, weight_scale: Tensor, quantizer: Quantizer, in_features: int) -> Tensor:

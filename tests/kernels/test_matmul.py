@@ -64,6 +64,14 @@ def test_accumulators_are_exact(kernel_device, config, n, k):
         check_accumulators(m, n, k, config, kernel_device)
 
 
+@pytest.mark.parametrize("variant", ["grouped", "persistent"])
+@pytest.mark.parametrize("n", [32, 64, 96, 128, 192, 576])
+def test_a_last_tile_that_ends_where_one_of_its_halves_does(kernel_device, variant, n):
+    x, weight, config = codes(70, 64), codes(n, 64), MatmulConfig(variant, 64, 256, 64, 8, 3)
+    for epilogue in (Epilogue(torch.float32, torch.ones(70), torch.ones(n)), full_epilogue(x, weight, torch.float32)):
+        assert_same_output(run(x, weight, epilogue, config, kernel_device), reference.matmul(x, weight, epilogue))
+
+
 @variants
 @pytest.mark.parametrize("out_dtype", [*FLOAT_DTYPES, torch.int8], ids=str)
 def test_the_full_epilogue_on_every_variant(kernel_device, config, out_dtype):

@@ -83,56 +83,73 @@ def _activate(y: tl.tensor, ACTIVATION: tl.constexpr, PARAM: tl.constexpr) -> tl
     return y
 
 
+class Rows(NamedTuple):
+    """Where the rows of a tile belong. Each field has a value for each row."""
+
+    out: Any  # the int64 offset of the row's first element in the output
+    x: Any  # its index into x_scale and x_zero_point
+    valid: Any
+
+
 @triton.jit
-def store_tile(
+def packed_rows(start_m: tl.tensor, M: tl.tensor, N: tl.constexpr, BLOCK_M: tl.constexpr) -> Rows:
+    """The rows from start_m on, of a contiguous output [M, N] with a scale for each."""
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    return Rows(offs_m.to(tl.int64) * N, offs_m, offs_m < M)
+
+
+@triton.jit
+def _finish(
     acc: tl.tensor,
-    start_m: tl.tensor,
-    start_n: tl.tensor,
-    M: tl.tensor,
-    N: tl.constexpr,
+    rows: Rows,
+    channels: tl.tensor,
+    in_n: tl.tensor,
     ptrs: Pointers,
     ACTIVATION: tl.constexpr,
     PARAM: tl.constexpr,
-) -> None:
-    """Finish the int32 tile `acc`, whose corner is at (start_m, start_n), and write it to the output [M, N]."""
-    offs_m = start_m + tl.arange(0, acc.shape[0])
-    offs_n = start_n + tl.arange(0, acc.shape[1])
-    in_m = offs_m < M
-    in_n = (offs_n < N) | (tl.constexpr(N) % acc.shape[1] == 0)
-
+) -> tl.tensor:
+    in_m = rows.valid
     if ptrs.x_zero_point is not None:
-        acc -= tl.load(ptrs.x_zero_point + offs_m, in_m)[:, None] * tl.load(ptrs.weight_sum + offs_n, in_n)[None, :]
-    if ptrs.weight_zero_point is not None:
-        acc -= tl.load(ptrs.x_sum + offs_m, in_m)[:, None] * tl.load(ptrs.weight_zero_point + offs_n, in_n)[None, :]
-    y = acc.to(tl.float32) * tl.load(ptrs.x_scale + offs_m, in_m)[:, None]
-    y *= tl.load(ptrs.weight_scale + offs_n, in_n)[None, :]
+        acc -= tl.load(ptrs.x_zero_point + rows.x, in_m)[:, None] * tl.load(ptrs.weight_sum + channels, in_n)[None, :]
+    if ptrs.x_sum is not None:
+        acc -= tl.load(ptrs.x_sum + rows.x, in_m)[:, None] * tl.load(ptrs.weight_zero_point + channels, in_n)[None, :]
+    y = acc.to(tl.float32) * tl.load(ptrs.x_scale + rows.x, in_m)[:, None]
+    y *= tl.load(ptrs.weight_scale + channels, in_n)[None, :]
     if ptrs.bias is not None:
-        y += tl.load(ptrs.bias + offs_n, in_n).to(tl.float32)[None, :]
+        y += tl.load(ptrs.bias + channels, in_n).to(tl.float32)[None, :]
     y = _activate(y, ACTIVATION, PARAM)
 
     if ptrs.out_scale is not None:
         out = saturate_to_int8(y * tl.div_rn(1.0, tl.load(ptrs.out_scale)), ptrs.out_zero_point)
     else:
         out = y.to(ptrs.out.dtype.element_ty)
-    tl.store(ptrs.out + offs_m.to(tl.int64)[:, None] * N + offs_n[None, :], out, in_m[:, None] & in_n[None, :])
+    return out
 
 
 @triton.jit
-def store_halves(
+def store_tile(
     acc: tl.tensor,
-    start_m: tl.tensor,
+    rows: Rows,
     start_n: tl.tensor,
-    M: tl.tensor,
+    first_channel: tl.tensor,
     N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     ptrs: Pointers,
     ACTIVATION: tl.constexpr,
     PARAM: tl.constexpr,
 ) -> None:
-    """`store_tile`, half by half, so that the values that it loads for each column fit in registers."""
-    if acc.shape[1] <= (64 if ptrs.x_zero_point is None and ptrs.weight_zero_point is None else 32):
-        store_tile(acc, start_m, start_n, M, N, ptrs, ACTIVATION, PARAM)
+    """Finish the int32 tile `acc`, and write it to the BLOCK_N columns from start_n on, of N.
+
+    The weight scales, sums, zero points and biases of those N columns start at `first_channel`. A wide tile goes half
+    by half, so that the values loaded for each column fit in registers.
+    """
+    if acc.shape[0] < 64 or acc.shape[1] <= (64 if ptrs.x_zero_point is None and ptrs.x_sum is None else 32):
+        offs_n = start_n + tl.arange(0, acc.shape[1])
+        in_n = (offs_n < N) | (tl.constexpr(N) % BLOCK_N == 0)
+        out = _finish(acc, rows, first_channel + offs_n, in_n, ptrs, ACTIVATION, PARAM)
+        tl.store(ptrs.out + rows.out[:, None] + offs_n[None, :], out, rows.valid[:, None] & in_n[None, :])
     else:
         HALF: tl.constexpr = acc.shape[1] // 2
         left, right = tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, HALF)), (0, 2, 1)))
-        store_halves(left, start_m, start_n, M, N, ptrs, ACTIVATION, PARAM)
-        store_halves(right, start_m, start_n + HALF, M, N, ptrs, ACTIVATION, PARAM)
+        store_tile(left, rows, start_n, first_channel, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
+        store_tile(right, rows, start_n + HALF, first_channel, N, BLOCK_N, ptrs, ACTIVATION, PARAM)

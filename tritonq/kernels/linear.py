@@ -27,23 +27,26 @@ def linear(
     multiplier: Tensor | None,
     rotate: bool,
     out_dtype: torch.dtype,
+    input_scale: Tensor | None = None,
 ) -> Tensor:
     """`ops.linear`, for an `x` that is not empty."""
     x, weight, bias = x.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
     x_at, weight_at, scale_at = x.data_ptr(), weight.data_ptr(), weight_scale.data_ptr()
     bias_at, bias_kind = (0, None) if bias is None else (bias.data_ptr(), (bias.dtype, bias.get_device()))
     multiplier_at, multiplier_dtype = (0, None) if multiplier is None else (multiplier.data_ptr(), multiplier.dtype)
+    static_at = 0 if input_scale is None else input_scale.data_ptr()
     key = (
         *(x.shape, x.dtype, x.get_device(), weight.shape, weight_scale.dtype, bias_kind, multiplier_dtype),
         *(rotate, out_dtype, x_at & 15, weight_at & 15, scale_at & 15, bias_at & 15, multiplier_at & 15),
+        None if input_scale is None else (input_scale.dtype, static_at & 15),
     )
     if (replay := _replays.get(key)) is not None:
-        return replay(x_at, weight_at, scale_at, bias_at, multiplier_at)
+        return replay(x_at, weight_at, scale_at, bias_at, multiplier_at, static_at)
 
     rows = x.view(-1, x.shape[-1])
-    recorder = None if key in _replays else Recorder((rows, weight, weight_scale, bias, multiplier))
+    recorder = None if key in _replays else Recorder((rows, weight, weight_scale, bias, multiplier, input_scale))
     runner = recorder or launch.RUNNER
-    codes, x_scale = quantize(rows, Quantizer(weight.shape[1], rotate, multiplier), runner=runner)
+    codes, x_scale = quantize(rows, Quantizer(weight.shape[1], rotate, multiplier, input_scale), runner=runner)
     out = matmul(codes, weight, Epilogue(out_dtype, x_scale, weight_scale, bias), runner=runner)
     shape = (*x.shape[:-1], weight.shape[0])
     if recorder is not None:

@@ -8,7 +8,6 @@ N and K are compile-time constants, so even shapes carry no masks. M is not, so 
 """
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,59 +15,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonq.config import Epilogue, cdiv
 from tritonq.kernels import launch
-from tritonq.kernels.epilogue import Pointers, arguments, store_halves, store_tile
+from tritonq.kernels.epilogue import Pointers, arguments, packed_rows, store_tile
+from tritonq.kernels.tiles import accumulate, aligned, launch_options, row_pointers, tile_corner
 from tritonq.tuning import keys, rules
 from tritonq.tuning.configs import MatmulConfig
-
-
-@triton.jit
-def _tile_corner(
-    tile: tl.tensor, M: tl.tensor, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Tiles are numbered down the columns of a band of GROUP_M rows, then band by band."""
-    BAND: tl.constexpr = GROUP_M * ((N + BLOCK_N - 1) // BLOCK_N)
-    top = tile // BAND * GROUP_M
-    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, GROUP_M)
-    return (top + tile % BAND % height) * BLOCK_M, tile % BAND // height * BLOCK_N
-
-
-@triton.jit
-def _accumulate(
-    x_ptr: tl.tensor,
-    w_ptr: tl.tensor,
-    start_m: tl.tensor,
-    start_n: tl.tensor,
-    start_k: tl.tensor,
-    M: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SPLIT_K: tl.constexpr,
-    SWAP: tl.constexpr,
-) -> tl.tensor:
-    """A [BLOCK_M, BLOCK_N] tile of x @ weight.T, over every SPLIT_K-th block of K from start_k on."""
-    STEP: tl.constexpr = BLOCK_K * SPLIT_K
-    offs_m = tl.arange(0, BLOCK_M)[:, None]
-    offs_n = tl.arange(0, BLOCK_N)[:, None]
-    offs_k = start_k + tl.arange(0, BLOCK_K)[None, :]
-    in_m = offs_m < M - start_m
-    in_n = (offs_n < N - start_n) | (N % BLOCK_N == 0)
-    # The tile's corner is a 64-bit offset. Offsets within it stay below 256 * K, which fits 32 bits.
-    x_ptrs = x_ptr + tl.cast(start_m, tl.int64) * K + (offs_m * K + offs_k)
-    w_ptrs = w_ptr + tl.cast(start_n, tl.int64) * K + (offs_n * K + offs_k)
-
-    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.int32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
-    for k in range(0, K, STEP):
-        in_k = (offs_k < K - k) | (K % STEP == 0)
-        x = tl.load(x_ptrs + k, mask=in_m & in_k, other=0)
-        w = tl.load(w_ptrs + k, mask=in_n & in_k, other=0)
-        if SWAP:
-            acc = tl.dot(w, tl.trans(x), acc, out_dtype=tl.int32)
-        else:
-            acc = tl.dot(x, tl.trans(w), acc, out_dtype=tl.int32)
-    return tl.trans(acc) if SWAP else acc
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -86,9 +36,10 @@ def grouped_kernel(
     BLOCK_K: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> None:
-    start_m, start_n = _tile_corner(tl.program_id(0), M, N, BLOCK_M, BLOCK_N, GROUP_M)
-    acc = _accumulate(x_ptr, w_ptr, start_m, start_n, 0, M, N, K, BLOCK_M, BLOCK_N, BLOCK_K, 1, False)
-    store_halves(acc, start_m, start_n, M, N, ptrs, ACTIVATION, PARAM)
+    start_m, start_n = tile_corner(tl.program_id(0), M, N, BLOCK_M, BLOCK_N, GROUP_M)
+    x_rows, in_m = row_pointers(x_ptr, start_m, M, K, BLOCK_M)
+    acc = accumulate(x_rows, in_m, w_ptr, start_n, 0, N, K, BLOCK_N, BLOCK_K, 1)
+    store_tile(acc, packed_rows(start_m, M, N, BLOCK_M), start_n, 0, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -110,12 +61,12 @@ def persistent_kernel(
     # The epilogue counts tiles for itself. Sharing the loop's counter would tie it to the loads, which run ahead.
     stored = tl.program_id(0)
     for tile in tl.range(tl.program_id(0), tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), PROGRAMS, flatten=True):
-        start_m, start_n = _tile_corner(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+        start_m, start_n = tile_corner(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
         for k in range(0, K, BLOCK_K):  # TMA fills what lies outside a matrix with zeros
             acc = tl.dot(x_desc.load([start_m, k]), tl.trans(w_desc.load([start_n, k])), acc, out_dtype=tl.int32)
-        out_m, out_n = _tile_corner(stored, M, N, BLOCK_M, BLOCK_N, GROUP_M)
-        store_halves(acc, out_m, out_n, M, N, ptrs, ACTIVATION, PARAM)
+        out_m, out_n = tile_corner(stored, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+        store_tile(acc, packed_rows(out_m, M, N, BLOCK_M), out_n, 0, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
         stored += PROGRAMS
 
 
@@ -135,14 +86,12 @@ def decode_kernel(
     BLOCK_K: tl.constexpr,
     SPLIT_K: tl.constexpr,
 ) -> None:
-    # The tensor cores want 64 rows (wgmma) or 16 (mma.sync) on one side and take 8 on the other. Below 64 tokens, the
-    # weights go on the long side.
-    SWAP: tl.constexpr = BLOCK_M < 64
     start_n = tl.program_id(0) * BLOCK_N
     start_k = 0 if SPLIT_K == 1 else tl.program_id(1) * BLOCK_K
-    acc = _accumulate(x_ptr, w_ptr, 0, start_n, start_k, M, N, K, BLOCK_M, BLOCK_N, BLOCK_K, SPLIT_K, SWAP)
+    x_rows, in_m = row_pointers(x_ptr, 0, M, K, BLOCK_M)
+    acc = accumulate(x_rows, in_m, w_ptr, start_n, start_k, N, K, BLOCK_N, BLOCK_K, SPLIT_K)
     if SPLIT_K == 1:
-        store_tile(acc, 0, start_n, M, N, ptrs, ACTIVATION, PARAM)
+        store_tile(acc, packed_rows(0, M, N, BLOCK_M), start_n, 0, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
     else:
         tl.store(_partial_ptrs(partials_ptr, tl.program_id(1), BLOCK_M, BLOCK_N, SPLIT_K), acc)
 
@@ -172,16 +121,7 @@ def reduce_kernel(
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
     for split in tl.static_range(SPLIT_K):
         acc += tl.load(_partial_ptrs(partials_ptr, split, BLOCK_M, BLOCK_N, SPLIT_K))
-    store_tile(acc, 0, tl.program_id(0) * BLOCK_N, M, N, ptrs, ACTIVATION, PARAM)
-
-
-def _aligned(codes: Tensor) -> Tensor:
-    """`codes` with packed rows that start on 16 bytes. Without that, async copies decay to loads of single bytes."""
-    if codes.shape[1] % 16:
-        return F.pad(codes, (0, -codes.shape[1] % 16)).contiguous()
-    if codes.is_contiguous() and codes.data_ptr() % 16 == 0:
-        return codes
-    return codes.clone(memory_format=torch.contiguous_format)
+    store_tile(acc, packed_rows(0, M, N, BLOCK_M), tl.program_id(0) * BLOCK_N, 0, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
 
 
 def matmul(
@@ -192,23 +132,18 @@ def matmul(
     runner: launch.Runner = launch.RUNNER,
 ) -> Tensor:
     """`reference.matmul`, for operands that are not empty."""
-    x, weight = _aligned(x), _aligned(weight)
+    x, weight = aligned(x), aligned(weight)
     (m, k), n = x.shape, weight.shape[0]
     device = x.device
     gpu = launch.gpu_of(device)
     if config is None:
         key, by_rule = keys.matmul_key(gpu, m, n, k, epilogue), rules.matmul_config(gpu, m, n, k)
         return launch.tuned(gpu, key, by_rule, lambda chosen: matmul(x, weight, epilogue, chosen, runner))
-    variant, block_m, block_n, block_k, num_warps, num_stages, split_k, group_m = config
+    variant, block_m, block_n, block_k, _, _, split_k, group_m = config
     out = runner.empty((m, n), epilogue.out_dtype, device)
     finish = (m, *arguments(out, epilogue), n)
     tile = (k, block_m, block_n, block_k)
-    options = {
-        "num_warps": num_warps,
-        "num_stages": num_stages,
-        "maxnreg": config.max_registers(gpu),
-        "enable_fp_fusion": True,
-    }
+    options = launch_options(config, gpu)
     tiles = cdiv(m, block_m) * cdiv(n, block_n)
 
     if variant == "grouped":

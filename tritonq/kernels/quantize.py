@@ -80,8 +80,10 @@ def quantize_kernel(
     multiplier_ptr: tl.tensor,
     static_scale_ptr: tl.tensor,
     zero_point_ptr: tl.tensor,
+    expert_ptr: tl.tensor,
     M: tl.tensor,
     stride_xm: tl.tensor,
+    EXPERTS: tl.constexpr,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTATE: tl.constexpr,
@@ -97,6 +99,9 @@ def quantize_kernel(
     in_batch = offs_m < M
     x_ptrs = x_ptr + tl.minimum(offs_m, M - 1)[:, None] * stride_xm
     codes_ptrs = codes_ptr + offs_m[:, None] * WIDTH
+    if expert_ptr is not None:
+        expert = tl.load(expert_ptr + tl.minimum(offs_m, M - 1))
+        multiplier_ptr += tl.minimum(tl.maximum(expert, 0), EXPERTS - 1)[:, None] * K
 
     peaks = tl.zeros((BLOCK_M, BLOCK_K), tl.int32)
     if RESIDENT:
@@ -138,12 +143,23 @@ def quantize(
         x = x.contiguous()
     codes = runner.empty((m, quantizer.width), torch.int8, device)
     scales = runner.empty((m,), torch.float32, device)
+    experts = 1 if quantizer.multiplier is None else quantizer.multiplier.numel() // k
     runner.launch(
         quantize_kernel,
         (cdiv(m, config.block_m),),
         device,
-        *(x, codes, scales, quantizer.multiplier, quantizer.scale, quantizer.zero_point, m, x.stride(0)),
-        *(k, quantizer.width, quantizer.rotate, config.block_m, config.block_k, config.resident),
+        *(x, codes, scales, quantizer.multiplier, quantizer.scale, quantizer.zero_point, quantizer.expert),
+        *(
+            m,
+            x.stride(0),
+            experts,
+            k,
+            quantizer.width,
+            quantizer.rotate,
+            config.block_m,
+            config.block_k,
+            config.resident,
+        ),
         num_warps=config.num_warps,
         enable_fp_fusion=False,  # a fused multiply-add rounds once where the reference rounds twice
     )

@@ -26,7 +26,8 @@ class Backend(NamedTuple):
     detail: str  # how it runs, and why no faster one does
     quantize: Callable[[Tensor, Quantizer], tuple[Tensor, Tensor]]
     matmul: Callable[[Tensor, Tensor, Epilogue], Tensor]
-    linear: Callable[..., Tensor] | None = None  # a faster way to run the two in turn
+    experts: Callable[[Tensor, Tensor, Tensor, Epilogue], Tensor]
+    linear: Callable[..., Tensor] | None = None  # a faster way to run quantize and matmul in turn
     gpu: Gpu | None = None  # what tuning results are filed under
 
     def __str__(self) -> str:
@@ -65,7 +66,7 @@ def _resolve(device: torch.device, name: str | None) -> Backend:
     if name == "reference":
         return _reference("plain PyTorch, as requested")
     if device.type == "cpu" and name != "triton":
-        return Backend("cpu", cpu.route()[0], cpu.quantize, cpu.matmul)
+        return Backend("cpu", cpu.route()[0], cpu.quantize, cpu.matmul, cpu.experts)
     if name == "cpu":
         raise BackendError(f"the cpu back end cannot run tensors on {device}; move the model or choose another")
     obstacle = _triton_obstacle(device)
@@ -79,17 +80,17 @@ def _resolve(device: torch.device, name: str | None) -> Backend:
 
 
 def _reference(detail: str) -> Backend:
-    return Backend("reference", detail, reference.quantize, reference.matmul)
+    return Backend("reference", detail, reference.quantize, reference.matmul, reference.experts)
 
 
 def _triton(device: torch.device) -> Backend:
-    from tritonq.kernels import launch, linear, matmul, quantize, replay
+    from tritonq.kernels import experts, launch, linear, matmul, quantize, replay
 
     gpu = launch.gpu_of(device)
     detail = f"{gpu.name}, sm_{gpu.arch}" if device.type == "cuda" else "interpreted on the CPU"
     if device.type == "cuda" and launch.TRITON not in replay.KNOWN_VERSIONS:
         detail += f"; slower plain launches, as Triton {gpu.triton_version} is new to this tritonq"
-    return Backend("triton", detail, quantize.quantize, matmul.matmul, linear.linear, gpu)
+    return Backend("triton", detail, quantize.quantize, matmul.matmul, experts.experts, linear.linear, gpu)
 
 
 def _triton_obstacle(device: torch.device) -> str | None:

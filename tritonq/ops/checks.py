@@ -54,3 +54,15 @@ def optional_vector(
 def as_rows(x: Tensor) -> Tensor:
     """`x` [..., K] as [M, K]. `reshape(-1, K)` cannot tell M when K is 0."""
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def needs_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
+    """Plain inference skips the registered op, whose dispatch would cost as much host time as the launches do."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or x.is_meta
+        or torch.overrides.has_torch_function_unary(x)
+        or torch.jit.is_tracing()
+        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+    )

@@ -8,7 +8,7 @@ from torch import Tensor
 from tritonq import reference
 from tritonq.config import Epilogue, Quantizer
 from tritonq.ops import backend
-from tritonq.ops.checks import as_rows
+from tritonq.ops.checks import as_rows, needs_dispatcher
 
 
 def linear(
@@ -19,20 +19,11 @@ def linear(
     multiplier: Tensor | None,
     rotate: bool,
     out_dtype: torch.dtype,
+    input_scale: Tensor | None = None,
 ) -> Tensor:
-    """`x` [..., K] through codes `weight` [N, K padded to whole blocks]. The layer has checked the arguments.
-
-    Plain inference skips the dispatcher, which would cost as much host time as the launches do.
-    """
-    plain = not (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or x.is_meta
-        or torch.overrides.has_torch_function_unary(x)
-        or torch.jit.is_tracing()
-        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
-    )
-    return (_run if plain else _linear)(x, weight, weight_scale, bias, multiplier, rotate, out_dtype)
+    """`x` [..., K] through codes `weight` [N, K padded to whole blocks]. The layer has checked the arguments."""
+    op = _linear if needs_dispatcher(x, bias) else _run
+    return op(x, weight, weight_scale, bias, multiplier, rotate, out_dtype, input_scale)
 
 
 def _run(
@@ -43,14 +34,15 @@ def _run(
     multiplier: Tensor | None,
     rotate: bool,
     out_dtype: torch.dtype,
+    input_scale: Tensor | None = None,
 ) -> Tensor:
     if x.numel() == 0:
         return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
     chosen = backend.select(x.device)
     if chosen.linear is not None:
-        return chosen.linear(x, weight, weight_scale, bias, multiplier, rotate, out_dtype)
+        return chosen.linear(x, weight, weight_scale, bias, multiplier, rotate, out_dtype, input_scale)
     n, width = weight.shape
-    codes, x_scale = chosen.quantize(as_rows(x), Quantizer(width, rotate, multiplier))
+    codes, x_scale = chosen.quantize(as_rows(x), Quantizer(width, rotate, multiplier, input_scale))
     return chosen.matmul(codes, weight, Epilogue(out_dtype, x_scale, weight_scale, bias)).view(*x.shape[:-1], n)
 
 
@@ -59,11 +51,11 @@ _linear = torch.library.custom_op("tritonq::linear", _run, mutates_args=())
 
 @_linear.register_fake
 def _(x: Tensor, weight: Tensor, *args: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=args[-1])
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=args[4])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, weight_scale, _, multiplier, ctx.rotate, _ = inputs
+    x, weight, weight_scale, _, multiplier, ctx.rotate, *_ = inputs
     ctx.in_features = x.shape[-1]
     ctx.save_for_backward(weight, weight_scale, multiplier)
 
@@ -74,7 +66,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     quantizer = Quantizer(weight.shape[1], ctx.rotate, multiplier)
     grad_x = grad @ reference.dequantize_weight(weight, weight_scale, quantizer, ctx.in_features).to(grad.dtype)
     grad_bias = as_rows(grad).sum(dim=0) if ctx.needs_input_grad[3] else None
-    return grad_x, None, None, grad_bias, None, None, None
+    return grad_x, None, None, grad_bias, None, None, None, None
 
 
 _linear.register_autograd(_backward, setup_context=_save)

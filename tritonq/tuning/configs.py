@@ -79,7 +79,7 @@ class MatmulConfig(NamedTuple):
 
 Config = QuantizeConfig | MatmulConfig
 
-CONFIG_TYPES: dict[str, type[Config]] = {"quantize": QuantizeConfig, "matmul": MatmulConfig}
+CONFIG_TYPES: dict[str, type[Config]] = {"quantize": QuantizeConfig, "matmul": MatmulConfig, "experts": MatmulConfig}
 
 
 def _powers_of_2(*sizes: tuple[int, int, int]) -> bool:

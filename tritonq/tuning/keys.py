@@ -9,10 +9,11 @@ from tritonq.config import Epilogue, Quantizer
 from tritonq.tuning.gpu import Gpu
 
 #: A result measured at one of these M serves every M above the one before. The last also serves all beyond it.
-#: Together they make at most 16 entries for a layer shape. Both have an edge at 64, where the decode kernel ends.
+#: A linear layer has at most 16 entries. Each op has an edge at 64, where the decode kernels end.
 BUCKETS = {
     "quantize": (16, 64, 512, 8192),
     "matmul": (16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192),
+    "experts": (16, 32, 64, 256, 1024, 4096, 16384, 65536),  # slots: tokens times the experts that each one takes
 }
 
 
@@ -41,14 +42,20 @@ def quantize_key(gpu: Gpu, m: int, k: int, dtype: torch.dtype, quantizer: Quanti
     return _key(gpu, "quantize", dtype, torch.int8, steps, 0, k, m)
 
 
-def matmul_key(gpu: Gpu, m: int, n: int, k: int, epilogue: Epilogue) -> Key:
+def matmul_key(gpu: Gpu, m: int, n: int, k: int, epilogue: Epilogue, op: str = "matmul", detail: str = "") -> Key:
+    """For any of the int8 products. `detail` is what else shapes the launch, such as the number of experts."""
     steps = {
+        detail: bool(detail),
         "x_zero_point": epilogue.x_zero_point is not None,
         "weight_zero_point": epilogue.weight_zero_point is not None,
         "bias": epilogue.bias is not None,
         str(epilogue.activation): epilogue.activation is not None,
     }
-    return _key(gpu, "matmul", torch.int8, epilogue.out_dtype, steps, n, k, m)
+    return _key(gpu, op, torch.int8, epilogue.out_dtype, steps, n, k, m)
+
+
+def experts_key(gpu: Gpu, slots: int, experts: int, n: int, k: int, epilogue: Epilogue) -> Key:
+    return matmul_key(gpu, slots, n, k, epilogue, "experts", f"experts={experts}")
 
 
 def _key(

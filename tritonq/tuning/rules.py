@@ -45,6 +45,16 @@ def matmul_config(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
     return _decode(gpu, m, n, k) if m <= DECODE_ROWS else _grouped(gpu, m, n, k)
 
 
+@functools.lru_cache(maxsize=4096)
+def experts_config(gpu: Gpu, slots: int, experts: int, n: int, k: int) -> MatmulConfig:
+    """The experts that get a slot count as one wide layer, with the rows of an average one."""
+    width = n * min(slots, experts)
+    if slots <= DECODE_ROWS:
+        return matmul_config(gpu, slots, width, k)._replace(split_k=1)
+    # Routing is uneven, and a second tile would read an expert's weights again, so there is room for twice the mean.
+    return matmul_config(gpu, cdiv(2 * slots, experts), width, k)._replace(variant="grouped", split_k=1)
+
+
 def _decode(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
     """The widest tile that still gives nearly every SM a program, and about 16 KB of weights to a stage."""
     block_m = max(next_power_of_2(m), 16)

@@ -1,0 +1,90 @@
+"""What the int8 products share: the order of their tiles, the loop over K, and their launch options."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonq.tuning.configs import MatmulConfig
+from tritonq.tuning.gpu import Gpu
+
+
+@triton.jit
+def tile_corner(
+    tile: tl.tensor, M: tl.tensor, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles are numbered down the columns of a band of GROUP_M rows, then band by band."""
+    BAND: tl.constexpr = GROUP_M * ((N + BLOCK_N - 1) // BLOCK_N)
+    top = tile // BAND * GROUP_M
+    height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, GROUP_M)
+    return (top + tile % BAND % height) * BLOCK_M, tile % BAND // height * BLOCK_N
+
+
+@triton.jit
+def row_pointers(
+    ptr: tl.tensor, start: tl.tensor, count: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[BLOCK, 1] pointers to the rows from `start` on, of a packed matrix [count, K], and which of them exist."""
+    offs = tl.arange(0, BLOCK)[:, None]
+    # The tile's corner is a 64-bit offset. Offsets within it stay below 256 * K, which fits 32 bits.
+    return ptr + tl.cast(start, tl.int64) * K + offs * K, offs < count - start
+
+
+@triton.jit
+def accumulate(
+    x_rows: tl.tensor,
+    in_m: tl.tensor,
+    w_ptr: tl.tensor,
+    start_n: tl.tensor,
+    start_k: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+) -> tl.tensor:
+    """A [BLOCK_M, BLOCK_N] tile of x @ weight.T, over every SPLIT_K-th block of K from start_k on.
+
+    `x_rows` [BLOCK_M, 1] points to the rows of x, which may lie anywhere.
+    """
+    BLOCK_M: tl.constexpr = x_rows.shape[0]
+    STEP: tl.constexpr = BLOCK_K * SPLIT_K
+    # The tensor cores want 64 rows (wgmma) or 16 (mma.sync) on one side and take 8 on the other. Below 64 tokens, the
+    # weights go on the long side.
+    SWAP: tl.constexpr = BLOCK_M < 64
+    offs_k = start_k + tl.arange(0, BLOCK_K)[None, :]
+    w_rows, in_n = row_pointers(w_ptr, start_n, N, K, BLOCK_N)
+    in_n |= N % BLOCK_N == 0
+    x_ptrs, w_ptrs = x_rows + offs_k, w_rows + offs_k
+
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.int32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+    for k in range(0, K, STEP):
+        in_k = (offs_k < K - k) | (K % STEP == 0)
+        x = tl.load(x_ptrs + k, mask=in_m & in_k, other=0)
+        w = tl.load(w_ptrs + k, mask=in_n & in_k, other=0)
+        if SWAP:
+            acc = tl.dot(w, tl.trans(x), acc, out_dtype=tl.int32)
+        else:
+            acc = tl.dot(x, tl.trans(w), acc, out_dtype=tl.int32)
+    return tl.trans(acc) if SWAP else acc
+
+
+def aligned(codes: Tensor) -> Tensor:
+    """`codes` with packed rows that start on 16 bytes. Without that, async copies decay to loads of single bytes."""
+    if codes.shape[-1] % 16:
+        return F.pad(codes, (0, -codes.shape[-1] % 16)).contiguous()
+    if codes.is_contiguous() and codes.data_ptr() % 16 == 0:
+        return codes
+    return codes.clone(memory_format=torch.contiguous_format)
+
+
+def launch_options(config: MatmulConfig, gpu: Gpu) -> dict[str, Any]:
+    return {
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+        "maxnreg": config.max_registers(gpu),
+        "enable_fp_fusion": True,
+    }

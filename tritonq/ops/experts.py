@@ -1,0 +1,92 @@
+"""One projection of a mixture of experts, floats in and floats out: quantize, then the grouped matmul."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonq import reference
+from tritonq.config import Epilogue, Quantizer
+from tritonq.ops import backend
+from tritonq.ops.checks import needs_dispatcher
+
+
+def experts(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    multiplier: Tensor | None,
+    index: Tensor,
+    rotate: bool,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """[S, N]: for each slot of `index` [S], its row of `x` [M, K] through its expert's codes in `weight` [E, N, K].
+
+    Each row serves S / M slots in a row. `multiplier` is [K], or [E, K] if S is M. The layer has checked the arguments.
+    """
+    op = _experts if needs_dispatcher(x, bias) else _run
+    return op(x, weight, weight_scale, bias, multiplier, index, rotate, out_dtype)
+
+
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    multiplier: Tensor | None,
+    index: Tensor,
+    rotate: bool,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    if index.numel() == 0:
+        return x.new_empty((0, weight.shape[1]), dtype=out_dtype)
+    chosen, index = backend.select(x.device), index.contiguous()
+    expert = index if multiplier is not None and multiplier.dim() == 2 else None
+    codes, x_scale = chosen.quantize(x, Quantizer(weight.shape[2], rotate, multiplier, expert=expert))
+    epilogue = Epilogue(out_dtype, x_scale, weight_scale, None if bias is None else bias.contiguous())
+    return chosen.experts(codes, weight, index, epilogue)
+
+
+_experts = torch.library.custom_op("tritonq::experts", _run, mutates_args=())
+
+
+@_experts.register_fake
+def _(x: Tensor, weight: Tensor, *args: Any) -> Tensor:
+    *_, index, _, out_dtype = args
+    return x.new_empty((index.shape[0], weight.shape[1]), dtype=out_dtype)
+
+
+@torch.library.custom_op("tritonq::experts_backward", mutates_args=())
+def _gradients(
+    grad: Tensor, weight: Tensor, weight_scale: Tensor, multiplier: Tensor | None, index: Tensor, rotate: bool, k: int
+) -> tuple[Tensor, Tensor]:
+    """For each slot's input, and for the bias. It is an op of its own because its loop cannot be traced."""
+    grad_slots, grad_bias = grad.new_zeros((len(grad), k)), grad.new_zeros(weight.shape[:2])
+    for expert, slots in reference.slots_by_expert(index, len(weight)):
+        own = None if multiplier is None else multiplier.expand(len(weight), k)[expert]
+        quantizer = Quantizer(weight.shape[2], rotate, own)
+        matrix = reference.dequantize_weight(weight[expert], weight_scale[expert], quantizer, k)
+        grad_slots[slots], grad_bias[expert] = (grad[slots] @ matrix.to(grad)).to(grad), grad[slots].sum(dim=0)
+    return grad_slots, grad_bias
+
+
+@_gradients.register_fake
+def _(grad: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    return grad.new_empty((grad.shape[0], args[-1])), grad.new_empty(weight.shape[:2])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, weight_scale, _, multiplier, index, ctx.rotate, _ = inputs
+    ctx.rows, ctx.in_features = x.shape
+    ctx.save_for_backward(weight, weight_scale, multiplier, index)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Rounding counts as the identity, as in `ops.linear`."""
+    grad_slots, grad_bias = _gradients(grad, *ctx.saved_tensors, ctx.rotate, ctx.in_features)
+    grad_x = grad_slots.unflatten(0, (ctx.rows, -1)).sum(dim=1) if ctx.rows else grad_slots
+    return grad_x, None, None, grad_bias if ctx.needs_input_grad[3] else None, None, None, None, None
+
+
+_experts.register_autograd(_backward, setup_context=_save)
