@@ -17,12 +17,36 @@ _DECODER = {
 }
 
 
+_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 96}
+
+#: What each architecture needs beside the sizes above.
+ARCHITECTURES = {
+    "llama": {},
+    "qwen3": {"head_dim": 16},
+    "gemma": {"head_dim": 16},
+    "mistral": {},
+    "opt": {"ffn_dim": 160, "word_embed_proj_dim": 64},
+    "falcon": {},
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": _EXPERTS | {"num_experts": 8, "moe_intermediate_size": 48},
+    "qwen2_moe": _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 64},
+    "gpt_oss": _EXPERTS | {"num_local_experts": 4, "head_dim": 16},
+    "llama4_text": _EXPERTS | {"num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 96},
+}
+
+
+def causal(kind, **options):
+    """Norm weights and biases are random too, since ones and zeros would hide a mistake."""
+    config = transformers.AutoConfig.for_model(kind, **_DECODER | ARCHITECTURES.get(kind, {}) | options)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "bias" in name:
+            parameter.data += torch.randn_like(parameter) * (0.1 if "norm" in name else 0.02)
+    return model
+
+
 def llama(**options):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_DECODER | options)).eval()
-
-
-def mixtral():
-    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**_DECODER, num_local_experts=4)).eval()
 
 
 def gpt2():

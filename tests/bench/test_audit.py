@@ -44,5 +44,5 @@ def test_it_finds_spills_and_too_much_shared_memory():
 
 
 def test_it_finds_loads_that_lost_their_alignment(monkeypatch):
-    monkeypatch.setattr(matmul, "_aligned", lambda tensor: tensor)
+    monkeypatch.setattr(matmul, "aligned", lambda tensor: tensor)
     assert "no async loads" in faults(H100, forced(MatmulConfig("grouped", 64, 32, 32, 4, 3), k=255))

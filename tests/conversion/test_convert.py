@@ -1,4 +1,6 @@
 import copy
+import gc
+import itertools
 import weakref
 
 import pytest
@@ -96,7 +98,7 @@ def test_each_float_weight_is_freed_before_the_next_but_one_converts(monkeypatch
 
     monkeypatch.setattr(Int8Linear, "from_float", counting)
     tritonq.convert(model, calibration=[torch.randn(2, 8)])
-    assert alive == [5, 4, 3, 2, 1]
+    assert alive[-5:] == [5, 4, 3, 2, 1]  # before that, each was built to measure its error
     assert not any(weight() for weight in weights)
 
 
@@ -130,6 +132,21 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
+class Untransposed(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight + self.bias
+
+
+class Switchable(nn.Linear):
+    def forward(self, x, doubled=False):
+        return x @ self.weight.T + self.bias + (x if doubled else x - x)
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return nn.functional.dropout(x @ self.weight.T + self.bias, training=self.training)
+
+
 def patched():
     layer = nn.Linear(8, 8)
     layer.forward = torch.zeros_like
@@ -146,6 +163,9 @@ def tied():
     ("build", "reason"),
     [
         (lambda: Doubling(8, 8), "subclass of Linear"),
+        (lambda: Untransposed(8, 8), "subclass of Linear"),
+        (lambda: Switchable(8, 8), "subclass of Linear"),
+        (lambda: Noisy(8, 8), "subclass of Linear"),
         (patched, "patched on the instance"),
         (lambda: prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.5), "pruned"),
         (tied, "tied to 0.0"),
@@ -189,6 +209,17 @@ def with_nan(x):
         ({"alpha": 1.5}, "alpha must be"),
         ({"alpha": float("nan")}, "alpha must be"),
         ({"alpha": "best"}, "alpha must be"),
+        ({"activations": "fixed"}, "activations must be"),
+        ({"activations": "static"}, "'static' needs `calibration`"),
+        ({"min_sqnr": 20}, "min_sqnr needs `calibration`"),
+        ({"min_sqnr": float("nan"), "calibration": [torch.randn(2, 48)]}, "min_sqnr must be"),
+        ({"example_inputs": torch.randn(2, 47)}, "fails on example_inputs"),
+        ({"calibration": "self"}, "needs a causal language model"),
+        ({"calibration": "missing.pt"}, "cannot read maxima from missing.pt: No such file"),
+        ({"calibration": {"0": torch.ones(47)}}, r"'0' must be a tensor of 48 values, not shape \[47\]"),
+        ({"calibration": {"0": -torch.ones(48)}}, "finite and not negative"),
+        ({"calibration": {"net.0": torch.ones(48)}}, "names like 'net.0', the model '0'"),
+        ({"calibration": {"0": torch.ones(48)}, "activations": "static"}, "maxima are not enough"),
         ({"rotate": "yes"}, "rotate must be"),
         ({"include": ["fc*"]}, r"pattern 'fc\*' matches no layer"),
         ({"exclude": [nn.Linear]}, "takes layer names"),
@@ -242,3 +273,55 @@ def test_a_model_converted_in_inference_mode_works_outside_it():
         expected = tritonq.convert(model, calibration=[x])(x)
     model.load_state_dict(model.state_dict())
     assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("step", ["from_float", "get_submodule"])
+def test_an_interruption_leaves_a_model_that_runs_and_a_second_call_finishes_it(monkeypatch, step):
+    shared, x = nn.Linear(16, 16), torch.randn(3, 16)
+    model = nn.Sequential(nn.Linear(16, 16), shared, nn.Linear(16, 16), shared)
+    expected, owner = tritonq.convert(copy.deepcopy(model))(x), Int8Linear if step == "from_float" else model
+    calls, real = itertools.count(1), getattr(owner, step)
+
+    def interrupted(*args, **kwargs):
+        if next(calls) == 3:  # for get_submodule, that is between the two names of the shared layer
+            raise KeyboardInterrupt
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(owner, step, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tritonq.convert(model)
+    assert int8_names(model) == ["0", "1"]
+    assert model[1] is model[3]
+    assert sqnr(model(x), expected) > 35
+    assert torch.equal(tritonq.convert(model)(x), expected)
+
+
+def test_a_transformers_models_float_weights_are_freed_without_the_garbage_collector():
+    model = models.llama()
+    weights = [weakref.ref(weight) for name, weight in model.named_parameters() if "proj" in name]
+    gc.disable()
+    try:
+        tritonq.convert(model, calibration=[models.tokens()], exclude="*.mlp", activations="static")
+        tritonq.convert(model)
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+class Initialising(nn.Linear):
+    def reset_parameters(self):
+        nn.init.normal_(self.weight)
+        nn.init.ones_(self.bias)
+
+
+class Spelt(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+@pytest.mark.parametrize("kind", [Initialising, Spelt])
+def test_a_subclass_that_can_only_be_linear_converts(kind):
+    model, x = nn.Sequential(kind(32, 32)), torch.randn(4, 32)
+    expected = model(x)
+    assert int8_names(tritonq.convert(model)) == ["0"]
+    assert sqnr(model(x), expected) > 38

@@ -168,3 +168,12 @@ def test_a_layer_constructed_in_inference_mode_holds_ordinary_tensors():
     with torch.inference_mode():
         layer = Int8Linear(original, multiplier=torch.ones(8))
     assert not any(buffer.is_inference() for buffer in layer.buffers())
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_tensors(layout):
+    _, layer = pair(100, 24)
+    pieces = [torch.randn(3, 100), torch.randn(5, 100)]
+    out = layer(torch.nested.nested_tensor(pieces, layout=layout))
+    assert out.layout == layout
+    assert all(torch.equal(actual, layer(piece)) for actual, piece in zip(out.unbind(), pieces, strict=True))

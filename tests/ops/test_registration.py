@@ -8,7 +8,7 @@ from tritonq import ops
 from tritonq.nn import Int8Linear
 
 
-@pytest.mark.parametrize("op", ["quantize", "matmul", "linear"])
+@pytest.mark.parametrize("op", ["quantize", "matmul", "linear", "experts"])
 def test_opcheck(device, op):
     x, weight = torch.randn(100, 5, device=device).T, codes(24, 128, device=device)
     scale, bias, multiplier = (torch.rand(size, device=device) + 0.5 for size in (24, 24, 100))
@@ -16,6 +16,10 @@ def test_opcheck(device, op):
         "quantize": (x, True, multiplier, None, None),
         "matmul": (weight, weight, torch.float16, scale / 999, scale, bias, None, None, None, None, "relu", 0.0),
         "linear": (x.clone().requires_grad_(), weight, scale, bias, multiplier, True, torch.float32),
+        "experts": (
+            *(x.clone().requires_grad_(), weight.view(3, 8, 128), scale.view(3, 8), bias.view(3, 8), multiplier),
+            *(torch.arange(10, device=device) % 4, True, torch.float32),
+        ),
     }
     results = torch.library.opcheck(getattr(torch.ops.tritonq, op), arguments[op])
     assert set(results.values()) == {"SUCCESS"}

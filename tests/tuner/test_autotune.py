@@ -10,6 +10,7 @@ import triton
 from torch import nn
 
 import tritonq
+from tests import models
 from tests.support import assert_same_output, run_python
 from tritonq import timing
 from tritonq.kernels import launch
@@ -206,3 +207,14 @@ def test_a_real_search_with_the_real_timer(model, kernel_device):
     assert (frame.status == "tuned").all()
     assert (frame.gain >= 1).all()
     assert_same_output(model(x), expected)
+
+
+def test_experts_are_tuned_too(times, kernel_device):
+    experts, x = models.causal("mixtral").model.layers[0].mlp.experts, torch.randn(2, 64, device=kernel_device)
+    routing = torch.tensor([[0, 1], [3, 1]], device=kernel_device), torch.ones(2, 2, device=kernel_device)
+    expected = tritonq.convert(experts.to(kernel_device))(x, *routing)
+    del times[FAST]
+    frame = tritonq.autotune(experts, rows=[2]).query("op == 'experts'")
+    assert frame[["epilogue", "n", "gain"]].to_numpy().tolist() == [["experts=4", 192, 2], ["experts=4", 64, 2]]
+    assert launches(lambda: experts(x, *routing))[1::2] == [("experts", (4 * 6,)), ("experts", (4 * 2,))]
+    assert_same_output(experts(x, *routing), expected)

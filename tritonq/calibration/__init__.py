@@ -1,1 +1,1 @@
-"""Watch a float model run, and work out its SmoothQuant multipliers. The results are plain data."""
+"""Watch a float model run, and work out its multipliers and static scales. The results are plain data."""

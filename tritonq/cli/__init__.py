@@ -8,9 +8,9 @@ from contextlib import nullcontext
 import torch
 
 import tritonq
-from tritonq.cli import bench, generate, tune
+from tritonq.cli import bench, evaluate, generate, tune
 
-_COMMANDS = {"generate": generate, "tune": tune, "bench": bench}
+_COMMANDS = {"generate": generate, "eval": evaluate, "tune": tune, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

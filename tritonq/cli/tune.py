@@ -3,16 +3,17 @@
 import argparse
 import re
 import sys
+from collections.abc import Sequence
 
 import torch
 
 from tritonq.cli import loading
 from tritonq.conversion.plan import plan
 from tritonq.errors import InputError
-from tritonq.nn.linear import MAX_IN_FEATURES, float_matrix
+from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.tuner.autotune import tune
 from tritonq.tuning import lookup
-from tritonq.tuning.problem import LayerProblem
+from tritonq.tuning.problem import ExpertsProblem, LayerProblem, Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device, dtype = loading.placement(args)
-    layers = [(n, k, args.bias) for n, k in args.shapes] if args.shapes else _layers_of(args.model, dtype)
-    problems = [LayerProblem(device, dtype, n, k, bias, args.calibrated) for n, k, bias in layers]
+    problems: Sequence[Problem]
+    if args.shapes:
+        problems = [LayerProblem(device, dtype, n, k, args.bias, args.calibrated) for n, k in args.shapes]
+    else:
+        problems = _problems_of(args.model, LayerProblem(device, dtype, 0, 0, smoothed=args.calibrated))
     frame = tune(problems, args.rows, args.budget, args.retune, args.exhaustive)
     print(frame.to_json(orient="records") if args.json else frame.round(2).to_string(index=False, na_rep=""))
     print(f"The table is {lookup.user_table()}", file=sys.stderr)
@@ -44,10 +48,16 @@ def _shape(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _layers_of(name: str, dtype: torch.dtype) -> list[tuple[int, int, bool]]:
-    """(N, K, has a bias) of the layers that `convert` would take."""
-    skeleton = loading.random_model(loading.load_config(name), torch.device("meta"), dtype)
-    modules = [layer.module for layer in plan(skeleton, None, None, meta_ok=True) if layer.reason is None]
-    if not modules:
+def _problems_of(name: str, like: LayerProblem) -> list[Problem]:
+    """Of the layers that `convert` would take."""
+    skeleton = loading.random_model(loading.load_config(name), torch.device("meta"), like.dtype)
+    problems: list[Problem] = []
+    for layer in plan(skeleton, None, None, meta_ok=True):
+        for part, weight in layer.source.weights().items() if layer.source else ():
+            count, n, k = weight.shape
+            bias = getattr(layer.module, f"{part}_bias" if part else "bias", None) is not None
+            problem = like._replace(n=n, k=k, bias=bias)
+            problems.append(ExpertsProblem(problem, count) if part else problem)
+    if not problems:
         raise InputError(f"{name!r} has no layer that converts")
-    return [(len(matrix := float_matrix(module)), matrix.shape[1], module.bias is not None) for module in modules]
+    return problems

@@ -1,24 +1,31 @@
 """`convert`: check, calibrate, and only then swap."""
 
+import math
 import numbers
+import os
 import warnings
 from collections.abc import Iterable
 from typing import Any, Literal, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from tqdm.auto import tqdm
 
-from tritonq.calibration import smoothing
-from tritonq.calibration.observe import observe
+from tritonq.calibration.maxima import as_maxima, groups_of
+from tritonq.calibration.observe import Site, observe
+from tritonq.calibration.sampling import own_text
+from tritonq.conversion import dataflow
+from tritonq.conversion.damage import measured
+from tritonq.conversion.install import install
+from tritonq.conversion.notes import Note, set_note
 from tritonq.conversion.plan import Layer, own_matrices, plan
-from tritonq.conversion.report import Note, fold_numbers, set_note
+from tritonq.conversion.recipes import Recipe, recipes
+from tritonq.conversion.report import fold_numbers
+from tritonq.conversion.sources import Convertible
 from tritonq.errors import InputError, TritonqWarning
-from tritonq.nn.linear import Int8Linear, check_finite, float_matrix
+from tritonq.nn.layer import check_finite
 from tritonq.ops import backend
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_AUTO_ALPHA = 0.5
 
 #: Layers that we cannot convert earn a warning when they hold this share of the weights. `report` lists them all.
 _WARNING_SHARE = 0.05
@@ -27,93 +34,167 @@ _WARNING_SHARE = 0.05
 def convert(
     model: Model,
     *,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | os.PathLike[str] | None = None,
+    activations: Literal["dynamic", "static"] = "dynamic",
     alpha: float | Literal["auto"] = "auto",
     rotate: bool = True,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
+    min_sqnr: float | None = None,
+    example_inputs: Any = None,
 ) -> Model:
-    """Replace the linear layers of `model` with int8 ones, in place, and return it. `report` tells what happened.
+    """Replace the layers of `model` with int8 ones, in place, and return it. `report` tells what happened.
 
-    Bad input raises before anything changes. Layers that are int8 already are left alone.
+    Bad input raises before anything changes. Layers that are int8 already are left alone, so a second call finishes
+    one that was interrupted.
 
     Args:
-        calibration: model inputs: tensors, tuples of arguments or dicts of keywords. With them every layer is also
-            smoothed (SmoothQuant), and layers that read one tensor share one multiplier.
-        alpha: how much of the activations' range smoothing moves into the weights, 0 to 1. "auto" is 0.5.
+        calibration: with it every layer is also smoothed (SmoothQuant), and its error measured. It is an iterable of
+            model inputs (tensors, tuples of arguments or dicts of keywords); or "self", for a causal language model to
+            write its own; or SmoothQuant's dict of each layer's channel maxima, or the path of its .pt file.
+        activations: "dynamic" gives each token a scale. "static" calibrates one for each layer.
+        alpha: SmoothQuant's strength, 0 to 1. "auto" balances root mean squares instead, which suits the rotation.
         rotate: spread outliers with Hadamard blocks, which needs no data.
         include: names or glob patterns of the only layers to convert; a parent's name covers its layers. An output
             head or a tied weight converts only if it matches, so `"*"` converts all that can be.
         exclude: names or glob patterns of layers to keep in float. It wins over `include`.
+        min_sqnr: layers whose signal-to-noise ratio on the calibration data is below this many dB stay float.
+        example_inputs: one input (a tensor, a tuple of arguments or a dict of keywords) that shows which layers'
+            weights the model uses directly. Calibration data serves too, and a transformers model needs neither.
     """
-    strength = _check_options(model, calibration, alpha, rotate)
+    _check_options(model, calibration, activations, alpha, rotate, min_sqnr)
     layers = plan(model, include, exclude)
-    kept = [layer for layer in layers if layer.reason is not None]
-    layers = [layer for layer in layers if layer.reason is None]
-    _check_layers(layers)
-    multipliers = {} if calibration is None or not layers else _calibrate(model, layers, calibration, strength)
-    _warn_of_float_layers(model, layers, kept)
+    _check_weights(layers)
+    found: dict[Site, Recipe] = {}
+    if example_inputs is not None:
+        _keep_float(layers, dataflow.direct_reads(model, _modules(layers), [example_inputs], "example_inputs"))
+    if _sources(layers):
+        strength = None if isinstance(alpha, str) else float(alpha)
+        found = _calibrate(model, layers, calibration, strength, rotate, activations == "static", min_sqnr)
+    _warn_of_float_layers(model, layers)
 
-    for layer in kept:
-        set_note(layer.module, Note(layer.reason or ""))
-    unsmoothed = Note("" if calibration is None else "not smoothed: calibration never reached it")
+    for layer in layers:
+        if layer.source is None:
+            sqnr = next((recipe.note.sqnr for site, recipe in _own(layer, found)), None) if found else None
+            set_note(layer.module, Note(layer.reason or "", sqnr=sqnr))
+    layers = [layer for layer in reversed(layers) if layer.source is not None]
+    unreached = "not smoothed" if activations == "dynamic" else "not smoothed, with dynamic scales"
+    default = Recipe(note=Note("" if calibration is None else f"{unreached}: calibration never reached it"))
     for _ in tqdm(range(len(layers)), desc="Converting", unit="layer", delay=2):
-        layer = layers.pop(0)  # the list's is the last reference, so each float weight is freed as it goes
-        multiplier, note = multipliers.get(layer.name, (None, unsmoothed))
-        replacement = Int8Linear.from_float(layer.module, multiplier=multiplier, rotate=rotate)
-        set_note(replacement, note)
-        _install(model, layer, replacement)
+        _replace(model, layers.pop(), found, default, rotate)  # the last reference, so each float weight is freed
     return model
 
 
-def _check_options(model: nn.Module, calibration: object, alpha: object, rotate: object) -> float:
-    """Returns alpha as a number."""
+def _check_options(
+    model: nn.Module, calibration: object, activations: object, alpha: object, rotate: object, min_sqnr: object
+) -> None:
+    def is_number(value: object, least: float, most: float) -> bool:
+        return isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= float(value) <= most
+
     if not isinstance(model, nn.Module):
         raise InputError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
     if not isinstance(rotate, bool):
         raise InputError(f"rotate must be True or False, not {rotate!r}")
-    if isinstance(alpha, str) and alpha == "auto":
-        return _AUTO_ALPHA
-    if isinstance(alpha, bool) or not isinstance(alpha, numbers.Real) or not 0 <= float(alpha) <= 1:
+    if not isinstance(activations, str) or activations not in ("dynamic", "static"):
+        raise InputError(f"activations must be 'dynamic' or 'static', not {activations!r}")
+    auto = isinstance(alpha, str) and alpha == "auto"
+    if not auto and not is_number(alpha, 0, 1):
         raise InputError(f"alpha must be 'auto' or a number from 0 to 1, not {alpha!r}")
-    if calibration is None:
+    if min_sqnr is not None and not is_number(min_sqnr, -math.inf, math.inf):
+        raise InputError(f"min_sqnr must be a number of decibels, not {min_sqnr!r}")
+    if calibration is None and (activations == "static" or min_sqnr is not None):
+        option = "activations='static'" if activations == "static" else "min_sqnr"
+        raise InputError(f"{option} needs `calibration`")
+    if calibration is None and not auto:
         warnings.warn("alpha has no effect without `calibration`", TritonqWarning, stacklevel=3)
-    return float(alpha)
 
 
-def _check_layers(layers: list[Layer]) -> None:
+def _sources(layers: list[Layer]) -> dict[str, Convertible]:
+    return {layer.name: layer.source for layer in layers if layer.source is not None}
+
+
+def _modules(layers: list[Layer]) -> dict[str, nn.Module]:
+    return {name: source.module for name, source in _sources(layers).items()}
+
+
+def _check_weights(layers: list[Layer]) -> None:
+    for name, source in _sources(layers).items():
+        with source.loaded():
+            for part, weight in source.weights().items():
+                check_finite(f"layer {str(Site(name, part))!r}", weight)
+                backend.select(weight.device)  # a wrong TRITONQ_BACKEND raises now, and a slow fallback warns now
+
+
+def _keep_float(layers: list[Layer], read: set[str]) -> None:
     for layer in layers:
-        matrix = float_matrix(layer.module)
-        check_finite(f"layer {layer.name!r}", matrix)
-        backend.select(matrix.device)  # a wrong TRITONQ_BACKEND raises now, and a slow fallback warns now
+        if layer.name in read:
+            layer.keep_float("the model computes with its weight directly")
 
 
 def _calibrate(
-    model: nn.Module, layers: list[Layer], data: Iterable[Any], alpha: float
-) -> dict[str, tuple[Tensor, Note]]:
-    modules = {layer.name: layer.module for layer in layers}
-    multipliers: dict[str, tuple[Tensor, Note]] = {}
-    for group in observe(model, modules, data):
-        multiplier = smoothing.multiplier(group.peaks, [float_matrix(modules[name]) for name in group.names], alpha)
-        multipliers |= dict.fromkeys(group.names, (multiplier, Note(alpha=alpha, group=group.names[0])))
-    if unreached := [name for name in modules if name not in multipliers]:
+    model: nn.Module,
+    layers: list[Layer],
+    data: Any,
+    alpha: float | None,
+    rotate: bool,
+    static: bool,
+    min_sqnr: float | None,
+) -> dict[Site, Recipe]:
+    """The recipes of the layers that `data` reaches. Those that are to stay float after all get their reason."""
+    maxima = as_maxima(model, data)
+    if maxima is not None and (static or min_sqnr is not None):
+        raise InputError("static scales and min_sqnr need model inputs as `calibration`; maxima are not enough")
+    if data is None or maxima is not None:
+        _keep_float(layers, dataflow.direct_reads_unaided(model, _modules(layers)))
+        if maxima is None:
+            return {}
+        sources = _sources(layers)
+        widths = {name: own[""].shape[2] for name, source in sources.items() if "" in (own := source.weights())}
+        found = recipes(model, sources, groups_of(maxima, widths), 0.5 if alpha is None else alpha, rotate, None)
+    else:
+        sources = _sources(layers)
+        groups, sample = observe(model, sources, own_text(model) if isinstance(data, str) and data == "self" else data)
+        _keep_float(layers, dataflow.direct_reads(model, _modules(layers), sample.firsts, "a calibration batch"))
+        found = recipes(model, sources, groups, alpha, rotate, sample.batches if static else None)
+        found = measured(model, sources, found, sample.batches, rotate)
+
+    sqnrs = {site.layer: recipe.note.sqnr for site, recipe in found.items()}
+    for layer in layers if min_sqnr is not None else ():
+        if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < (min_sqnr or 0):
+            layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
+    if unreached := [name for name in _sources(layers) if name not in sqnrs]:
         message = f"calibration never reached {_brief(unreached)}; converting without smoothing"
-        warnings.warn(message, TritonqWarning, stacklevel=3)
-    return multipliers
+        warnings.warn(message + " or static scales" * static, TritonqWarning, stacklevel=3)
+    return found
 
 
-def _warn_of_float_layers(model: nn.Module, converted: list[Layer], kept: list[Layer]) -> None:
+def _own(layer: Layer, found: dict[Site, Recipe]) -> list[tuple[Site, Recipe]]:
+    return [(site, found[site]) for part in layer.parts if (site := Site(layer.name, part)) in found]
+
+
+def _replace(model: nn.Module, layer: Layer, found: dict[Site, Recipe], default: Recipe, rotate: bool) -> None:
+    assert layer.source is not None
+    own = {part: found.get(Site(layer.name, part), default) for part in layer.parts}
+    with layer.source.loaded():
+        replacement = layer.source.build({part: recipe.scaling for part, recipe in own.items()}, rotate)
+    for part, recipe in own.items():
+        set_note(replacement.get_submodule(part), recipe.note)
+    install(model, layer, replacement)
+
+
+def _warn_of_float_layers(model: nn.Module, layers: list[Layer]) -> None:
     def weights(layers: list[Layer]) -> int:
         return sum(matrix.numel() for layer in layers for matrix in own_matrices(layer.module))
 
     def with_reasons(layers: list[Layer]) -> str:
         return _brief([f"{layer.name} ({layer.reason})" for layer in layers])
 
+    kept = [layer for layer in layers if layer.source is None]
     declined = sorted((layer for layer in kept if not layer.by_choice), key=lambda layer: -weights([layer]))
-    if not converted:
+    if len(kept) == len(layers):
         cause = with_reasons(kept) if kept else "it has no float nn.Linear or Conv1D layer"
         warnings.warn(f"nothing to convert in {type(model).__name__}: {cause}", TritonqWarning, stacklevel=3)
-    elif (share := weights(declined) / weights(converted + kept)) >= _WARNING_SHARE:
+    elif (share := weights(declined) / weights(layers)) >= _WARNING_SHARE:
         message = f"{share:.0%} of the weights cannot be converted and stay float: {with_reasons(declined)}"
         warnings.warn(message, TritonqWarning, stacklevel=3)
 
@@ -121,17 +202,3 @@ def _warn_of_float_layers(model: nn.Module, converted: list[Layer], kept: list[L
 def _brief(items: list[str]) -> str:
     distinct = items if len(items) <= 3 else list(dict.fromkeys(map(fold_numbers, items)))
     return ", ".join(distinct[:3]) + (" and more; see tritonq.report" if len(distinct) > 3 else "")
-
-
-def _install(model: nn.Module, layer: Layer, replacement: Int8Linear) -> None:
-    """Put `replacement` wherever the model holds the layer."""
-    replacement._label = f"layer {layer.name!r}"
-    for key, value in vars(layer.module).items():
-        # The hook tables themselves move over, so that the handles to them still work. So do the owner's attributes.
-        if "hook" in key or key not in vars(replacement):
-            vars(replacement)[key] = value
-    if layer.module is model:  # it has no parent, so it changes class
-        model.__dict__, model.__class__ = replacement.__dict__, Int8Linear
-    else:
-        for path in layer.paths:
-            model.set_submodule(path, replacement)

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor, nn
 
-from tritonq.config import FLOAT_DTYPES
+from tritonq.conversion import roles
+from tritonq.conversion.sources import Convertible, source_of
 from tritonq.errors import InputError, TritonqWarning
-from tritonq.nn.linear import MAX_IN_FEATURES, Int8Linear, float_matrix, is_conv1d
+from tritonq.nn.layer import Int8Layer
 
 
 @dataclass
@@ -19,29 +21,34 @@ class Layer:
 
     module: nn.Module
     paths: list[str]  # every name that the model reaches it by
-    reason: str | None = None  # why it stays float
+    source: Convertible | None = None  # if it is to convert
+    parts: tuple[str, ...] = ()  # the source's projections
+    reason: str | None = None  # if it is to stay float
     by_choice: bool = False  # an option or a default keeps it float, not a limit of ours
 
     @property
     def name(self) -> str:
         return self.paths[0] or type(self.module).__name__
 
+    def keep_float(self, reason: str, by_choice: bool = False) -> None:
+        self.source, self.reason, self.by_choice = None, reason, by_choice
+
 
 def own_matrices(module: nn.Module) -> list[Tensor]:
     """The float matrix and convolution weights that `module` itself holds. Embedding tables are not among them."""
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag | Int8Layer):
         return []
     return [
         tensor
         for name, tensor in module.named_parameters(recurse=False)
-        if not nn.parameter.is_lazy(tensor) and tensor.dim() >= 2 and "embed" not in name
+        if not nn.parameter.is_lazy(tensor) and tensor.dim() >= 2 and "embed" not in name and "bias" not in name
     ]
 
 
 def find_layers(model: nn.Module) -> list[Layer]:
     layers: dict[int, Layer] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Int8Linear | nn.Linear) or own_matrices(module):
+        if isinstance(module, Int8Layer | nn.Linear) or own_matrices(module):
             layers.setdefault(id(module), Layer(module, [])).paths.append(path)
     return list(layers.values())
 
@@ -53,60 +60,42 @@ def plan(
     layers = find_layers(model)
     included = None if include is None else _matching(layers, "include", include)
     excluded = set() if exclude is None else _matching(layers, "exclude", exclude)
-    heads = _output_heads(model)
+    by_default, adapters = roles.float_by_default(model), roles.adapters(model)
+    attentions = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
+    never_called = {id(attention.out_proj) for attention in attentions}
     holders = defaultdict(list)
     for path, module in model.named_modules():
         for parameter in module.parameters(recurse=False):
-            holders[id(parameter)].append(path)
+            holders[_storage(parameter)].append(path)
 
-    layers = [layer for layer in layers if not isinstance(layer.module, Int8Linear)]
+    layers = [layer for layer in layers if not isinstance(layer.module, Int8Layer)]
     for layer in layers:
         module = layer.module
+        tied = [path for own in own_matrices(module) for path in holders[_storage(own)] if path not in layer.paths]
         if id(module) in excluded:
-            layer.reason, layer.by_choice = "matches `exclude`", True
+            layer.keep_float("matches `exclude`", by_choice=True)
         elif included is not None and id(module) not in included:
-            layer.reason, layer.by_choice = "does not match `include`", True
-        elif included is None and id(module) in heads:
-            layer.reason, layer.by_choice = "output head; `include` converts it", True
-        elif (obstacle := _obstacle(module, meta_ok)) is not None:
-            layer.reason = obstacle
-        elif included is None and (others := [path for path in holders[id(module.weight)] if path not in layer.paths]):
-            layer.reason = f"its weight is tied to {others[0]}; `include` converts a copy"
+            layer.keep_float("does not match `include`", by_choice=True)
+        elif id(module) in adapters:
+            layer.keep_float("part of an adapter", by_choice=True)
+        elif included is None and id(module) in by_default:
+            hint = "; `include` converts it" if type(module) is nn.Linear else ""
+            layer.keep_float(by_default[id(module)] + hint, by_choice=True)
+        elif id(module) in never_called:
+            layer.keep_float("its MultiheadAttention computes with its weight directly")
+        elif isinstance(source := source_of(module, meta_ok), str):
+            layer.keep_float(source)
+        elif included is None and tied:
+            layer.keep_float(f"its weight is tied to {tied[0]}; `include` converts a copy")
+        else:
+            layer.source, layer.parts = source, tuple(source.weights())
     return layers
 
 
-def _obstacle(module: nn.Module, meta_ok: bool) -> str | None:
-    """Why an Int8Linear would not behave as `module` does."""
-    kind = type(module)
-    if kind is not nn.Linear and not is_conv1d(module):
-        if isinstance(module, nn.Linear):
-            return f"{kind.__name__} is a subclass of Linear, and may compute something else"
-        return f"no int8 version of {kind.__name__}"
-    if "forward" in vars(module):
-        return "its forward is patched on the instance"
-    plain = [name for name, tensor in module.named_parameters() if type(tensor) is nn.Parameter]
-    if sorted(plain) != (["weight"] if module.bias is None else ["bias", "weight"]) or list(module.buffers()):
-        return "it holds something other than a plain weight and bias (pruned, reparametrized or sharded)"
-    matrix = float_matrix(module)
-    if matrix.is_meta and not meta_ok:
-        return "its weight is on the meta device"
-    if matrix.dtype not in FLOAT_DTYPES:
-        return f"its weight is {matrix.dtype}"
-    if matrix.numel() == 0:
-        return "its weight is empty"
-    if matrix.shape[1] > MAX_IN_FEATURES:
-        return f"more than {MAX_IN_FEATURES} input features could overflow int32"
-    return None
-
-
-def _output_heads(model: nn.Module) -> set[int]:
-    heads = set()
-    for path, module in model.named_modules():
-        if path.rpartition(".")[2] == "lm_head":
-            heads.add(id(module))
-        if callable(getter := getattr(module, "get_output_embeddings", None)):
-            heads.add(id(getter()))
-    return heads
+def _storage(parameter: Tensor) -> object:
+    """The same for parameters that start at one address, such as a weight and its transpose."""
+    real = type(parameter) is nn.Parameter and not parameter.is_meta and parameter.layout == torch.strided
+    return (parameter.device, parameter.data_ptr()) if real and parameter.numel() else id(parameter)
 
 
 def _matching(layers: list[Layer], option: str, patterns: Iterable[str]) -> set[int]:

@@ -1,30 +1,28 @@
 """What runs in int8, on which back end, and why the rest does not."""
 
+import math
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from tritonq.config import BLOCK
+from tritonq.conversion import plot
+from tritonq.conversion.notes import get_note
 from tritonq.conversion.plan import Layer, find_layers, own_matrices
 from tritonq.errors import InputError
-from tritonq.nn.linear import Int8Linear
+from tritonq.nn.layer import Int8Layer
 from tritonq.ops import backend
 from tritonq.tuning import keys, lookup
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
+_WORST = 3
 
-class Note(NamedTuple):
-    """What `convert` decided about a layer. It is kept on the module, so that it survives copies and pickles."""
-
-    reason: str = ""
-    alpha: float | None = None
-    group: str = ""  # the first of the layers that share this one's multiplier
-
-
-def set_note(module: nn.Module, note: Note) -> None:
-    vars(module)["_tritonq_note"] = note._asdict()
+_READ_DIRECTLY = "the model computes with its weight directly, which dequantizes it each time; `exclude` it"
 
 
 class Row(NamedTuple):
@@ -39,12 +37,15 @@ class Row(NamedTuple):
     alpha: float | None = None
     group: str = ""
     slower_at: str = ""  # the buckets of M at which tuning found the float layer faster
+    activations: str = ""  # "dynamic" or "static"
+    sqnr: float | None = None  # dB, on the calibration data
 
 
 class Report:
     """One row for each layer with matrix or convolution weights. Printing it gives a table."""
 
-    def __init__(self, rows: list[Row], backends: list[str]) -> None:
+    def __init__(self, rows: list[Row], backends: list[str], peaks: dict[str, tuple[Tensor, Tensor]]) -> None:
+        self._peaks = peaks
         self._rows = rows
         self._backends = backends
 
@@ -59,26 +60,57 @@ class Report:
         return "; ".join(self._backends) or "none"
 
     def to_frame(self) -> "pd.DataFrame":
-        """Columns: name, status, reason, shape, weights, bytes, backend, rotation, alpha, group, slower_at."""
+        """In the model's order.
+
+        Columns: name, status, reason, shape, weights, bytes, backend, rotation, alpha, group, slower_at, activations
+        and sqnr.
+        """
         import pandas as pd
 
-        return pd.DataFrame(self._rows, columns=list(Row._fields))
+        return pd.DataFrame(self._rows, columns=list(Row._fields)).astype({"sqnr": float})
+
+    @property
+    def sqnr(self) -> "pd.Series":
+        """Each layer's signal-to-noise ratio on the calibration data, in dB, by name and worst first."""
+        return self.to_frame().set_index("name").sqnr.dropna().sort_values(kind="stable")
+
+    def plot(self, layers: str | Iterable[str] | None = None) -> "Figure":
+        """The maxima of each input channel, before and after smoothing and rotation, as a matplotlib figure.
+
+        It shows the layers named, or else the three inputs with the largest outliers.
+        """
+        if not self._peaks:
+            raise InputError("there are no activations to plot: convert with model inputs as `calibration`")
+        if layers is None:
+            firsts = {row.group: row.name for row in reversed(self._rows) if row.name in self._peaks}
+            ranked = sorted(firsts.values(), key=lambda name: -_prominence(self._peaks[name][0]))
+            layers = ranked[:_WORST]
+        names = [layers] if isinstance(layers, str) else list(layers)
+        if missing := [name for name in names if name not in self._peaks]:
+            raise InputError(f"{missing[0]!r} is not a calibrated int8 layer, such as {next(iter(self._peaks))!r}")
+        return plot.outliers({name: self._peaks[name] for name in names})
 
     @property
     def _int8(self) -> list[Row]:
         return [row for row in self._rows if row.status == "int8"]
 
     def __repr__(self) -> str:
-        """Layers that differ only in their block number share a line."""
-        names: dict[tuple[str, ...], list[str]] = {}
-        for row in self._rows:
-            names.setdefault((fold_numbers(row.name), row.shape, row.status, _describe(row)), []).append(row.name)
-        table: list[tuple[str, ...]] = [("layer", "count", "shape", "status", "note")]
-        table += [(key[0] if len(same) > 1 else same[0], str(len(same)), *key[1:]) for key, same in names.items()]
+        """Layers that differ only in their block number share a line. After calibration the worst come first."""
+        rows = sorted(self._rows, key=lambda row: math.inf if row.sqnr is None else row.sqnr)
+        measured = [row for row in rows if row.sqnr is not None]
+        alike: dict[tuple[str, ...], list[Row]] = {}
+        for row in rows:
+            alike.setdefault((fold_numbers(row.name), row.shape, row.status, _describe(row)), []).append(row)
+        table = [("layer", "count", "shape", "status", *["SQNR, dB"] * bool(measured), "note")]
+        for (name, shape, status, note), same in alike.items():
+            span = " to ".join(dict.fromkeys(f"{row.sqnr:.1f}" for row in (same[0], same[-1]) if row.sqnr is not None))
+            name = name if len(same) > 1 else same[0].name
+            table.append((name, str(len(same)), shape, status, *[span] * bool(measured), note))
         widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
         summary = f"{len(self._int8)} of {len(self._rows)} layers and {self.coverage:.1%} of the weights are int8"
-        return "\n".join([*lines, "", summary, f"back end: {self.backend}"])
+        worst = ["worst: " + ", ".join(f"{row.name} {row.sqnr:.1f} dB" for row in measured[:_WORST])] * bool(measured)
+        return "\n".join([*lines, "", *worst, summary, f"back end: {self.backend}"])
 
 
 def report(model: nn.Module) -> Report:
@@ -86,8 +118,14 @@ def report(model: nn.Module) -> Report:
     if not isinstance(model, nn.Module):
         raise InputError(f"report takes a torch.nn.Module, not {type(model).__name__}")
     layers = find_layers(model)
-    devices = [layer.module.codes.device for layer in layers if isinstance(layer.module, Int8Linear)]
-    return Report([_row(layer) for layer in layers], sorted({str(backend.select(device)) for device in devices}))
+    int8 = {layer.name: layer.module for layer in layers if isinstance(layer.module, Int8Layer)}
+    backends = sorted({str(backend.select(module._like.device)) for module in int8.values()})
+    peaks = {name: both for name, module in int8.items() if (both := get_note(module).peaks) is not None}
+    return Report([_row(layer) for layer in layers], backends, peaks)
+
+
+def _prominence(peaks: Tensor) -> float:
+    return float((peaks.max() / peaks[peaks > 0].median()).nan_to_num(0))
 
 
 def fold_numbers(name: str) -> str:
@@ -96,21 +134,23 @@ def fold_numbers(name: str) -> str:
 
 def _row(layer: Layer) -> Row:
     module = layer.module
-    note = Note(**vars(module).get("_tritonq_note", {}))
-    if isinstance(module, Int8Linear):
+    note = get_note(module)
+    if isinstance(module, Int8Layer):
         stored = (module.codes, module.weight_scale, module.multiplier)
         return Row(
             layer.name,
-            "int8",
-            note.reason,
-            shape=f"{module.out_features}x{module.in_features}",
-            weights=module.out_features * module.in_features,
+            "float" if module._read_by_model else "int8",
+            _READ_DIRECTLY if module._read_by_model else note.reason,
+            shape="x".join(map(str, module._shape())),
+            weights=math.prod(module._shape()),
             bytes=sum(tensor.nbytes for tensor in stored if tensor is not None),
-            backend=backend.select(module.codes.device).name,
-            rotation=int(module.rotation),
+            backend=backend.select(module._like.device).name,
+            rotation=BLOCK * module._rotate,
             alpha=note.alpha,
             group=note.group,
             slower_at=_slower_at(module),
+            activations="dynamic" if module.input_scale is None else "static",
+            sqnr=note.sqnr,
         )
     matrices = own_matrices(module)
     return Row(
@@ -120,19 +160,22 @@ def _row(layer: Layer) -> Row:
         shape=", ".join("x".join(map(str, matrix.shape)) for matrix in matrices),
         weights=sum(matrix.numel() for matrix in matrices),
         bytes=sum(matrix.nbytes for matrix in matrices),
+        sqnr=note.sqnr,
     )
 
 
-def _slower_at(layer: Int8Linear) -> str:
-    gpu = backend.select(layer.codes.device).gpu
+def _slower_at(layer: Int8Layer) -> str:
+    gpu = backend.select(layer._like.device).gpu
     if gpu is None:
         return ""
-    entries = (lookup.find(gpu, layer._problem().matmul_key(gpu, m)) for m in keys.BUCKETS["matmul"])
+    entries = (lookup.find(gpu, layer._problem().launches(gpu, m)[-1]) for m in keys.BUCKETS["matmul"])
     return ", ".join(str(entry.key.m) for entry in entries if entry is not None and entry.loses_to_float)
 
 
 def _describe(row: Row) -> str:
     parts = ["rotated" if row.rotation else "", "" if row.alpha is None else f"smoothed (alpha {row.alpha:g})"]
+    if row.activations == "static":
+        parts.append("static")
     if row.group not in ("", row.name):
         parts.append(f"multiplier shared with {row.group.rpartition('.')[2]}")
     if row.slower_at:

@@ -1,23 +1,17 @@
 """The int8 replacement for nn.Linear and GPT-2's Conv1D."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from tritonq import reference
-from tritonq.config import BLOCK, FLOAT_DTYPES, Quantizer, max_depth, round_up
+from tritonq.config import Quantizer
 from tritonq.errors import InputError
+from tritonq.nn.layer import Int8Layer, positive, quantize_weight
 from tritonq.nn.weight import FloatWeight
 from tritonq.ops.linear import linear
 from tritonq.tuning.problem import LayerProblem
-
-#: The widest input whose padded rows cannot overflow int32.
-MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
-
-#: Weights are quantized this many at a time, which bounds the fp32 scratch memory. A GPU takes more, to fill it.
-_CHUNK = 1 << 20
 
 
 def is_conv1d(layer: nn.Module) -> bool:
@@ -31,140 +25,105 @@ def float_matrix(layer: nn.Module) -> Tensor:
     return weight.T if is_conv1d(layer) else weight
 
 
-def check_finite(label: str, matrix: Tensor) -> None:
-    if not all(extreme.isfinite() for extreme in torch.aminmax(matrix)):
-        raise InputError(f"the weight of {label} holds NaN or infinity")
+class Int8Linear(Int8Layer, nn.Linear):
+    """A linear layer with int8 weights [out, in] that quantizes its input on the fly. Make one with `from_float`.
 
-
-class Int8Linear(nn.Module):
-    """A linear layer with int8 weights that quantizes each token of its input on the fly. Make one with `from_float`.
-
-    The output has the input's dtype, or autocast's. Scales stay fp32 when the module is cast.
-
-    Buffers:
-        codes: int8 [out, in padded to a multiple of 64]: the weights, smoothed and rotated.
-        weight_scale: fp32 [out].
-        multiplier: fp32 [in], the SmoothQuant factor on the input, or None.
-        rotation: int32 []: the Hadamard block size, or 0 for none.
+    The output has the input's dtype, or autocast's. It is an nn.Linear, for code such as PEFT that goes by the type.
     """
 
-    codes: Tensor
-    weight_scale: Tensor
-    multiplier: Tensor | None
-    rotation: Tensor
-    bias: nn.Parameter | None
-    _like: Tensor
-
     @torch.inference_mode(False)  # or the buffers could never be loaded into, nor saved for a backward pass
-    def __init__(self, layer: nn.Module, *, multiplier: Tensor | None = None, rotate: bool = True) -> None:
-        super().__init__()
-        if not (isinstance(layer, nn.Linear) or is_conv1d(layer)):
+    def __init__(
+        self,
+        layer: nn.Module,
+        *,
+        multiplier: Tensor | None = None,
+        rotate: bool = True,
+        input_scale: Tensor | float | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        if not (isinstance(layer, nn.Linear) or is_conv1d(layer)) or isinstance(layer, Int8Layer):
             raise InputError(f"Int8Linear is made from an nn.Linear or a Conv1D, not from {type(layer).__name__}")
         matrix = float_matrix(layer)
         self.out_features, self.in_features = matrix.shape
         self._label = f"Int8Linear({self.in_features}, {self.out_features})"
-        if self.out_features == 0 or not 0 < self.in_features <= MAX_IN_FEATURES:
-            raise InputError(
-                f"{self._label} needs an output and 1 to {MAX_IN_FEATURES} inputs, for int32 to hold a sum"
-            )
-        check_finite(self._label, matrix)
-        if multiplier is not None:
-            multiplier = multiplier.detach().to(matrix.device, torch.float32, copy=True).contiguous()
-            if multiplier.shape != (self.in_features,) or not ((multiplier > 0) & multiplier.isfinite()).all():
-                raise InputError(f"the multiplier of {self._label} must be {self.in_features} positive finite values")
-        self._rotate = rotate
         self._transposed = is_conv1d(layer)
-        codes, weight_scale = _quantize_weight(matrix, multiplier, rotate)
-        self.register_buffer("codes", codes)
-        self.register_buffer("weight_scale", weight_scale)
-        self.register_buffer("multiplier", multiplier)
-        self.register_buffer("rotation", torch.tensor(BLOCK * rotate, dtype=torch.int32, device=matrix.device))
-        self.register_buffer("_like", matrix.new_zeros(()), persistent=False)  # follows the model's float dtype
-        self.register_parameter("bias", None if layer.bias is None else layer.get_parameter("bias"))
+        self._check_weight(matrix, self.in_features)
+        multiplier = positive(f"the multiplier of {self._label}", multiplier, (self.in_features,), matrix.device)
+        input_scale = positive(f"the input scale of {self._label}", input_scale, (1,), matrix.device)
+        codes, scales = quantize_weight(matrix[None], multiplier, rotate)
+        bias = None if layer.bias is None else layer.get_parameter("bias")
+        self._store(matrix, bias, (codes[0].detach(), scales[0].detach()), multiplier, input_scale, rotate)
         self.train(layer.training)
 
     @classmethod
-    def from_float(cls, layer: nn.Module, *, multiplier: Tensor | None = None, rotate: bool = True) -> Self:
-        """An int8 version of an nn.Linear or Conv1D. `layer` is left as it is, and shares its bias with the result."""
-        return cls(layer, multiplier=multiplier, rotate=rotate)
+    def from_float(
+        cls,
+        layer: nn.Module,
+        *,
+        multiplier: Tensor | None = None,
+        rotate: bool = True,
+        input_scale: Tensor | float | None = None,
+    ) -> Self:
+        """An int8 version of an nn.Linear or Conv1D. `layer` is left as it is, and shares its bias with the result.
+
+        `input_scale` is a static scale for the input once it is smoothed and rotated. By default each token has one.
+        """
+        return cls(layer, multiplier=multiplier, rotate=rotate, input_scale=input_scale)
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._run(input, self._parameters["bias"])
+
+    def _run(self, x: Tensor, bias: Tensor | None) -> Tensor:
         buffers: Any = self._buffers  # attribute access goes through Module.__getattr__, a microsecond each
-        codes, device = buffers["codes"], input.device
-        if input.dim() == 0 or input.shape[-1] != self.in_features:
-            raise InputError(f"{self._label} takes {self.in_features} features, but got shape {list(input.shape)}")
-        if input.dtype not in FLOAT_DTYPES:
-            raise InputError(f"{self._label} takes float32, float16 or bfloat16, but got {input.dtype}")
-        if device != codes.device:
-            raise InputError(f"{self._label} is on {codes.device}, but its input is on {device}")
-        autocast = not input.is_meta and torch.is_autocast_enabled(device.type)
-        out_dtype = torch.get_autocast_dtype(device.type) if autocast else input.dtype
-        bias = self._parameters["bias"]
-        return linear(input, codes, buffers["weight_scale"], bias, buffers["multiplier"], self._rotate, out_dtype)
+        codes, multiplier, input_scale = buffers["codes"], buffers["multiplier"], buffers["input_scale"]
+        if x.is_nested:
+            return self._run_nested(x, bias)
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise InputError(f"{self._label} takes {self.in_features} features, but got shape {list(x.shape)}")
+        out_dtype = self._out_dtype(x, codes)
+        return linear(x, codes, buffers["weight_scale"], bias, multiplier, self._rotate, out_dtype, input_scale)
+
+    def _run_nested(self, x: Any, bias: Tensor | None) -> Tensor:
+        if x.layout == torch.jagged:
+            return torch.nested.nested_tensor_from_jagged(self._run(x.values(), bias), x.offsets(), x.lengths())
+        pieces = x.unbind()
+        return torch.nested.as_nested_tensor(list(self._run(torch.cat(pieces), bias).split(list(map(len, pieces)))))
+
+    def _multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is None or (bias.shape == (self.out_features,) and bias.device == x.device):
+            return self._run(x, bias)
+        return self._run(x, None) + bias
 
     @property
-    def weight(self) -> Tensor:
-        """A read-only stand-in with the float weight's shape, dtype and device. Using its values dequantizes them."""
-        shape = (self.in_features, self.out_features) if self._transposed else (self.out_features, self.in_features)
-        return FloatWeight.of(self._label, self._like, shape, self._dequantize)
+    def weight(self) -> Any:  # type: ignore[override]
+        """A read-only stand-in with the float weight's shape, dtype and device."""
+        like = self._like.expand(self._shape())
+        return FloatWeight.of(self, like.T if self._transposed else like, self._dequantize, int(self._transposed))
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if name == "weight":  # assigning to `.weight` arrives here
-            raise InputError(
-                f"{self._label} is int8, so its weight cannot be replaced or tied; do that before `convert`"
-            )
-        super().register_parameter(name, param)
+    def _shape(self) -> tuple[int, ...]:
+        return self.out_features, self.in_features
 
     def _problem(self) -> LayerProblem:
-        shape = (self.out_features, self.in_features)
-        steps = (self.bias is not None, self.multiplier is not None, self._rotate)
-        return LayerProblem(self.codes.device, self._like.dtype, *shape, *steps)
+        steps = (self.bias is not None, self.multiplier is not None, self._rotate, self.input_scale is not None)
+        return LayerProblem(self._like.device, self._like.dtype, self.out_features, self.in_features, *steps)
+
+    def _rows(self, rows: slice) -> Tensor:
+        quantizer = Quantizer(self.codes.shape[1], self._rotate, self.multiplier)
+        return reference.dequantize_weight(self.codes[rows], self.weight_scale[rows], quantizer, self.in_features)
 
     def _dequantize(self) -> Tensor:
-        quantizer = Quantizer(self.codes.shape[1], self._rotate, self.multiplier)
-        matrix = reference.dequantize_weight(self.codes, self.weight_scale, quantizer, self.in_features)
+        matrix = self._rows(slice(None))
         return (matrix.T if self._transposed else matrix).to(self._like.dtype).contiguous()
 
+    def _stands_for(self, weight: Tensor) -> bool:
+        if weight.shape != self.weight.shape or weight.is_meta or self.codes.is_meta:
+            return False
+        matrix = weight.detach().T if self._transposed else weight.detach()
+        for rows in (slice(start, start + 1024) for start in range(0, self.out_features, 1024)):
+            ours = self._rows(rows)
+            if ((ours - matrix[rows].to(ours)).norm(dim=1) > 0.1 * ours.norm(dim=1)).any():
+                return False
+        return True
+
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"smoothed={self.multiplier is not None}, rotate={self._rotate}"
-        )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Casts of a parent arrive here. Codes and scales follow a move, but keep their dtype and their bits."""
-        fixed = (self.codes, self.weight_scale, self.multiplier, self.rotation)
-
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            undo = result.dtype != tensor.dtype and any(tensor is kept for kept in fixed)
-            return tensor.to(result.device) if undo else result
-
-        return super()._apply(keep_dtype, recurse)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Codes mean nothing without the rotation that they were made with, so that loads along with them."""
-        rotation = state_dict.get(prefix + "rotation")
-        block = None if rotation is None or rotation.is_meta else int(rotation)
-        if block not in (None, 0, BLOCK):
-            raise InputError(f"{prefix}rotation is {block}; this version of tritonq rotates in blocks of {BLOCK}")
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if block is not None:
-            self._rotate = block > 0
-
-
-def _quantize_weight(matrix: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
-    """Codes and scales of `(matrix / multiplier) @ H`: the input's quantizer, with the multiplier inverted.
-
-    It is the reference's, so that a model converts to the same codes on every device and back end.
-    """
-    n, k = matrix.shape
-    width = round_up(k, BLOCK)
-    codes = torch.empty((n, width), dtype=torch.int8, device=matrix.device)
-    scales = torch.empty((n,), dtype=torch.float32, device=matrix.device)
-    quantizer = Quantizer(width, rotate, None if multiplier is None else multiplier.reciprocal())
-    step = max(_CHUNK * (16 if matrix.is_cuda else 1) // width, 1)
-    for start in range(0, n, step):
-        rows = slice(start, start + step)
-        codes[rows], scales[rows] = reference.quantize(matrix[rows], quantizer)
-    return codes, scales
+        return f"in_features={self.in_features}, out_features={self.out_features}, {self._options_repr()}"

@@ -1,32 +1,49 @@
 """What `.weight` of an int8 layer is, for parents that look at their child's."""
 
+import traceback
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from tritonq.errors import InputError, TritonqWarning
 
+if TYPE_CHECKING:
+    from tritonq.nn.layer import Int8Layer
+
 _METADATA = {"size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "__len__"}
-_PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real"}
-_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
+_METADATA |= {"stride", "is_contiguous", "get_device", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
+_PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "data"}
+_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
+
+
+def reads_values(func: Any, args: Sequence[Any], weight: Tensor) -> bool:
+    """Whether the call `func(*args)`, which takes `weight`, needs more of it than its shape, dtype and device."""
+    name = getattr(func, "__name__", "")
+    if name == "__get__":
+        return func.__self__.__name__ in _PROPERTIES_WITH_VALUES
+    return name not in _METADATA and not (name in ("to", "type_as") and len(args) > 1 and args[1] is weight)
 
 
 class FloatWeight(Tensor):
     """Has the float weight's shape, dtype and device, and no storage of its own.
 
-    Parents that cast their input to `child.weight.dtype` get the right answer for free. One that computes with the
-    values gets them dequantized, with a warning. A write raises, since it would land in a throwaway copy.
+    A parent that casts its input to `child.weight.dtype` gets the right answer for free, and `F.linear(x, weight)` and
+    `x @ weight.T` run in int8. Any other use of the values gets them dequantized, with a warning. A write raises, also
+    through a view, since it would land in a throwaway copy.
     """
 
-    label: str
+    layer: "Int8Layer"
+    like: Tensor
     values_of: Callable[[], Tensor]
+    out_dim: int | None  # of the outputs, if this is the whole matrix of a linear layer
 
     @staticmethod
-    def of(label: str, like: Tensor, shape: tuple[int, int], values_of: Callable[[], Tensor]) -> "FloatWeight":
-        weight = like.expand(shape).as_subclass(FloatWeight)
-        weight.label, weight.values_of = label, values_of
+    def of(layer: "Int8Layer", like: Tensor, values_of: Callable[[], Tensor], out_dim: int | None) -> "FloatWeight":
+        weight = like.as_subclass(FloatWeight)
+        weight.layer, weight.like, weight.values_of, weight.out_dim = layer, like, values_of, out_dim
         return weight
 
     @classmethod
@@ -34,27 +51,62 @@ class FloatWeight(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        weight = next(item for item in flatten((*args, *kwargs.values())) if isinstance(item, FloatWeight))
+        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+        if not reads_values(func, args, weight):
+            return func(*(arg.like if isinstance(arg, FloatWeight) else arg for arg in args), **kwargs)
+        if name.startswith("requires_grad") and not any((*args[1:], *kwargs.values()) or [True]):
+            return weight  # it is frozen already
+        if func.__name__ in _WRITES or (name.endswith("_") and not name.endswith("__")):
+            target = args[0] if args else kwargs.get("tensor")
+        else:
+            target = kwargs.get("out")
+        if any(isinstance(item, FloatWeight) for item in flatten([target])):
+            raise InputError(
+                f"{weight.layer._label} is int8, so its weight cannot be written; "
+                "change it, or merge adapters into it, before `convert`"
+            )
         if name in ("data", "detach"):
-            return args[0]
-        if name in _METADATA or (func.__name__ == "__get__" and name not in _PROPERTIES_WITH_VALUES):
-            return super().__torch_function__(func, (Tensor,), args, kwargs)
-        in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
-        if isinstance(target, FloatWeight):
-            raise InputError(f"{target.label} is int8, so its weight cannot be written; change it before `convert`")
-        return func(*_with_values(args), **{key: _with_values(value) for key, value in kwargs.items()})
+            return weight
+        if name in ("T", "t", "mT") and weight.out_dim is not None:
+            return FloatWeight.of(weight.layer, weight.like.T, lambda: weight.values_of().T, 1 - weight.out_dim)
+        if len(args) > 1 and args[1] is weight and not isinstance(args[0], FloatWeight):
+            if func is F.linear and weight.out_dim == 0:
+                return weight.layer._multiply(args[0], *args[2:], **kwargs)
+            if name in ("matmul", "__matmul__", "mm") and weight.out_dim == 1 and not kwargs:
+                return weight.layer._multiply(args[0])
+        return _in_float(func, args, kwargs)
 
 
-def _with_values(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)([_with_values(item) for item in value])
-    if not isinstance(value, FloatWeight):
-        return value
-    warnings.warn(
-        f"the weight of {value.label} was read directly, so it was dequantized and that use runs in float; "
-        "if the model does this on every call, pass the layer to convert(exclude=...)",
-        TritonqWarning,
-        stacklevel=2,
-    )
-    return value.values_of()
+def flatten(values: Sequence[Any]) -> list[Any]:
+    return [item for value in values for item in (flatten(value) if isinstance(value, list | tuple) else [value])]
+
+
+def _in_float(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    copies: dict[int, Int8Layer] = {}
+
+    def with_values(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(with_values, value))
+        if not isinstance(value, FloatWeight):
+            return value
+        if any(frame.f_code.co_name == "_call_impl" for frame, _ in traceback.walk_stack(None)):
+            value.layer._read_by_model = True  # a module's doing, and not somebody having a look; `report` shows it
+        warnings.warn(
+            f"the weight of {value.layer._label} was read directly, so it was dequantized and that use runs in float; "
+            "if the model does this on every call, pass the layer to convert(exclude=...)",
+            TritonqWarning,
+            stacklevel=2,
+        )
+        copy = value.values_of()
+        copies[copy.untyped_storage().data_ptr()] = value.layer
+        return copy
+
+    def read_only(result: Any) -> Any:
+        if type(result) in (list, tuple):
+            return type(result)(map(read_only, result))
+        if type(result) is Tensor and not result.is_sparse and (at := result.untyped_storage().data_ptr()) in copies:
+            return FloatWeight.of(copies[at], result, lambda: result, None)
+        return result
+
+    return read_only(func(*with_values(args), **{key: with_values(value) for key, value in kwargs.items()}))

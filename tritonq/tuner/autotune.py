@@ -11,13 +11,13 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from tritonq.errors import BackendError, InputError, TritonqWarning
-from tritonq.nn import Int8Linear
+from tritonq.nn.layer import Int8Layer
 from tritonq.ops import backend
 from tritonq.tuning import keys, lookup, rules, table
 from tritonq.tuning.configs import MatmulConfig
 from tritonq.tuning.gpu import Gpu
 from tritonq.tuning.keys import Key
-from tritonq.tuning.problem import LayerProblem
+from tritonq.tuning.problem import Problem
 from tritonq.tuning.search import search
 from tritonq.tuning.table import Entry
 
@@ -46,14 +46,14 @@ def autotune(
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"autotune takes a torch.nn.Module, not {type(model).__name__}")
-    problems = [layer._problem() for layer in model.modules() if isinstance(layer, Int8Linear)]
+    problems = [layer._problem() for layer in model.modules() if isinstance(layer, Int8Layer)]
     if not problems:
         raise InputError(f"{type(model).__name__} has no int8 layer to tune; call tritonq.convert on it first")
     return tune(problems, rows, budget, retune)
 
 
 def tune(
-    problems: Sequence[LayerProblem],
+    problems: Sequence[Problem],
     rows: Iterable[int] | None = None,
     budget: float | None = None,
     retune: bool = False,
@@ -65,8 +65,8 @@ def tune(
     deadline = time.monotonic() + (math.inf if budget is None else budget)
     gpus = {problem: _gpu(problem.device) for problem in problems}
     # Quantize goes first, so that the comparison with float has it tuned. Small M, which decoding uses, goes early.
-    jobs = {problem.quantize_key(gpu, m): problem for m in lengths for problem, gpu in gpus.items()}
-    jobs |= {problem.matmul_key(gpu, m): problem for m in lengths for problem, gpu in gpus.items()}
+    found = {key: problem for m in lengths for problem, gpu in gpus.items() for key in problem.launches(gpu, m)}
+    jobs = dict(sorted(found.items(), key=lambda job: job[0].op != "quantize"))
     path = lookup.user_table()
     lookup.reload()  # another process may have tuned some of these
     if retune or not all(lookup.find(gpus[problem], key) for key, problem in jobs.items()):
@@ -110,14 +110,14 @@ def _gpu(device: torch.device) -> Gpu:
     return chosen.gpu
 
 
-def _search(gpu: Gpu, key: Key, problem: LayerProblem, exhaustive: bool) -> Entry:
-    from tritonq.tuner.trial import Trial  # imports Triton
+def _search(gpu: Gpu, key: Key, problem: Problem, exhaustive: bool) -> Entry:
+    from tritonq.tuner.trial import trial_of  # imports Triton
 
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
-        trial = Trial(problem, key.m)
+        trial = trial_of(problem, key)
         if key.op == "quantize":
-            return search(gpu, key, rules.quantize_config(gpu, key.m, problem.width), trial.race_quantize, exhaustive)
-        entry = search(gpu, key, rules.matmul_config(gpu, key.m, key.n, key.k), trial.race_matmul, exhaustive)
+            return search(gpu, key, rules.quantize_config(gpu, key.m, trial.width), trial.race_quantize, exhaustive)
+        entry = search(gpu, key, problem.by_rule(gpu, key), trial.race_product, exhaustive)
         assert isinstance(entry.config, MatmulConfig)
         layer_us, float_us = trial.against_float(entry.config)
         return entry._replace(layer_us=layer_us, float_us=float_us)

@@ -15,12 +15,17 @@ from tritonq import reference, timing
 from tritonq.config import Epilogue, Quantizer
 from tritonq.errors import TritonqWarning
 from tritonq.kernels import launch
+from tritonq.kernels.experts import experts
 from tritonq.kernels.matmul import matmul
 from tritonq.kernels.quantize import quantize
 from tritonq.tuning.configs import Config, MatmulConfig
-from tritonq.tuning.problem import LayerProblem
+from tritonq.tuning.keys import Key
+from tritonq.tuning.problem import ExpertsProblem, LayerProblem, Problem
 
 _ROUNDS = 5
+
+#: For all the copies of a layer of experts that keep L2 cold.
+_MOST_EXPERT_BYTES = 2 << 30
 
 
 class _Compiler(launch.Runner):
@@ -48,7 +53,9 @@ class Trial:
         self._generator = torch.Generator(problem.device).manual_seed(0)
         self._x = self._normal(m, problem.k).to(problem.dtype)
         multiplier = self._normal(problem.k).mul(0.2).exp() if problem.smoothed else None
-        self._quantizer = Quantizer(problem.width, problem.rotate, multiplier)
+        scale = torch.full((1,), 0.05, dtype=torch.float32, device=problem.device) if problem.static else None
+        self.width = problem.width
+        self._quantizer = Quantizer(problem.width, problem.rotate, multiplier, scale)
         self._codes, x_scale = reference.quantize(self._x, self._quantizer)
         self._weight = self._normal(problem.n, problem.width).mul_(32).clamp_(-127, 127).to(torch.int8)
         weight_scale = self._normal(problem.n).mul(0.2).exp() / (32 * problem.width**0.5)
@@ -64,16 +71,16 @@ class Trial:
 
         return self._race(configs, run, [self._x], is_right)  # a model's activations are as warm as this one is
 
-    def race_matmul(self, configs: Sequence[Config]) -> dict[Config, float]:
-        def run(config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
-            return matmul(self._codes, weight, self._epilogue, config, runner)
+    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
+        return matmul(self._codes, weight, self._epilogue, config, runner)
 
+    def race_product(self, configs: Sequence[Config]) -> dict[Config, float]:
         def is_right(out: Tensor) -> bool:
             return torch.allclose(out, self._expected, rtol=2 * torch.finfo(self._dtype).eps, atol=1e-5)
 
-        return self._race(configs, run, self._weights, is_right)
+        return self._race(configs, self._product, self._weights, is_right)
 
-    def against_float(self, config: MatmulConfig) -> tuple[float, float]:
+    def against_float(self, config: MatmulConfig) -> tuple[float | None, float | None]:
         """Microseconds for the whole int8 layer with its matmul on `config`, and for the float layer."""
 
         def layer(weight: Tensor) -> Tensor:
@@ -131,3 +138,38 @@ class Trial:
                 warnings.warn(f"{config} gives a wrong result, so it cannot win", TritonqWarning, stacklevel=2)
         times = timing.measure(rivals, self._device, self._device.type == "cuda", _ROUNDS) if rivals else {}
         return {config: time.median_us for config, time in times.items()}
+
+
+class ExpertsTrial(Trial):
+    """Slots that are routed at random, each with a row of its own."""
+
+    def __init__(self, problem: ExpertsProblem, slots: int) -> None:
+        count, layer = problem.experts, problem.layer
+        super().__init__(layer, slots)
+        self._index = torch.randint(count, (slots,), device=self._device, generator=self._generator)
+        self._weight = torch.stack([self._weight.roll(expert, dims=1) for expert in range(count)])
+        scale, bias = self._epilogue.weight_scale, self._epilogue.bias
+        bias = None if bias is None else bias.repeat(count, 1)
+        self._epilogue = self._epilogue._replace(weight_scale=scale.repeat(count, 1), bias=bias)
+
+    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
+        return experts(self._codes, weight, self._index, self._epilogue, config, runner)
+
+    def against_float(self, config: MatmulConfig) -> tuple[None, None]:
+        """Float experts have no one implementation to compare with."""
+        return None, None
+
+    @functools.cached_property
+    def _expected(self) -> Tensor:
+        return reference.experts(self._codes, self._weight, self._index, self._epilogue)
+
+    def _cold(self, weight: Tensor) -> list[Tensor]:
+        read = weight[0].nbytes * min(len(self._index), len(weight))  # few slots read few experts
+        copies = min(timing.cold_copies(read, self._device), max(_MOST_EXPERT_BYTES // weight.nbytes, 1))
+        return [weight, *(weight.clone() for _ in range(copies - 1))]
+
+
+def trial_of(problem: Problem, key: Key) -> Trial:
+    if isinstance(problem, ExpertsProblem):
+        return Trial(problem.layer, key.m) if key.op == "quantize" else ExpertsTrial(problem, key.m)
+    return Trial(problem, key.m)

@@ -23,6 +23,8 @@ _WAVE_SLACK = 1.4
 def first_round(gpu: Gpu, key: Key, exhaustive: bool = False) -> list[Config]:
     if key.op == "quantize":
         return _fitting(gpu, key, _quantize_space(key))
+    if key.op == "experts":
+        return _fitting(gpu, key, _experts_space(gpu, key, exhaustive))
     tiles = list(_decode_tiles(key) if key.m <= DECODE_ROWS else _many_row_tiles(gpu))
     if exhaustive:
         space = itertools.product(tiles, _BLOCK_KS, _STAGES)
@@ -58,6 +60,17 @@ def _quantize_space(key: Key) -> Iterator[QuantizeConfig]:
         yield QuantizeConfig(max(tile // row, 1), min(tile, row), warps)
     if key.k > 8192:  # a second read from L2 may cost less than the occupancy that a resident row takes
         yield from (QuantizeConfig(1, 512 * warps, warps, resident=False) for warps in (4, 8))
+
+
+def _experts_space(gpu: Gpu, key: Key, exhaustive: bool) -> Iterator[Config]:
+    """The candidates for the dense layer that the rule likens the experts to, at the mean rows of one and at twice."""
+    count = key.detail("experts")
+    few = key.m <= DECODE_ROWS
+    for rows in (key.m,) if few else (cdiv(key.m, count), cdiv(2 * key.m, count)):
+        dense = key._replace(op="matmul", m=max(next_power_of_2(rows), 16), n=key.n * min(key.m, count))
+        for config in first_round(gpu, dense, exhaustive):
+            if isinstance(config, MatmulConfig) and config.split_k == 1 and config.variant != "persistent":
+                yield config if few else config._replace(variant="grouped")
 
 
 def _decode_tiles(key: Key) -> Iterator[MatmulConfig]:

@@ -27,6 +27,10 @@ class Key(NamedTuple):
     k: int
     m: int  # the bucket
 
+    def detail(self, name: str) -> int:
+        """The number in a step such as "experts=8"."""
+        return int(dict(step.partition("=")[::2] for step in self.epilogue.split("+"))[name])
+
 
 def bucket(op: str, m: int) -> int:
     edges = BUCKETS[op]

@@ -1,0 +1,73 @@
+import copy
+import weakref
+
+import accelerate
+import pytest
+import torch
+from accelerate.hooks import remove_hook_from_submodules
+
+import tritonq
+from tests import models
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["llama", "gpt_oss"])
+def model(request):
+    with torch.no_grad():
+        yield models.causal(request.param)
+
+
+@pytest.mark.parametrize("buffers", [False, True])
+def test_a_converted_model_can_be_offloaded_and_brought_back(model, buffers):
+    ids = models.tokens()
+    expected, table = tritonq.convert(model, calibration=[ids])(ids).logits, tritonq.report(model).to_frame()
+    for _ in range(2):
+        accelerate.cpu_offload(model, CPU, offload_buffers=buffers)
+        assert model.model.layers[0].self_attn.q_proj.codes.is_meta == buffers
+        assert torch.equal(model(ids).logits, expected)
+        assert tritonq.report(model).to_frame().equals(table)
+        remove_hook_from_submodules(model)
+        assert torch.equal(model(ids).logits, expected)
+
+
+def spread(model):
+    accelerate.dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
+
+
+def once_offloaded(model):
+    remove_hook_from_submodules(accelerate.cpu_offload(model, CPU))
+
+
+@pytest.mark.parametrize("place", [spread, once_offloaded, lambda model: accelerate.cpu_offload(model, CPU)])
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_model_that_accelerate_has_placed_converts_to_the_same(model, place, calibrated):
+    ids = models.tokens()
+    options = {"calibration": [ids], "activations": "static"} if calibrated else {}
+    expected = tritonq.convert(copy.deepcopy(model), **options)(ids).logits
+    place(model)
+    layer = model.model.layers[0].self_attn.q_proj
+    before = (hasattr(layer, "_hf_hook"), layer.weight.is_meta)
+    layer = tritonq.convert(model, **options).model.layers[0].self_attn.q_proj
+    assert torch.equal(model(ids).logits, expected)
+    assert (hasattr(layer, "_hf_hook"), layer.codes.is_meta) == before
+    remove_hook_from_submodules(model)
+    assert torch.equal(model(ids).logits, expected)
+
+
+@pytest.mark.parametrize("place", [spread, lambda model: accelerate.cpu_offload(model, CPU)])
+def test_its_float_weights_are_freed_at_once(model, place):
+    storage = weakref.ref(model.model.layers[0].self_attn.q_proj.weight.untyped_storage())
+    place(model)
+    assert storage() is not None
+    tritonq.convert(model)
+    assert storage() is None
+
+
+def test_layers_on_disk_stay_float_with_the_way_out(model, tmp_path):
+    ids = models.tokens()
+    expected = model(ids).logits
+    accelerate.disk_offload(model, tmp_path, CPU)
+    with pytest.warns(tritonq.TritonqWarning, match="nothing to convert.*convert first, then offload"):
+        tritonq.convert(model)
+    assert torch.equal(model(ids).logits, expected)

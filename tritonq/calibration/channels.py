@@ -1,0 +1,49 @@
+"""Running statistics of an input's channels. Their size does not depend on how many rows they have seen."""
+
+import torch
+from torch import Tensor
+
+from tritonq.reference import absmax
+
+#: Each channel starts out with this many rows at the median channel's level, which steadies a rarely used expert.
+_PRIOR_ROWS = 8
+
+
+class Channels:
+    """One set of statistics [1, K], or a set for each expert [E, K]. They are kept on the CPU."""
+
+    def __init__(self, sets: int, width: int) -> None:
+        self.peaks = torch.zeros(sets, width, dtype=torch.float32, device="cpu")
+        self.rows = torch.zeros(sets, 1, dtype=torch.float64, device="cpu")
+        self._squares = torch.zeros(sets, width, dtype=torch.float64, device="cpu")
+        self._shares = torch.zeros_like(self._squares)  # as if every row had length 1
+
+    def add(self, rows: Tensor, number: int = 0) -> bool:
+        """Count `rows` [M, K] into set `number`. False, with nothing counted, if they are not all finite."""
+        peaks = absmax(rows, dim=0).float().cpu()
+        if not peaks.isfinite().all():
+            return False
+        unit = float(peaks.max()) or 1.0  # keeps the squares within fp32
+        squares = rows.to(torch.float32, copy=True).div_(unit).square_()
+        self.peaks[number] = torch.maximum(self.peaks[number], peaks)
+        self.rows[number] += len(rows)
+        self._squares[number] += squares.sum(dim=0).cpu().double() * unit**2
+        self._shares[number] += squares.div_(squares.sum(dim=1, keepdim=True).clamp_(min=1e-37)).sum(dim=0).cpu()
+        return True
+
+    def merge(self, other: "Channels") -> None:
+        self.peaks = torch.maximum(self.peaks, other.peaks)
+        self.rows += other.rows
+        self._squares += other._squares
+        self._shares += other._shares
+
+    def levels(self) -> Tensor:
+        """Each channel's root mean square, up to a factor. Zero in a set that saw nothing.
+
+        Half of it counts rows as they are, so that the few huge tokens on which attention rests keep their precision.
+        The other half counts all rows alike, so that those few cannot decide everything.
+        """
+        halves = (part / part.mean(dim=1, keepdim=True).clamp(min=1e-300) for part in (self._squares, self._shares))
+        energy = torch.stack(list(halves)).mean(dim=0)
+        prior = _PRIOR_ROWS * energy.median(dim=1, keepdim=True).values
+        return ((self.rows * energy + prior) / (self.rows + _PRIOR_ROWS)).sqrt().float()

@@ -1,0 +1,57 @@
+"""Calibration data that a causal language model writes itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from tritonq.calibration.batches import undisturbed
+from tritonq.errors import InputError
+
+_TEXTS = 16
+_TOKENS = 128
+_TEXTS_IN_A_BATCH = 4
+
+
+def own_text(model: Any) -> list[dict[str, Tensor]]:
+    """Samples from the model's whole distribution. The same model always writes the same ones."""
+    config: Any = getattr(model, "config", None)
+    writes = callable(getattr(model, "can_generate", None)) and model.can_generate()
+    if not writes or config.is_encoder_decoder or model.main_input_name != "input_ids":
+        raise InputError(
+            f"calibration='self' needs a causal language model from transformers, and {type(model).__name__} is not "
+            "one; pass batches of its inputs"
+        )
+    config, embeddings = config.get_text_config(), model.get_input_embeddings().weight
+    length = min(_TOKENS, getattr(config, "max_position_embeddings", None) or _TOKENS)
+    generator = torch.Generator().manual_seed(0)
+    # Half of the texts start as a document does, and half on any token, as a window cut out of one does.
+    starts = torch.randint(len(embeddings), (_TEXTS, 1), generator=generator, device="cpu")
+    if isinstance(first := getattr(config, "bos_token_id", None), int) and 0 <= first < len(embeddings):
+        starts[::2] = first
+    starts = starts if embeddings.is_meta else starts.to(embeddings.device)
+
+    def draw(ids: Tensor, scores: Tensor) -> Tensor:
+        """The largest of the logits plus Gumbel noise is a sample, and this noise comes from our own generator."""
+        bar.update()
+        noise = torch.empty(scores.shape, dtype=torch.float32, device="cpu").exponential_(generator=generator)
+        return scores - noise.log_().to(scores.device)
+
+    plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+    with undisturbed(model), tqdm(total=length - 1, desc="Sampling text", unit="token", delay=2) as bar:
+        try:
+            ids = model.generate(
+                input_ids=starts,
+                attention_mask=torch.ones_like(starts),
+                max_new_tokens=length - 1,
+                min_new_tokens=length - 1,
+                logits_processor=[draw],
+                pad_token_id=0,
+                **plain,
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise InputError(f"the float model cannot write its own calibration text: {error}") from error
+    return [{"input_ids": part, "attention_mask": torch.ones_like(part)} for part in ids.split(_TEXTS_IN_A_BATCH)]

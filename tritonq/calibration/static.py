@@ -1,0 +1,93 @@
+"""Static scales: a second pass that watches each token's maximum after smoothing and rotation."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from tritonq.calibration.observe import Group, Site, tapped
+from tritonq.calibration.smoothing import Columns, Smoothing
+from tritonq.calibration.source import Input, Source
+from tritonq.reference import absmax
+
+_BINS_PER_OCTAVE = 4
+_OCTAVES = 64  # on each side of 1
+
+#: A token is an outlier if its maximum is over twice that of this share of the tokens.
+_BULK = 0.85
+
+#: Outliers may be the tokens on which attention rests, so they are clipped only to cut the others' noise this much.
+_CLIPPING_GAIN = 16
+
+
+class Static(NamedTuple):
+    smoothing: Smoothing
+    scale: float
+    clipped: float  # the share of the calibration tokens that exceed the scale's range
+
+
+class TokenPeaks:
+    """A histogram of tokens' maxima, with the largest that fell into each bin."""
+
+    def __init__(self) -> None:
+        self._counts = torch.zeros(2 * _OCTAVES * _BINS_PER_OCTAVE, dtype=torch.int64, device="cpu")
+        self._largest = torch.zeros_like(self._counts, dtype=torch.float32)
+
+    def add(self, rows: Tensor) -> None:
+        peaks = absmax(rows, dim=1).cpu()
+        peaks = peaks[peaks > 0]  # any scale holds a row of zeros
+        bins = ((peaks.log2() + _OCTAVES) * _BINS_PER_OCTAVE).clamp(0, len(self._counts) - 1).long()
+        self._counts += bins.bincount(minlength=len(self._counts))
+        self._largest.scatter_reduce_(0, bins, peaks, "amax")
+
+    def quantile(self, share: float) -> float:
+        return float(self._largest[(self._counts.cumsum(0) >= share * self._counts.sum()).int().argmax()])
+
+    def ranges(self) -> list[tuple[float, float]]:
+        """The range that holds every token and the one that holds all but the outliers, with the share clipped."""
+        inside = self._largest <= 2 * self.quantile(_BULK)
+        clipped = float(self._counts[~inside].sum() / self._counts.sum().clamp(min=1))
+        return [(float(self._largest.max()), 0.0), (float(self._largest[inside].max()), clipped)]
+
+
+def choose(
+    model: nn.Module,
+    sources: Mapping[str, Source],
+    candidates: Mapping[Group, tuple[Columns, Sequence[Smoothing]]],
+    batches: Sequence[Any],
+    rotate: bool,
+) -> dict[Group, Static]:
+    """The multiplier and the scale that leave each group's typical token the least noise."""
+    peaks = {group: [TokenPeaks() for _ in smoothings] for group, (_, smoothings) in candidates.items()}
+    groups = {site: group for group in candidates for site in group.sites}
+    last: list[Any] = [None]
+
+    def tap(site: Site, read: Input) -> None:
+        if (group := groups.get(site)) is None or (read.tensor is not None and read.tensor is last[0]):
+            return
+        last[0] = read.tensor  # the next member of the group is about to show the same one
+        for smoothing, histogram in zip(candidates[group][1], peaks[group], strict=True):
+            multiplier = smoothing.multiplier[0].to(read.rows.device)
+            histogram.add(sources[site.layer].transform(read.rows, multiplier, rotate))
+
+    with tapped(model, sources, tap) as run:
+        for batch in tqdm(batches, desc="Choosing scales", unit="batch", delay=2):
+            run(batch, "a calibration batch")
+    chosen = {group: _best(*candidates[group], peaks[group]) for group in candidates}
+    return {group: static for group, static in chosen.items() if static is not None}
+
+
+def _best(weights: Columns, smoothings: Sequence[Smoothing], histograms: Sequence[TokenPeaks]) -> Static | None:
+    """None if the group saw nothing but zeros."""
+    best, least = None, math.inf
+    for smoothing, histogram in zip(smoothings, histograms, strict=True):
+        gain = float((weights.levels.double() / smoothing.multiplier).square().sum())
+        for top, clipped in histogram.ranges():
+            # The input's rounding grows with the range. The weights' is as large as a scale per token would give.
+            noise = gain * (top**2 + histogram.quantile(0.5) ** 2) * (_CLIPPING_GAIN if clipped else 1)
+            if top > 0 and noise < least:
+                best, least = Static(smoothing, top / 127, clipped), noise
+    return best

@@ -1,0 +1,38 @@
+"""Put a replacement where a float layer was."""
+
+from torch import nn
+
+from tritonq.conversion import offload
+from tritonq.conversion.plan import Layer
+from tritonq.nn.layer import Int8Layer
+
+
+def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
+    """The model changes only in the last step, which an interruption does not leave half done."""
+    module = layer.module
+    for part, child in replacement.named_modules():
+        if isinstance(child, Int8Layer):
+            child._label = f"layer {'.'.join(filter(None, (layer.name, part)))!r}"
+    for key, value in vars(module).items():
+        # The hook tables themselves move over, so that the handles to them still work. So do the owner's attributes.
+        if key not in (*offload.ATTRIBUTES, "_compiled_call_impl") and ("hook" in key or key not in vars(replacement)):
+            vars(replacement)[key] = value
+    if module is model:  # it has no parent, so it changes class
+        original = object.__new__(type(model))
+        original.__dict__ = model.__dict__
+        model.__dict__, model.__class__ = replacement.__dict__, type(replacement)
+        offload.place_like(original, model)
+        return
+    offload.place_like(module, replacement)
+    try:
+        _swap(model, layer, replacement)
+    except KeyboardInterrupt:
+        _swap(model, layer, replacement)  # a layer with several names must stay one layer
+        raise
+    offload.release(module)
+
+
+def _swap(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
+    for path in layer.paths:
+        parent, _, name = path.rpartition(".")
+        model.get_submodule(parent)._modules[name] = replacement

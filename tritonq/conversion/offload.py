@@ -1,0 +1,76 @@
+"""Layers that accelerate has placed on a device or offloaded. It does both by patching their `forward`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from tritonq.nn.layer import Int8Layer
+
+#: What accelerate puts on a module. They are bound to the float one.
+ATTRIBUTES = ("forward", "_old_forward", "_hf_hook")
+
+
+def _hook(module: nn.Module) -> Any:
+    hook = vars(module).get("_hf_hook")
+    return hook if type(hook).__name__ == "AlignDevicesHook" else None
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    return getattr(_hook(module), "offload", False)
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether `forward` is anything but the class's own, within accelerate's hook or left behind by it."""
+    forward = vars(module).get("forward" if _hook(module) is None else "_old_forward", module.forward)
+    return getattr(forward, "__func__", None) is not type(module).forward or forward.__self__ is not module
+
+
+def _store(module: nn.Module) -> tuple[Any, list[str]]:
+    """The mapping that holds the offloaded weights of `module` which are in memory, and the keys that they have."""
+    weights = _hook(module).weights_map
+    store, prefix = getattr(weights, "dataset", weights), getattr(weights, "prefix", "")
+    return getattr(store, "state_dict", store), [prefix + name for name, _ in module.named_parameters(recurse=False)]
+
+
+def is_on_disk(module: nn.Module) -> bool:
+    if not is_offloaded(module):
+        return False
+    store, keys = _store(module)
+    return not all(key in store for key in keys)
+
+
+@contextmanager
+def loaded(module: nn.Module) -> Iterator[None]:
+    if not (is_offloaded(module) and any(weight.is_meta for weight in module.parameters(recurse=False))):
+        yield
+        return
+    from accelerate.utils import align_module_device
+
+    with align_module_device(module):
+        yield
+
+
+def place_like(module: nn.Module, replacement: nn.Module) -> None:
+    """Have accelerate treat `replacement` as it did `module`. Offloaded codes wait in the CPU's memory."""
+    if (hook := _hook(module)) is None:
+        return
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    for part in replacement.modules():
+        offload = hook.offload and isinstance(part, Int8Layer)
+        if offload or part is replacement:
+            options = {"io_same_device": hook.io_same_device, "skip_keys": hook.skip_keys}
+            own = AlignDevicesHook(hook.execution_device, offload=offload, offload_buffers=True, **options)
+            add_hook_to_module(part.to("cpu") if offload else part, own)
+
+
+def release(module: nn.Module) -> None:
+    """Let the float weights of a module that has been replaced be freed at once."""
+    if is_offloaded(module):
+        store, keys = _store(module)
+        for key in keys if isinstance(store, dict) else ():
+            store.pop(key, None)
+    for name in ATTRIBUTES:  # they refer back to the module
+        vars(module).pop(name, None)

@@ -1,0 +1,55 @@
+"""Layers that could convert, and stay float by default because of what they are for."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+
+def float_by_default(model: nn.Module) -> dict[int, str]:
+    """The reason for each such module, by its id. `include` overrides it."""
+    reasons = {}
+    for path, module in model.named_modules():
+        if path.rpartition(".")[2] == "lm_head":
+            reasons[id(module)] = "output head"
+        if callable(getter := getattr(module, "get_output_embeddings", None)):
+            reasons[id(getter())] = "output head"
+        reasons |= dict.fromkeys(map(id, _routers(module)), "router")
+    return reasons
+
+
+def adapters(model: nn.Module) -> set[int]:
+    """Ids of the modules within PEFT's adapters. They are small, may be trained, and PEFT reads their weights."""
+    found: set[int] = set()
+    for module in model.modules():
+        for name in getattr(type(module), "adapter_layer_names", ()):
+            if isinstance(adapter := getattr(module, name, None), nn.Module):
+                found.update(map(id, adapter.modules()))
+    return found
+
+
+def _routers(block: nn.Module) -> Iterator[nn.Module]:
+    """If `block` is a mixture: the layers beside its experts that give a score for each, or one for a shared one."""
+    children = dict(block.named_children())
+    counts = {_count(child) for name, child in children.items() if "expert" in name.lower() or _stacked(child)} - {0}
+    for name, child in children.items() if counts else ():
+        if _count(child) and "expert" in name.lower():
+            continue
+        named = "rout" in name.lower() or "gat" in name.lower()
+        for module in child.modules() if named else (child,):
+            weight = dict(module.named_parameters(recurse=False)).get("weight")
+            if weight is not None and not nn.parameter.is_lazy(weight) and weight.dim() == 2:
+                if "rout" in name.lower() or len(weight) in counts or (named and len(weight) == 1):
+                    yield module
+
+
+def _stacked(module: nn.Module) -> int:
+    """The number of experts in a module that holds them as 3-D parameters, or 0."""
+    if isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
+        return 0
+    tensors = (*module.parameters(recurse=False), *(getattr(child, "codes", None) for child in module.children()))
+    real = (tensor for tensor in tensors if tensor is not None and not nn.parameter.is_lazy(tensor))
+    return next((len(tensor) for tensor in real if tensor.dim() == 3 and len(tensor) > 1), 0)
+
+
+def _count(experts: nn.Module) -> int:
+    return len(experts) if isinstance(experts, nn.ModuleList | nn.ModuleDict) else _stacked(experts)

@@ -1,0 +1,100 @@
+"""The int8 replacement for a module that holds the experts of a mixture as 3-D parameters."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from tritonq import reference
+from tritonq.config import Quantizer
+from tritonq.errors import InputError
+from tritonq.nn.layer import Int8Layer, positive, quantize_weight
+from tritonq.nn.routing import Layout, find_layout, stand_in
+from tritonq.ops.experts import experts
+from tritonq.tuning.problem import ExpertsProblem, LayerProblem
+
+
+class ExpertsProjection(Int8Layer):
+    """One projection of every expert: codes [E, out, in]. The multiplier is [in], or [E, in] for a row to each slot."""
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, multiplier: Tensor | None, rotate: bool) -> None:
+        super().__init__()
+        self.count, self.out_features, self.in_features = weight.shape
+        self._label = f"a projection of {self.count} experts"
+        self._check_weight(weight, self.in_features)
+        shape = self._multiplier_shapes()[multiplier is not None and multiplier.dim() == 2]
+        multiplier = positive(f"the multiplier of {self._label}", multiplier, shape, weight.device)
+        self._store(weight, bias, quantize_weight(weight, multiplier, rotate), multiplier, None, rotate)
+
+    def forward(self, x: Tensor, index: Tensor) -> Tensor:
+        buffers: Any = self._buffers
+        codes, multiplier, bias = buffers["codes"], buffers["multiplier"], self._parameters["bias"]
+        rows, slots = x.shape[0], index.shape[0]
+        if x.dim() != 2 or x.shape[1] != self.in_features:
+            raise InputError(f"{self._label} takes {self.in_features} features, but got shape {list(x.shape)}")
+        if rows != slots and (rows == 0 or slots % rows or (multiplier is not None and multiplier.dim() == 2)):
+            raise InputError(f"{self._label} got {rows} rows for {slots} choices of an expert")
+        out_dtype = self._out_dtype(x, codes)
+        if index.device != x.device:
+            raise InputError(f"{self._label} is on {x.device}, but the choice of experts is on {index.device}")
+        return experts(x, codes, buffers["weight_scale"], bias, multiplier, index, self._rotate, out_dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The parameter that this module replaces had one."""
+        return self._like.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._like.device
+
+    def _shape(self) -> tuple[int, ...]:
+        return self.count, self.out_features, self.in_features
+
+    def _multiplier_shapes(self) -> list[tuple[int, ...]]:
+        return [(self.in_features,), (self.count, self.in_features)]
+
+    def _problem(self) -> ExpertsProblem:
+        steps = (self.bias is not None, self.multiplier is not None, self._rotate)
+        layer = LayerProblem(self.device, self.dtype, self.out_features, self.in_features, *steps)
+        return ExpertsProblem(layer, self.count)
+
+    def _dequantize(self) -> Tensor:
+        quantizer = Quantizer(self.codes.shape[2], self._rotate)
+        rows = self.codes.flatten(0, 1), self.weight_scale.flatten()
+        weight = reference.dequantize_weight(*rows, quantizer, self.in_features).reshape(self._shape())
+        return (weight if self.multiplier is None else weight * self.multiplier[..., None, :]).to(self.dtype)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.count} x (in_features={self.in_features}, out_features={self.out_features}), {self._options_repr()}"
+        )
+
+
+class Int8Experts(nn.Module):
+    """The experts of a mixture, called as the float module was. Make one with `from_float`.
+
+    Each projection is one grouped matmul over all experts. The gating between them is the float module's own code.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(self, module: nn.Module, layout: Layout, multipliers: Mapping[str, Tensor | None], rotate: bool):
+        super().__init__()
+        self._layout = layout
+        for part in layout.parts:
+            weight, bias = layout.weight(module, part), getattr(module, f"{part}_bias", None)
+            self.add_module(part, ExpertsProjection(weight, bias, multipliers.get(part), rotate).train(module.training))
+        stand_in(module, layout, self)
+        self.training = module.training
+
+    @classmethod
+    def from_float(cls, module: nn.Module, *, rotate: bool = True) -> Self:
+        """An int8 version of a module with `gate_up_proj` (or `up_proj`) and `down_proj`, which is left as it is."""
+        if (layout := find_layout(module)) is None:
+            raise InputError(f"{type(module).__name__} does not hold or apply experts in a way that Int8Experts knows")
+        return cls(module, layout, {}, rotate)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        modules: Any = self._modules
+        return self._layout.mix(self, modules[self._layout.up], modules["down_proj"], *args, **kwargs)
