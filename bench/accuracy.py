@@ -22,7 +22,8 @@ _AFTER_A_NORM = {"llama": ["*.[qkv]_proj", "*.gate_proj", "*.up_proj"], "gpt2": 
 
 def recipes(data: list[Tensor], model_type: str) -> dict[str, list[dict[str, Any]]]:
     """The calls to `convert` that make each. SmoothQuant's strength is the one that it publishes for Llama."""
-    plain, calibrated = {"rotate": False}, {"calibration": data}
+    plain: dict[str, Any] = {"rotate": False}
+    calibrated: dict[str, Any] = {"calibration": data}
     smoothquant = [plain | calibrated | {"alpha": 0.85, "include": _AFTER_A_NORM.get(model_type)}, plain]
     return {
         "plain W8A8": [plain],

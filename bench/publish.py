@@ -39,6 +39,17 @@ def _accuracy(rows: pd.DataFrame) -> str:
     return _markdown(rows[list(names)].rename(columns=names), formats)
 
 
+def _conversion(rows: pd.DataFrame) -> str:
+    names = {"ns_per_weight": "ns per weight", "extra_peak_layers": "peak over the float model, in layers"}
+    shown = rows[["model", "recipe", "seconds", *names]].rename(columns=names)
+    return _markdown(shown, dict.fromkeys(["seconds", *names.values()], ".1f"))
+
+
+def _tasks(rows: pd.DataFrame) -> str:
+    same = rows.same.astype(str) + " of " + rows.outputs.astype(str) + " " + rows.output
+    return _markdown(rows[["model", "coverage"]].assign(**{"same as float": same}), {"coverage": ".0%"})
+
+
 def _host(rows: pd.DataFrame) -> str:
     times = rows.pivot_table("median_us", ["model", "m"], "rival").reset_index()
     times = times.assign(share=times.tritonq / times.plain).rename(columns={"model": "version", "m": "M"})
@@ -84,6 +95,8 @@ def _models(rows: pd.DataFrame) -> str:
 
 _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "accuracy": _accuracy,
+    "conversion": _conversion,
+    "tasks": _tasks,
     "host": _host,
     "layers": _layers,
     "models": _models,

@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from bench import gpu, layers, models
+from bench import conversion, gpu, layers, models
 
 
 def test_the_gpu_command_rehearsed(tmp_path, monkeypatch, capsys):
@@ -34,3 +34,11 @@ def test_a_rerun_replaces_its_own_rows(tmp_path):
         assert models.main([*options, "--out", str(tmp_path)]) == 0
     (rows,) = map(pd.read_csv, tmp_path.glob("cpu-*/models.csv"))
     assert rows.prompt_tokens.tolist() == [6] * 4
+
+
+def test_conversion_is_measured_at_two_sizes(tmp_path):
+    options = ["--layers", "1", "--width", "64", "--recipes", "static", "--device", "cpu"]
+    assert conversion.main([*options, "--out", str(tmp_path)]) == 0
+    (rows,) = map(pd.read_csv, tmp_path.glob("cpu-*/conversion.csv"))
+    assert rows.model.tolist() == ["1 x Linear(64, 64)", "10 x Linear(64, 64)"]
+    assert (rows.seconds > 0).all()

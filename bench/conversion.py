@@ -1,0 +1,70 @@
+"""Time and peak memory of `convert` on a stack of square layers, and on one with ten times as many."""
+
+import multiprocessing
+import re
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import tritonq
+from bench import results
+from tritonq.cli.loading import placement
+
+RECIPES = ("no data", "calibrated", "static")
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+
+
+def measure(recipe: str, layers: int, width: int, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """It needs a process of its own, whose heap has no freed memory to hide a peak in."""
+
+    def build(count: int, width: int) -> tuple[nn.Module, dict[str, Any]]:
+        stack = [(nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(count)]
+        data = (torch.randn(64, width, device=device, dtype=dtype) for _ in range(4))
+        options = {"calibration": data, "activations": "static" if recipe == "static" else "dynamic"}
+        return nn.Sequential(*(module for pair in stack for module in pair)).to(device, dtype), options
+
+    def convert(model: nn.Module, options: dict[str, Any]) -> None:
+        tritonq.convert(model, **({} if recipe == "no data" else options))
+
+    convert(*build(2, 128))  # imports and one-off allocations
+    model, options = build(layers, width)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before, start = torch.cuda.memory_allocated(device) if device.type == "cuda" else _resident("VmRSS"), time.time()
+    convert(model, options)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    seconds, weights = time.time() - start, layers * width**2
+    extra = (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _resident("VmHWM")) - before
+    figures = {"seconds": seconds, "ns_per_weight": 1e9 * seconds / weights}
+    figures |= {"extra_peak_layers": extra / (width**2 * dtype.itemsize)}
+    return {"model": f"{layers} x Linear({width}, {width})", "recipe": recipe} | figures
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = results.parser(__doc__)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--width", type=int, default=2048)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
+    args = parser.parse_args(argv)
+    device, dtype = placement(args)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        jobs = [(recipe, layers) for recipe in args.recipes for layers in (args.layers, 10 * args.layers)]
+        rows = [pool.submit(measure, *job, args.width, device, dtype).result() for job in jobs]
+    print(results.save("conversion", rows, args, device, dtype)[list(rows[0])].to_string(index=False))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,78 @@
+import json
+import math
+
+import pytest
+import torch
+import transformers
+
+import tritonq
+from tritonq.cli import main
+from tritonq.measure.accuracy import read_text
+
+TEXT = "\n".join(" ".join(f"w{(7 * line + word**2) % 90}" for word in range(10)) for line in range(10)) + " é\n"
+
+
+@pytest.fixture
+def evaluate(model_folder, tmp_path, capsys):
+    def run(content, *options):
+        (tmp_path / "text").write_bytes(content)
+        code = main(["eval", model_folder, str(tmp_path / "text"), "--device", "cpu", *options])
+        out, err = capsys.readouterr()
+        return out if code == 0 else f"exit {code}: {err.splitlines()[-1]}"
+
+    return run
+
+
+@torch.no_grad()
+def test_the_figures_weigh_every_token_alike(evaluate, model_folder):
+    figures = json.loads(evaluate(TEXT.encode(), "--json"))
+    original, model = (transformers.AutoModelForCausalLM.from_pretrained(model_folder) for _ in range(2))
+    windows = transformers.AutoTokenizer.from_pretrained(model_folder)(TEXT, return_tensors="pt").input_ids.split(64, 1)
+    tokens = sum(ids.numel() for ids in windows)
+    tritonq.convert(model)
+    for name, each in (("perplexity", model), ("float_perplexity", original)):
+        loss = sum(each(ids, labels=ids).loss * (ids.numel() - 1) for ids in windows) / (tokens - 2)
+        assert figures[name] == pytest.approx(math.exp(loss), rel=1e-5)
+    ours, theirs = (torch.cat([each(ids).logits[0] for ids in windows]).double() for each in (model, original))
+    kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=each) for each in (theirs, ours)))
+    assert figures["kl"] == pytest.approx(float(kl.mean()), rel=0.05)
+    assert figures["top1"] == pytest.approx(float((ours.argmax(1) == theirs.argmax(1)).float().mean()))
+    assert figures["tokens"] == tokens < 128
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_byte_order_mark_and_line_ends_change_nothing(tmp_path, encoding, line_end):
+    (tmp_path / "text").write_bytes(("\ufeff" + TEXT.replace("\n", line_end)).encode(encoding))
+    assert read_text(tmp_path / "text", 9999) == TEXT
+    assert read_text(tmp_path / "text", 50) == TEXT[:50]
+
+
+def test_another_encoding_can_be_named(evaluate):
+    assert evaluate(TEXT.encode("cp1252"), "--encoding", "cp1252") == evaluate(TEXT.encode())
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"", [], "too short"),
+        (b"\xef\xbb\xbfw5\r\n", [], "too short"),
+        (TEXT.encode("cp1252"), [], "not utf-8 text; name its encoding with --encoding"),
+        (b"w5 w6 w7".decode().encode("utf-16-le"), [], "pass --encoding utf-16-le"),
+        (TEXT.encode(), ["--encoding", "morse"], "'morse' is not a text encoding"),
+        (TEXT.encode(), ["--calibration", "missing.txt"], "cannot read missing.txt: No such file"),
+        (TEXT.encode(), ["--length", "65"], "exceed the model's 64"),
+        (TEXT.encode(), ["--activations", "static"], "needs `calibration`"),
+    ],
+)
+def test_a_mistake_is_one_line(evaluate, content, options, message):
+    result = evaluate(content, *options)
+    assert result.startswith("exit 1: tritonq eval: error:")
+    assert message in result
+
+
+@pytest.mark.parametrize("calibration", ["self", "text"])
+def test_it_calibrates_and_shows_each_layers_error(evaluate, tmp_path, monkeypatch, calibration):
+    monkeypatch.chdir(tmp_path)
+    out = evaluate(TEXT.encode(), "--calibration", calibration, "--activations", "static")
+    assert all(part in out for part in ("SQNR", "static", "perplexity", "KL from float", "same top token"))
