@@ -1,10 +1,12 @@
 """Inputs and comparisons that the tests share."""
 
+import copy
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -64,3 +66,49 @@ def run_python(code, **env):
     result = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def brevitas_entry(layer, dialect="shifted"):
+    """An entry of quant_params.json for a float layer, and a function that simulates the layer as Brevitas does."""
+    weight, conv = layer.weight.detach().clone(), layer.weight.dim() == 4
+    low, high = (extreme.view(-1, *[1] * (weight.dim() - 1)) for extreme in weight.flatten(1).aminmax(dim=1))
+    scale = (high.clamp(min=0) - low.clamp(max=0)) / 255
+    zero_point = (-low.clamp(max=0) / scale).round()
+    if dialect == "symmetric":
+        scale, zero_point = torch.maximum(high, -low) / 128, torch.full_like(scale, 128)
+    multiplier = torch.rand((1, layer.in_channels, 1, 1) if conv else (1, layer.in_features)) + 0.5
+    unsigned, input_scale = dialect == "unsigned input", torch.tensor(2**-6)  # small enough for the clamp to matter
+    input_zp = torch.tensor(90.0 * unsigned)
+    tensors = {"smoothquant_mul": multiplier, "input_scale": input_scale, "input_zp": input_zp, "weight_scale": scale}
+    if dialect != "symmetric":
+        tensors["weight_zp"] = zero_point - 128 * (dialect != "unshifted")
+    entry = {name: value.flatten().tolist() if value.dim() else float(value) for name, value in tensors.items()}
+    entry |= {f"{name}_shape": list(value.shape) for name, value in tensors.items()}
+    if dialect != "unshifted":
+        entry |= {"input_zp_dtype": "torch.uint8" if unsigned else "torch.int8", "weight_zp_dtype": "torch.float32"}
+    simulated = copy.deepcopy(layer)
+    simulated.weight.data = ((weight / scale + zero_point).round().clamp(0, 255) - zero_point) * scale
+
+    def run(x):
+        steps = ((x * multiplier / input_scale).round() + input_zp).clamp(*((0, 255) if unsigned else (-128, 127)))
+        return simulated((steps - input_zp) * input_scale)
+
+    return entry, run
+
+
+def launches(call):
+    """The kernels and grids that `call` launches, with the cached launch path out of the way."""
+    from tritonq.kernels import launch, replay
+
+    replay.replays.clear()
+    with (
+        mock.patch.object(launch, "launch", wraps=launch.launch) as spy,
+        mock.patch.object(replay, "KNOWN_VERSIONS", ()),
+    ):
+        call()
+    replay.replays.clear()
+    return [(made.args[0].fn.__name__.removesuffix("_kernel"), made.args[1]) for made in spy.call_args_list]
+
+
+def kernels(call):
+    return [name for name, _ in launches(call)]

@@ -3,7 +3,8 @@ import ast
 from tests.support import ROOT
 
 #: Each may import only those before it.
-ORDER = "errors config reference timing tuning kernels cpu ops nn calibration conversion tuner measure cli".split()
+ORDER = "errors config reference timing tuning kernels cpu ops nn fusion calibration conversion".split()
+ORDER += "tuner measure cli".split()
 
 
 def imports(path):

@@ -4,9 +4,10 @@ from tritonq import nn, ops
 from tritonq.conversion.convert import convert
 from tritonq.conversion.report import report
 from tritonq.errors import TritonqError, TritonqWarning
+from tritonq.nn.qtensor import QTensor
 from tritonq.ops.backend import use_backend
 from tritonq.tuner.autotune import autotune
 
 __version__ = "0.1.0"
 
-__all__ = ["TritonqError", "TritonqWarning", "autotune", "convert", "nn", "ops", "report", "use_backend"]
+__all__ = ["QTensor", "TritonqError", "TritonqWarning", "autotune", "convert", "nn", "ops", "report", "use_backend"]

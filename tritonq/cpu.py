@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tritonq import reference
-from tritonq.config import BLOCK, Epilogue, Quantizer
+from tritonq.config import BLOCK, Epilogue, Grid, Quantizer
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -105,5 +105,19 @@ def matmul(x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
     return reference.finish(product(x.contiguous(), weight.contiguous()), epilogue)
 
 
-def experts(x: Tensor, weight: Tensor, index: Tensor, epilogue: Epilogue) -> Tensor:
-    return reference.experts(x, weight, index, epilogue, matmul)
+experts = functools.partial(reference.experts, matmul=matmul)
+shared = functools.partial(reference.shared, matmul=matmul)
+bmm = functools.partial(reference.bmm, matmul=matmul)
+conv = functools.partial(reference.conv, matmul=matmul)
+pixels = functools.partial(reference.pixels, rotate=_rotate)
+softmax = reference.softmax
+
+
+def activation(
+    x: Tensor, source: Grid, target: Grid, name: str | None, param: float, slopes: Tensor | None = None
+) -> Tensor:
+    """By a table of the 256 possible results."""
+    if slopes is not None or x.dtype != torch.int8:
+        return reference.activation(x, source, target, name, param, slopes)
+    table = reference.activation(torch.arange(-128, 128, device="cpu"), source, target, name, param)
+    return table[x.int() + 128]

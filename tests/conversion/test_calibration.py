@@ -195,12 +195,24 @@ def test_one_huge_first_token_does_not_ruin_the_rest(activations, channels):
         tritonq.convert(copy.deepcopy(layer), calibration=iter(data), activations=activations) for data in (x, spiked)
     )
     later = torch.randn(200, 256)
-    kept = "clips" not in str(tritonq.report(upset))
-    # One scale cannot serve both for free. The first token is kept only where that costs the rest under 12 dB.
-    allowed = 12 if kept and activations == "static" else 2
-    assert sqnr(upset(later), layer(later)) > sqnr(calm(later), layer(later)) - allowed
-    assert kept == (activations == "dynamic" or channels != slice(None))
-    assert not kept or sqnr(upset(spiked[:, 0]), layer(spiked[:, 0])) > 25
+    assert sqnr(upset(later), layer(later)) > sqnr(calm(later), layer(later)) - 2
+    if activations == "static":
+        assert "clips 1.56% of the calibration tokens" in str(tritonq.report(upset))
+    else:
+        assert sqnr(upset(spiked[:, 0]), layer(spiked[:, 0])) > 30
+
+
+def test_a_huge_token_on_which_the_others_rest_is_not_clipped():
+    class Sink(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + x[:, :1] / 30)
+
+    model, x = nn.Sequential(nn.Linear(256, 64, bias=False), Sink(64, 64)), torch.randn(4, 64, 256)
+    x[:, 0, 3] = 1000
+    expected = model(x)
+    tritonq.convert(model, calibration=[x], activations="static", exclude="1")
+    assert "clips" not in str(tritonq.report(model))
+    assert sqnr(model(x)[:, 1:], expected[:, 1:]) > 25
 
 
 def test_static_scales_are_fixed_shared_and_the_same_from_an_iterator(device):

@@ -59,8 +59,7 @@ def test_a_parent_may_read_its_childs_dtype():
 def test_the_encoder_fast_path_does_not_bypass_the_int8_layers():
     model, x = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval(), torch.randn(2, 5, 64)
     expected = model(x)
-    with pytest.warns(TritonqWarning, match="no int8 version of MultiheadAttention"):
-        tritonq.convert(model)
+    assert tritonq.report(tritonq.convert(model)).coverage == 1
     assert sqnr(model(x), expected) > 35  # and no warning that a weight was dequantized
 
 
@@ -90,13 +89,13 @@ def test_hooks_handles_and_attributes_carry_over():
 
 def test_each_float_weight_is_freed_before_the_next_but_one_converts(monkeypatch):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5)))
-    weights, alive, from_float = [weakref.ref(layer.weight) for layer in model], [], Int8Linear.from_float
+    weights, alive, from_float = [weakref.ref(layer.weight) for layer in model], [], Int8Linear._of
 
     def counting(*args, **kwargs):
         alive.append(sum(weight() is not None for weight in weights))
         return from_float(*args, **kwargs)
 
-    monkeypatch.setattr(Int8Linear, "from_float", counting)
+    monkeypatch.setattr(Int8Linear, "_of", counting)
     tritonq.convert(model, calibration=[torch.randn(2, 8)])
     assert alive[-5:] == [5, 4, 3, 2, 1]  # before that, each was built to measure its error
     assert not any(weight() for weight in weights)
@@ -147,6 +146,11 @@ class Noisy(nn.Linear):
         return nn.functional.dropout(x @ self.weight.T + self.bias, training=self.training)
 
 
+class Standardizing(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, self.weight / self.weight.std(), self.bias)
+
+
 def patched():
     layer = nn.Linear(8, 8)
     layer.forward = torch.zeros_like
@@ -172,7 +176,8 @@ def tied():
         (lambda: nn.Linear(8, 8, dtype=torch.float64), "torch.float64"),
         (lambda: nn.Linear(8, 8, device="meta"), "meta device"),
         (lambda: nn.Linear(140_000, 1), "overflow int32"),
-        (lambda: nn.Conv2d(4, 4, 3), "no int8 version of Conv2d"),
+        (lambda: nn.Conv3d(4, 4, 3), "no int8 version of Conv3d"),
+        (lambda: Standardizing(8, 8, 3), "subclass of Conv2d"),
     ],
 )
 def test_a_layer_that_cannot_convert_stays_with_its_reason(build, reason):
@@ -275,11 +280,11 @@ def test_a_model_converted_in_inference_mode_works_outside_it():
     assert torch.equal(model(x), expected)
 
 
-@pytest.mark.parametrize("step", ["from_float", "get_submodule"])
+@pytest.mark.parametrize("step", ["_of", "get_submodule"])
 def test_an_interruption_leaves_a_model_that_runs_and_a_second_call_finishes_it(monkeypatch, step):
     shared, x = nn.Linear(16, 16), torch.randn(3, 16)
     model = nn.Sequential(nn.Linear(16, 16), shared, nn.Linear(16, 16), shared)
-    expected, owner = tritonq.convert(copy.deepcopy(model))(x), Int8Linear if step == "from_float" else model
+    expected, owner = tritonq.convert(copy.deepcopy(model))(x), Int8Linear if step == "_of" else model
     calls, real = itertools.count(1), getattr(owner, step)
 
     def interrupted(*args, **kwargs):

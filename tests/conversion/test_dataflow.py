@@ -58,8 +58,7 @@ def test_what_a_transformer_encoder_reports_as_int8_runs_in_int8(masked):
     x, real = torch.randn(2, 5, 64), torch.arange(5) < torch.tensor([[5], [3 if masked else 5]])
     inputs = {"src": x, "src_key_padding_mask": ~real if masked else None}
     expected = model(**inputs)
-    with pytest.warns(tritonq.TritonqWarning, match="MultiheadAttention"):
-        tritonq.convert(model, calibration=[inputs])
+    assert tritonq.report(tritonq.convert(model, calibration=[inputs])).coverage == 1
     before = model(**inputs)
     assert sqnr(before[real], expected[real]) > 35
     for name in tritonq.report(model).to_frame().query("status == 'int8'").name:

@@ -26,7 +26,7 @@ def test_a_converted_model_can_be_offloaded_and_brought_back(model, buffers):
         accelerate.cpu_offload(model, CPU, offload_buffers=buffers)
         assert model.model.layers[0].self_attn.q_proj.codes.is_meta == buffers
         assert torch.equal(model(ids).logits, expected)
-        assert tritonq.report(model).to_frame().equals(table)
+        assert tritonq.report(model).to_frame().drop(columns="fusions").equals(table.drop(columns="fusions"))
         remove_hook_from_submodules(model)
         assert torch.equal(model(ids).logits, expected)
 

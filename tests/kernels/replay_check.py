@@ -12,7 +12,7 @@ from torch import nn
 
 import tritonq
 from bench import stub_driver
-from tritonq.kernels import launch, linear, replay
+from tritonq.kernels import launch, replay
 from tritonq.tuning import lookup, table
 from tritonq.tuning.configs import MatmulConfig
 
@@ -69,7 +69,7 @@ def check(make_layer, shape, kernels):
     layer, x = make_layer(), torch.randn(shape).bfloat16()
     replayed, room, plain_launches = trace(layer, x)
     assert plain_launches == 0
-    with mock.patch.object(linear, "_replays", {}):
+    with mock.patch.object(replay, "replays", {}):
         expected, needed, plain_launches = trace(layer, x)
     assert [name for name, *_ in expected] == [f"{kernel}_kernel" for kernel in kernels]
     assert plain_launches == len(kernels)

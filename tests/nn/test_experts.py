@@ -57,7 +57,7 @@ def test_the_host_never_looks_at_the_routing(kernel_device, tokens, expected):
         layer = Int8Experts.from_float(experts_of(num_local_experts=count).to(kernel_device))
         inputs = routed(tokens, count, kernel_device)
         work.append([])
-        with mock.patch.object(launch, "launch") as launched, Counter():
+        with mock.patch.object(launch, "launch", return_value=None) as launched, Counter():
             layer(*inputs)
         assert launched.call_count == expected
     assert work[0] == work[1]

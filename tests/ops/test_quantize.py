@@ -46,7 +46,8 @@ def test_the_input_is_left_alone(device):
         (torch.tensor(1.0), {}, "at least one dimension"),
         (torch.ones(4), {"multiplier": torch.ones(3)}, r"multiplier has shape \[3\]"),
         (torch.ones(4), {"multiplier": torch.ones(4, device="meta")}, "multiplier is on meta"),
-        (torch.ones(4), {"scale": 0.5}, "scale must be a tensor"),
+        (torch.ones(4), {"scale": "0.5"}, "scale must be a tensor"),
+        (torch.ones(4), {"scale": -0.5}, "must be positive and finite"),
         (torch.ones(4), {"zero_point": torch.tensor(1)}, "needs a static scale"),
     ],
 )

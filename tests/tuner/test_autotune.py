@@ -11,7 +11,7 @@ from torch import nn
 
 import tritonq
 from tests import models
-from tests.support import assert_same_output, run_python
+from tests.support import assert_same_output, launches, run_python
 from tritonq import timing
 from tritonq.kernels import launch
 from tritonq.tuner import autotune, trial
@@ -45,13 +45,6 @@ def times(monkeypatch):
         timing, "measure", lambda rivals, *_: {n: timing.Timing(*[named.get(n, 10)] * 3) for n in rivals}
     )
     return named
-
-
-def launches(call):
-    """The kernels and grids that `call` launches."""
-    with mock.patch.object(launch, "launch", wraps=launch.launch) as spy:
-        call()
-    return [(made.args[0].fn.__name__.removesuffix("_kernel"), made.args[1]) for made in spy.call_args_list]
 
 
 def test_the_stored_winner_is_what_gets_launched(model, times, kernel_device):
@@ -218,3 +211,44 @@ def test_experts_are_tuned_too(times, kernel_device):
     assert frame[["epilogue", "n", "gain"]].to_numpy().tolist() == [["experts=4", 192, 2], ["experts=4", 64, 2]]
     assert launches(lambda: experts(x, *routing))[1::2] == [("experts", (4 * 6,)), ("experts", (4 * 2,))]
     assert_same_output(experts(x, *routing), expected)
+
+
+def conv_chain():
+    return nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 16, 1), nn.SiLU()).eval()
+
+
+@pytest.mark.parametrize(
+    ("build", "make_input", "options", "ops"),
+    [
+        (lambda: models.llama(num_hidden_layers=1), lambda: models.tokens(1, 3), {}, {"quantize", "matmul", "shared"}),
+        (conv_chain, lambda: torch.randn(1, 16, 8, 8), {}, {"conv"}),
+        (
+            conv_chain,
+            lambda: torch.randn(1, 16, 8, 8).to(memory_format=torch.channels_last),
+            {"activations": "static"},
+            {"conv"},
+        ),
+    ],
+)
+@torch.no_grad()
+def test_every_launch_of_an_example_is_tuned_fusions_and_all(times, kernel_device, build, make_input, options, ops):
+    model, x = build().to(kernel_device), make_input().to(kernel_device)
+    times[MatmulConfig("grouped", 64, 32, 64, 4, 3)] = 7
+    del times[FAST], times[SLOW]
+    tritonq.convert(model, calibration=[x], **options)
+    assert set(tritonq.autotune(model, example_inputs=x).op) == ops
+    with mock.patch.object(lookup, "find", wraps=lookup.find) as find:
+        launches(lambda: model(x))
+    assert find.call_count
+    assert all(lookup.find(*made.args) for made in find.call_args_list)
+
+
+@torch.no_grad()
+def test_the_modules_from_codes_to_codes_are_tuned(times, kernel_device):
+    modules = nn.ModuleList([tritonq.nn.LinearTanh(40, 8), tritonq.nn.BatchMatMulActivation(3, 5, 8)]).to(kernel_device)
+    del times[FAST], times[SLOW]
+    assert tritonq.autotune(modules, rows=[5]).op.tolist() == ["matmul", "bmm"]
+    with mock.patch.object(lookup, "find", wraps=lookup.find) as find:
+        for module, shape in zip(modules, [(5, 40), (3, 5, 5)], strict=True):
+            module(tritonq.QTensor.quantize(torch.randn(shape, device=kernel_device), 0.1))
+    assert [lookup.find(*made.args) is not None for made in find.call_args_list] == [True, True]

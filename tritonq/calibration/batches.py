@@ -1,5 +1,6 @@
 """Batches of model inputs: reading them, running them without a trace, and keeping a few for later passes."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -32,15 +33,15 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
-def call(model: nn.Module, batch: Any, label: str) -> None:
+def call(model: nn.Module, batch: Any, label: str) -> Any:
     """Run `model` on a copy of `batch` on its device. An offloaded model has none, and moves its inputs itself."""
     if not isinstance(batch, Tensor | Mapping | list | tuple):
         raise InputError(f"{label} is a {type(batch).__name__}, not a tensor, tuple or dict; tokenize text first")
-    device = next(model.parameters()).device
+    device = next(itertools.chain(model.parameters(), model.buffers())).device
     batch = map_tensors(lambda tensor: tensor.to(tensor.device if device.type == "meta" else device, copy=True), batch)
     args, kwargs = ((), batch) if isinstance(batch, Mapping) else ((batch,) if isinstance(batch, Tensor) else batch, {})
     try:
-        model(*args, **kwargs)
+        return model(*args, **kwargs)
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -52,11 +53,14 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     """No gradients, dropout or running statistics. The modules' modes and the random state are put back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     gpus = sorted({tensor.device.index for tensor in model.parameters() if tensor.is_cuda})
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         model.eval()
+        torch.backends.mha.set_fastpath_enabled(False)  # it would hand attention nested tensors
         with torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"), torch.compiler.set_stance("force_eager"):
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
         for module, training in modes:
             module.training = training
 

@@ -17,6 +17,7 @@ class Channels:
         self.rows = torch.zeros(sets, 1, dtype=torch.float64, device="cpu")
         self._squares = torch.zeros(sets, width, dtype=torch.float64, device="cpu")
         self._shares = torch.zeros_like(self._squares)  # as if every row had length 1
+        self.lowest, self.highest = 0.0, 0.0  # of all channels, with their signs
 
     def add(self, rows: Tensor, number: int = 0) -> bool:
         """Count `rows` [M, K] into set `number`. False, with nothing counted, if they are not all finite."""
@@ -27,6 +28,7 @@ class Channels:
         squares = rows.to(torch.float32, copy=True).div_(unit).square_()
         self.peaks[number] = torch.maximum(self.peaks[number], peaks)
         self.rows[number] += len(rows)
+        self.lowest, self.highest = min(self.lowest, float(rows.min())), max(self.highest, float(rows.max()))
         self._squares[number] += squares.sum(dim=0).cpu().double() * unit**2
         self._shares[number] += squares.div_(squares.sum(dim=1, keepdim=True).clamp_(min=1e-37)).sum(dim=0).cpu()
         return True
@@ -34,6 +36,7 @@ class Channels:
     def merge(self, other: "Channels") -> None:
         self.peaks = torch.maximum(self.peaks, other.peaks)
         self.rows += other.rows
+        self.lowest, self.highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
         self._squares += other._squares
         self._shares += other._shares
 

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from tritonq.calibration.batches import Padding, Sample, batches_of, call, undisturbed
 from tritonq.calibration.channels import Channels
+from tritonq.calibration.heap import trim
 from tritonq.calibration.source import Input, Source
 from tritonq.errors import InputError
 from tritonq.reference import slots_by_expert
@@ -43,6 +44,7 @@ def tapped(
     padding = Padding()
 
     def hook(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        trim()
         for read in sources[name].inputs(args, kwargs, padding):
             if read.rows.numel():
                 tap(Site(name, read.part), read)

@@ -24,6 +24,8 @@ class Input(NamedTuple):
 class Source:
     #: Whether its inputs can take a static scale.
     static = True
+    #: Whether its inputs are wide enough to be rotated.
+    rotates = True
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -46,5 +48,6 @@ class Source:
 
     def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool) -> Tensor:
         """`rows` as the layer's quantizer will round them."""
+        multiplier = None if multiplier is None else multiplier.to(rows.device)
         rows = reference.smooth(rows, Quantizer(round_up(rows.shape[1], BLOCK), multiplier=multiplier))
         return reference.rotate(rows) if rotate else rows

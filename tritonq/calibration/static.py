@@ -1,6 +1,5 @@
 """Static scales: a second pass that watches each token's maximum after smoothing and rotation."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,25 +7,27 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from tritonq.calibration.channels import Channels
 from tritonq.calibration.observe import Group, Site, tapped
 from tritonq.calibration.smoothing import Columns, Smoothing
 from tritonq.calibration.source import Input, Source
+from tritonq.config import Grid
 from tritonq.reference import absmax
 
 _BINS_PER_OCTAVE = 4
 _OCTAVES = 64  # on each side of 1
 
-#: A token is an outlier if its maximum is over twice that of this share of the tokens.
+#: A token is an outlier if its maximum is over four times that of this share of the tokens.
 _BULK = 0.85
 
-#: Outliers may be the tokens on which attention rests, so they are clipped only to cut the others' noise this much.
-_CLIPPING_GAIN = 16
+#: Clipping outliers is proposed only where it cuts the noise of the other tokens by this factor.
+_CLIPPING_GAIN = 4
 
 
 class Static(NamedTuple):
     smoothing: Smoothing
     scale: float
-    clipped: float  # the share of the calibration tokens that exceed the scale's range
+    share: float  # of the calibration tokens that exceed the scale's range
 
 
 class TokenPeaks:
@@ -48,7 +49,7 @@ class TokenPeaks:
 
     def ranges(self) -> list[tuple[float, float]]:
         """The range that holds every token and the one that holds all but the outliers, with the share clipped."""
-        inside = self._largest <= 2 * self.quantile(_BULK)
+        inside = self._largest <= 4 * self.quantile(_BULK)
         clipped = float(self._counts[~inside].sum() / self._counts.sum().clamp(min=1))
         return [(float(self._largest.max()), 0.0), (float(self._largest[inside].max()), clipped)]
 
@@ -59,8 +60,8 @@ def choose(
     candidates: Mapping[Group, tuple[Columns, Sequence[Smoothing]]],
     batches: Sequence[Any],
     rotate: bool,
-) -> dict[Group, Static]:
-    """The multiplier and the scale that leave each group's typical token the least noise."""
+) -> dict[Group, tuple[Static, Static | None]]:
+    """The multiplier and the scale that hold every token with the least noise, and any far better that clip."""
     peaks = {group: [TokenPeaks() for _ in smoothings] for group, (_, smoothings) in candidates.items()}
     groups = {site: group for group in candidates for site in group.sites}
     last: list[Any] = [None]
@@ -70,24 +71,33 @@ def choose(
             return
         last[0] = read.tensor  # the next member of the group is about to show the same one
         for smoothing, histogram in zip(candidates[group][1], peaks[group], strict=True):
-            multiplier = smoothing.multiplier[0].to(read.rows.device)
-            histogram.add(sources[site.layer].transform(read.rows, multiplier, rotate))
+            histogram.add(sources[site.layer].transform(read.rows, smoothing.multiplier[0], rotate))
 
     with tapped(model, sources, tap) as run:
         for batch in tqdm(batches, desc="Choosing scales", unit="batch", delay=2):
             run(batch, "a calibration batch")
     chosen = {group: _best(*candidates[group], peaks[group]) for group in candidates}
-    return {group: static for group, static in chosen.items() if static is not None}
+    return {group: pair for group, pair in chosen.items() if pair is not None}
 
 
-def _best(weights: Columns, smoothings: Sequence[Smoothing], histograms: Sequence[TokenPeaks]) -> Static | None:
+def _best(
+    weights: Columns, smoothings: Sequence[Smoothing], histograms: Sequence[TokenPeaks]
+) -> tuple[Static, Static | None] | None:
     """None if the group saw nothing but zeros."""
-    best, least = None, math.inf
+    found = []
     for smoothing, histogram in zip(smoothings, histograms, strict=True):
         gain = float((weights.levels.double() / smoothing.multiplier).square().sum())
-        for top, clipped in histogram.ranges():
+        for top, share in histogram.ranges():
             # The input's rounding grows with the range. The weights' is as large as a scale per token would give.
-            noise = gain * (top**2 + histogram.quantile(0.5) ** 2) * (_CLIPPING_GAIN if clipped else 1)
-            if top > 0 and noise < least:
-                best, least = Static(smoothing, top / 127, clipped), noise
-    return best
+            noise = gain * (top**2 + histogram.quantile(0.5) ** 2)
+            found += [(noise, Static(smoothing, top / 127, share))] if top > 1e-30 else []
+    found.sort(key=lambda pair: pair[0])
+    for noise, whole in (pair for pair in found if not pair[1].share):
+        return whole, found[0][1] if _CLIPPING_GAIN * found[0][0] < noise else None
+    return None
+
+
+def covering(channels: Channels) -> Grid | None:
+    """The grid of 256 codes from the lowest value seen to the highest."""
+    scale = (channels.highest - channels.lowest) / 255
+    return Grid(scale, round(-channels.lowest / scale) - 128) if scale > 1e-30 else None

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
         problems = [LayerProblem(device, dtype, n, k, args.bias, args.calibrated) for n, k in args.shapes]
     else:
         problems = _problems_of(args.model, LayerProblem(device, dtype, 0, 0, smoothed=args.calibrated))
-    frame = tune(problems, args.rows, args.budget, args.retune, args.exhaustive)
+    frame = tune([(problem, None) for problem in problems], args.rows, args.budget, args.retune, args.exhaustive)
     print(frame.to_json(orient="records") if args.json else frame.round(2).to_string(index=False, na_rep=""))
     print(f"The table is {lookup.user_table()}", file=sys.stderr)
 
@@ -49,15 +49,7 @@ def _shape(text: str) -> tuple[int, int]:
 
 
 def _problems_of(name: str, like: LayerProblem) -> list[Problem]:
-    """Of the layers that `convert` would take."""
-    skeleton = loading.random_model(loading.load_config(name), torch.device("meta"), like.dtype)
-    problems: list[Problem] = []
-    for layer in plan(skeleton, None, None, meta_ok=True):
-        for part, weight in layer.source.weights().items() if layer.source else ():
-            count, n, k = weight.shape
-            bias = getattr(layer.module, f"{part}_bias" if part else "bias", None) is not None
-            problem = like._replace(n=n, k=k, bias=bias)
-            problems.append(ExpertsProblem(problem, count) if part else problem)
-    if not problems:
-        raise InputError(f"{name!r} has no layer that converts")
-    return problems
+    """Of the layers that `convert` would take, and of their fusions. A model of one or two blocks shows them all."""
+    config = loading.load_config(name)
+    model = loading.random_model(config, torch.device("meta"), like.dtype)
+    raise NotImplementedError

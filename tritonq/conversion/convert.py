@@ -10,19 +10,17 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 from tqdm.auto import tqdm
 
-from tritonq.calibration.maxima import as_maxima, groups_of
-from tritonq.calibration.observe import Site, observe
-from tritonq.calibration.sampling import own_text
-from tritonq.conversion import dataflow
-from tritonq.conversion.damage import measured
+from tritonq.calibration.observe import Site
+from tritonq.conversion import fusing
 from tritonq.conversion.install import install
+from tritonq.conversion.migration import accept_codes
 from tritonq.conversion.notes import Note, set_note
-from tritonq.conversion.plan import Layer, own_matrices, plan
-from tritonq.conversion.recipes import Recipe, recipes
+from tritonq.conversion.plan import Layer, absorbed, own_matrices, plan
+from tritonq.conversion.preparation import Findings, Options, prepare, sources_of
+from tritonq.conversion.recipes import Recipe, Recipes
 from tritonq.conversion.report import fold_numbers
-from tritonq.conversion.sources import Convertible
 from tritonq.errors import InputError, TritonqWarning
-from tritonq.nn.layer import check_finite
+from tritonq.nn.layer import Scaling, check_finite
 from tritonq.ops import backend
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -41,6 +39,7 @@ def convert(
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     min_sqnr: float | None = None,
+    fuse: bool = True,
     example_inputs: Any = None,
 ) -> Model:
     """Replace the layers of `model` with int8 ones, in place, and return it. `report` tells what happened.
@@ -59,42 +58,58 @@ def convert(
             head or a tied weight converts only if it matches, so `"*"` converts all that can be.
         exclude: names or glob patterns of layers to keep in float. It wins over `include`.
         min_sqnr: layers whose signal-to-noise ratio on the calibration data is below this many dB stay float.
-        example_inputs: one input (a tensor, a tuple of arguments or a dict of keywords) that shows which layers'
-            weights the model uses directly. Calibration data serves too, and a transformers model needs neither.
+        fuse: fold BatchNorms, and run neighbouring norms, activations and layers in one launch.
+        example_inputs: one input (a tensor, a tuple of arguments or a dict of keywords) that shows what can be fused,
+            and which weights the model uses directly. Calibration data serves too; a transformers model needs neither.
     """
-    _check_options(model, calibration, activations, alpha, rotate, min_sqnr)
+    _check_options(model, calibration, activations, alpha, rotate, min_sqnr, fuse)
     layers = plan(model, include, exclude)
     _check_weights(layers)
-    found: dict[Site, Recipe] = {}
-    if example_inputs is not None:
-        _keep_float(layers, dataflow.direct_reads(model, _modules(layers), [example_inputs], "example_inputs"))
-    if _sources(layers):
-        strength = None if isinstance(alpha, str) else float(alpha)
-        found = _calibrate(model, layers, calibration, strength, rotate, activations == "static", min_sqnr)
+    strength = None if isinstance(alpha, str) else float(alpha)
+    options = Options(calibration, activations == "static", strength, rotate, min_sqnr, fuse, example_inputs)
+    found, example, flow = prepare(model, layers, options) if sources_of(layers) else Findings({}, None, None)
+    within = absorbed(layers)
+    layers = [layer for layer in layers if id(layer.module) not in within]
+    if calibration is not None:
+        _warn_of_unreached_layers(layers, found, options.static)
     _warn_of_float_layers(model, layers)
 
-    for layer in layers:
-        if layer.source is None:
-            sqnr = next((recipe.note.sqnr for site, recipe in _own(layer, found)), None) if found else None
-            set_note(layer.module, Note(layer.reason or "", sqnr=sqnr))
+    for layer in (layer for layer in layers if layer.source is None):
+        sqnrs = (found[site].note.sqnr for part in layer.parts if (site := Site(layer.name, part)) in found)
+        accept_codes(layer.module)
+        set_note(layer.module, Note(layer.reason or "", sqnr=next(sqnrs, None)))
     layers = [layer for layer in reversed(layers) if layer.source is not None]
-    unreached = "not smoothed" if activations == "dynamic" else "not smoothed, with dynamic scales"
-    default = Recipe(note=Note("" if calibration is None else f"{unreached}: calibration never reached it"))
+    if not layers:
+        return model
+    unreached = "not smoothed, with dynamic scales" if options.static else "not smoothed"
+    note = Note("" if calibration is None else f"{unreached}: calibration never reached it")
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False  # that is for its float fast path
     for _ in tqdm(range(len(layers)), desc="Converting", unit="layer", delay=2):
-        _replace(model, layers.pop(), found, default, rotate)  # the last reference, so each float weight is freed
+        # The list's is the last reference, so each float weight is freed as it goes.
+        _replace(model, layers.pop(), found, Recipe(Scaling(rotate=rotate), note))
+    fusing.fuse(model, example, flow, fuse)
     return model
 
 
 def _check_options(
-    model: nn.Module, calibration: object, activations: object, alpha: object, rotate: object, min_sqnr: object
+    model: nn.Module,
+    calibration: object,
+    activations: object,
+    alpha: object,
+    rotate: object,
+    min_sqnr: object,
+    fuse: object,
 ) -> None:
     def is_number(value: object, least: float, most: float) -> bool:
         return isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= float(value) <= most
 
     if not isinstance(model, nn.Module):
         raise InputError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
-    if not isinstance(rotate, bool):
-        raise InputError(f"rotate must be True or False, not {rotate!r}")
+    for name, flag in (("rotate", rotate), ("fuse", fuse)):
+        if not isinstance(flag, bool):
+            raise InputError(f"{name} must be True or False, not {flag!r}")
     if not isinstance(activations, str) or activations not in ("dynamic", "static"):
         raise InputError(f"activations must be 'dynamic' or 'static', not {activations!r}")
     auto = isinstance(alpha, str) and alpha == "auto"
@@ -109,77 +124,32 @@ def _check_options(
         warnings.warn("alpha has no effect without `calibration`", TritonqWarning, stacklevel=3)
 
 
-def _sources(layers: list[Layer]) -> dict[str, Convertible]:
-    return {layer.name: layer.source for layer in layers if layer.source is not None}
-
-
-def _modules(layers: list[Layer]) -> dict[str, nn.Module]:
-    return {name: source.module for name, source in _sources(layers).items()}
-
-
 def _check_weights(layers: list[Layer]) -> None:
-    for name, source in _sources(layers).items():
+    for name, source in sources_of(layers).items():
         with source.loaded():
             for part, weight in source.weights().items():
                 check_finite(f"layer {str(Site(name, part))!r}", weight)
                 backend.select(weight.device)  # a wrong TRITONQ_BACKEND raises now, and a slow fallback warns now
 
 
-def _keep_float(layers: list[Layer], read: set[str]) -> None:
-    for layer in layers:
-        if layer.name in read:
-            layer.keep_float("the model computes with its weight directly")
-
-
-def _calibrate(
-    model: nn.Module,
-    layers: list[Layer],
-    data: Any,
-    alpha: float | None,
-    rotate: bool,
-    static: bool,
-    min_sqnr: float | None,
-) -> dict[Site, Recipe]:
-    """The recipes of the layers that `data` reaches. Those that are to stay float after all get their reason."""
-    maxima = as_maxima(model, data)
-    if maxima is not None and (static or min_sqnr is not None):
-        raise InputError("static scales and min_sqnr need model inputs as `calibration`; maxima are not enough")
-    if data is None or maxima is not None:
-        _keep_float(layers, dataflow.direct_reads_unaided(model, _modules(layers)))
-        if maxima is None:
-            return {}
-        sources = _sources(layers)
-        widths = {name: own[""].shape[2] for name, source in sources.items() if "" in (own := source.weights())}
-        found = recipes(model, sources, groups_of(maxima, widths), 0.5 if alpha is None else alpha, rotate, None)
-    else:
-        sources = _sources(layers)
-        groups, sample = observe(model, sources, own_text(model) if isinstance(data, str) and data == "self" else data)
-        _keep_float(layers, dataflow.direct_reads(model, _modules(layers), sample.firsts, "a calibration batch"))
-        found = recipes(model, sources, groups, alpha, rotate, sample.batches if static else None)
-        found = measured(model, sources, found, sample.batches, rotate)
-
-    sqnrs = {site.layer: recipe.note.sqnr for site, recipe in found.items()}
-    for layer in layers if min_sqnr is not None else ():
-        if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < (min_sqnr or 0):
-            layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
-    if unreached := [name for name in _sources(layers) if name not in sqnrs]:
-        message = f"calibration never reached {_brief(unreached)}; converting without smoothing"
-        warnings.warn(message + " or static scales" * static, TritonqWarning, stacklevel=3)
-    return found
-
-
-def _own(layer: Layer, found: dict[Site, Recipe]) -> list[tuple[Site, Recipe]]:
-    return [(site, found[site]) for part in layer.parts if (site := Site(layer.name, part)) in found]
-
-
-def _replace(model: nn.Module, layer: Layer, found: dict[Site, Recipe], default: Recipe, rotate: bool) -> None:
+def _replace(model: nn.Module, layer: Layer, found: Recipes, default: Recipe) -> None:
     assert layer.source is not None
     own = {part: found.get(Site(layer.name, part), default) for part in layer.parts}
     with layer.source.loaded():
-        replacement = layer.source.build({part: recipe.scaling for part, recipe in own.items()}, rotate)
+        replacement = layer.source.build({part: recipe.scaling for part, recipe in own.items()})
     for part, recipe in own.items():
-        set_note(replacement.get_submodule(part), recipe.note)
+        set_note(
+            replacement.get_submodule(part),
+            recipe.note._replace(folded=getattr(layer.source, "norm", None) is not None),
+        )
     install(model, layer, replacement)
+
+
+def _warn_of_unreached_layers(layers: list[Layer], found: Recipes, static: bool) -> None:
+    reached = {site.layer for site in found}
+    if unreached := [name for name in sources_of(layers) if name not in reached]:
+        message = f"calibration never reached {_brief(unreached)}; converting without smoothing"
+        warnings.warn(message + " or static scales" * static, TritonqWarning, stacklevel=3)
 
 
 def _warn_of_float_layers(model: nn.Module, layers: list[Layer]) -> None:
@@ -192,7 +162,7 @@ def _warn_of_float_layers(model: nn.Module, layers: list[Layer]) -> None:
     kept = [layer for layer in layers if layer.source is None]
     declined = sorted((layer for layer in kept if not layer.by_choice), key=lambda layer: -weights([layer]))
     if len(kept) == len(layers):
-        cause = with_reasons(kept) if kept else "it has no float nn.Linear or Conv1D layer"
+        cause = with_reasons(kept) if kept else "it has no float linear layer or convolution"
         warnings.warn(f"nothing to convert in {type(model).__name__}: {cause}", TritonqWarning, stacklevel=3)
     elif (share := weights(declined) / weights(layers)) >= _WARNING_SHARE:
         message = f"{share:.0%} of the weights cannot be converted and stay float: {with_reasons(declined)}"

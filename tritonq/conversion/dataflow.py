@@ -1,104 +1,177 @@
-"""Run a model to see what it does with its layers, beyond calling them."""
+"""Run a model and record where its tensors go: between the modules that have no children, and the ops outside them."""
 
-import copy
 import functools
-import itertools
-import warnings
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tritonq.calibration.batches import call, undisturbed
+from tritonq.calibration.batches import call, map_tensors, undisturbed
+from tritonq.fusion.values import MULTIPLY, Activation, activation_of
+from tritonq.nn.batch_norm import Folded
 from tritonq.nn.weight import flatten, reads_values
 
 
-class _Watcher(TorchFunctionMode):
-    """Notes each layer whose weight is used while the layer itself is not running."""
+@dataclass(eq=False)
+class Value:
+    """A tensor, until something changes it in place."""
 
+    dtype: torch.dtype
+    dims: int
+    width: int
+    producer: "Node | None" = None
+    uses: list["Node"] = field(default_factory=list)
+    through: set[str] = field(default_factory=set)  # the modules that only handed it on
+    is_inspected: bool = False  # its shape or the like was read
+    escapes: bool = False  # it outlived the model's call
+
+
+@dataclass(eq=False)
+class Node:
+    """A call of a module, or of an op."""
+
+    module: str | None
+    callers: tuple[str, ...]  # the modules that were running, outermost first
+    inputs: list[Value]
+    output: Value | None = None
+    is_unary: bool = False  # its one argument was a tensor
+    activation: Activation | None = None  # for an op
+    multiplies: bool = False
+
+
+@dataclass
+class Flow:
+    """Modules go by their first name."""
+
+    nodes: list[Node] = field(default_factory=list)
+    read_directly: set[str] = field(default_factory=set)  # layers whose weights are used while they are not running
+
+    def calls(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            if node.module is not None:
+                found.setdefault(node.module, []).append(node)
+        return found
+
+
+class _Tracer(TorchFunctionMode):
     def __init__(self, model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self.read: set[str] = set()
-        self._running: set[int] = set()
+        self.flow = Flow()
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._stack: list[str] = []
+        self._leaf: Node | None = None  # the one that is running
+        self._is_recording = False
+        holders = [id(weight) for module in model.modules() for weight in module.parameters(recurse=False)]
+        tied = {weight for weight, count in Counter(holders).items() if count > 1}  # they stay for their other holder
         # An offloaded layer's weight is a new tensor on each call. Holding the old one keeps its id from being reused.
-        self._weights = {name: list(layer.parameters(recurse=False)) for name, layer in layers.items()}
-        holders = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
-        self._owners = {
-            id(weight): name
-            for name, own in self._weights.items()
-            for weight in own
-            if weight.dim() > 1 and holders[id(weight)] == 1  # a tied one stays behind for its other holder
+        self._weights = {
+            id(weight): (name, weight)
+            for name, layer in layers.items()
+            for weight in layer.parameters()
+            if weight.dim() > 1 and id(weight) not in tied
         }
 
-    def mark(self, running: bool, name: str, *_: Any) -> None:
-        (self._running.update if running else self._running.difference_update)(map(id, self._weights[name]))
+    def _value(self, tensor: Tensor, producer: Node | None = None) -> Value:
+        reference, value = self._values.get(id(tensor), (None, None))
+        if producer is not None or value is None or reference is None or reference() is not tensor:
+            value = Value(
+                tensor.dtype, tensor.dim(), tensor.size(-1) if tensor.dim() and not tensor.is_nested else 0, producer
+            )
+            self._values[id(tensor)] = weakref.ref(tensor), value
+        return value
+
+    def _node(self, module: str | None, inputs: list[Tensor]) -> Node:
+        return Node(module, tuple(self._stack), [self._value(tensor) for tensor in inputs])
+
+    def _finish(self, node: Node, out: Any) -> None:
+        for value in node.inputs:
+            value.uses.append(node)
+        node.output = self._value(out, node) if isinstance(out, Tensor) else None
+        self.flow.nodes.append(node)
+
+    def enter(self, name: str, is_leaf: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._is_recording = True
+        inputs = _tensors((args, kwargs))
+        if self._leaf is None and is_leaf:
+            node = self._node(name, inputs)
+            node.is_unary = len(args) == len(inputs) == 1 and not kwargs and args[0] is inputs[0]
+            self._leaf = node
+        elif self._leaf is None:
+            for tensor in inputs:
+                self._value(tensor).through.add(name)
+        self._stack.append(name)
+        self._is_recording = False
+
+    def leave(self, name: str, module: nn.Module, args: Any, out: Any) -> None:
+        self._is_recording = True
+        self._stack.pop()
+        if self._leaf is not None and len(self._stack) == len(self._leaf.callers):
+            node, self._leaf = self._leaf, None
+            if node.is_unary and args[0] is out and isinstance(module, nn.Identity | nn.Dropout | Folded):
+                node.inputs[0].through.add(name)
+            else:
+                self._finish(node, out)
+        elif self._leaf is None:
+            for tensor in _tensors(out):
+                self._value(tensor).through.add(name)
+        self._is_recording = False
+
+    def end_of_batch(self) -> None:
+        for reference, value in self._values.values():
+            value.escapes |= reference() is not None
+        self._values.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for value in flatten((*args, *kwargs.values())):
-            if id(value) in self._owners and id(value) not in self._running and reads_values(func, args, value):
-                self.read.add(self._owners[id(value)])
-        return func(*args, **kwargs)
+        out = func(*args, **kwargs)
+        if self._is_recording:
+            return out
+        tensors = [value for value in flatten((*args, *kwargs.values())) if isinstance(value, Tensor)]
+        read = [tensor for tensor in tensors if reads_values(func, args, tensor)]
+        for name, _ in (self._weights[id(tensor)] for tensor in read if id(tensor) in self._weights):
+            if name not in self._stack:
+                self.flow.read_directly.add(name)
+        if self._leaf is None and not (func is F.dropout and not kwargs.get("training", True)):
+            for tensor in tensors:
+                self._value(tensor).is_inspected |= not any(tensor is other for other in read)
+            if read:
+                node = self._node(None, read)
+                node.activation = activation_of(func, args, kwargs)
+                node.multiplies = len(read) == len(args) == 2 and not kwargs and func in MULTIPLY
+                self._finish(node, out)
+        return out
 
 
-def direct_reads(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Any], label: str) -> set[str]:
-    """The names of the layers whose weights the model computes with itself, when it runs on `batches`."""
-    watcher = _Watcher(model, layers)
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def trace(model: nn.Module, layers: Iterable[str], batches: Iterable[Any], label: str) -> Flow:
+    """`layers` names the modules that are about to convert. Each counts as one call, whatever it holds."""
+    modules = dict(model.named_modules())
+    whole = {name: modules[name] for name in layers}
+    tracer = _Tracer(model, whole)
     with ExitStack() as stack:
         stack.enter_context(undisturbed(model))
-        for name, layer in layers.items():
-            stack.enter_context(layer.register_forward_pre_hook(functools.partial(watcher.mark, True, name)))
-            stack.enter_context(layer.register_forward_hook(functools.partial(watcher.mark, False, name), prepend=True))
-        with watcher:
-            for batch in batches:
-                call(model, batch, label)
-    return watcher.read
-
-
-def direct_reads_unaided(model: nn.Module, layers: Mapping[str, nn.Module]) -> set[str]:
-    """`direct_reads` on a made-up input, for a transformers model. Nothing, if none can be made up.
-
-    Some models reconfigure themselves to suit their input, so it runs on a twin that shares only the tensors.
-    """
-    if (batch := _made_up_input(model)) is None:
-        return set()
-    modules = list(model.modules())
-    shared = itertools.chain(model.parameters(), model.buffers(), (vars(each).get("_hf_hook") for each in modules))
-    memo: dict[int, Any] = {id(item): item for item in shared}
-    for module in modules:  # the user's hooks are for real data
-        memo |= {id(hooks): type(hooks)() for hooks in (module._forward_pre_hooks, module._forward_hooks)}
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            twin = copy.deepcopy(model, memo)
-            return direct_reads(twin, {name: memo[id(layer)] for name, layer in layers.items()}, [batch], "")
-    except Exception:  # it wants other inputs. A direct read still warns when it happens.
-        return set()
-    finally:
-        for module in modules:  # reference cycles would keep the float weights alive
-            if id(module) in memo:
-                vars(memo[id(module)]).clear()
-
-
-def _made_up_input(model: Any) -> dict[str, Tensor] | None:
-    config, name = getattr(model, "config", None), getattr(model, "main_input_name", None)
-    if config is None:
-        return None
-    ids, dtype = torch.zeros(1, 2, dtype=torch.int64), next(model.parameters()).dtype
-    batch: dict[str, Tensor]
-    if name == "input_ids":
-        batch = {name: ids, "attention_mask": torch.ones_like(ids)}
-    elif name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        size = size if isinstance(size, list | tuple) else (size, size)
-        batch = {name: torch.zeros(1, getattr(config, "num_channels", 3), *size, dtype=dtype)}
-    elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        batch = {name: torch.zeros(1, config.num_mel_bins, 2 * config.max_source_positions, dtype=dtype)}
-    elif name == "input_values":
-        batch = {name: torch.zeros(1, 4000, dtype=dtype)}
-    else:
-        return None
-    return batch | ({"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {})
+        for name, module in modules.items():
+            if not isinstance(module, torch.jit.ScriptModule):
+                is_leaf = name in whole or isinstance(module, nn.MultiheadAttention) or not module._modules
+                enter = functools.partial(tracer.enter, name, is_leaf)
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(functools.partial(tracer.leave, name), prepend=True))
+        for batch in batches:
+            with tracer:
+                out = call(model, batch, label)
+            tracer.end_of_batch()
+            del out
+    return tracer.flow

@@ -2,8 +2,10 @@
 
 from torch import nn
 
-from tritonq.conversion import offload
+from tritonq.conversion import migration, offload
 from tritonq.conversion.plan import Layer
+from tritonq.conversion.sources import ConvSource
+from tritonq.nn.batch_norm import mark_folded
 from tritonq.nn.layer import Int8Layer
 
 
@@ -17,6 +19,7 @@ def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
         # The hook tables themselves move over, so that the handles to them still work. So do the owner's attributes.
         if key not in (*offload.ATTRIBUTES, "_compiled_call_impl") and ("hook" in key or key not in vars(replacement)):
             vars(replacement)[key] = value
+    replacement._load_state_dict_pre_hooks.pop(migration.KEY, None)  # type: ignore[call-overload]
     if module is model:  # it has no parent, so it changes class
         original = object.__new__(type(model))
         original.__dict__ = model.__dict__
@@ -27,12 +30,14 @@ def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
     try:
         _swap(model, layer, replacement)
     except KeyboardInterrupt:
-        _swap(model, layer, replacement)  # a layer with several names must stay one layer
+        _swap(model, layer, replacement)  # a layer with several names must stay one, and a norm be folded just once
         raise
     offload.release(module)
 
 
 def _swap(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
+    if isinstance(layer.source, ConvSource) and layer.source.norm is not None:
+        mark_folded(layer.source.norm)
     for path in layer.paths:
         parent, _, name = path.rpartition(".")
         model.get_submodule(parent)._modules[name] = replacement

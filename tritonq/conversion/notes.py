@@ -11,6 +11,7 @@ class Note(NamedTuple):
     group: str = ""  # the first of the layers that share this one's multiplier
     sqnr: float | None = None  # dB
     peaks: tuple[Tensor, Tensor] | None = None  # of the input's channels: as it arrives, and as it is rounded
+    folded: bool = False  # it has taken over the BatchNorm after it
 
 
 def set_note(module: nn.Module, note: Note) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.conversion import roles
-from tritonq.conversion.sources import Convertible, source_of
+from tritonq.conversion.obstacles import source_of
+from tritonq.conversion.sources import AttentionSource, Convertible
 from tritonq.errors import InputError, TritonqWarning
 from tritonq.nn.layer import Int8Layer
 
@@ -72,14 +73,14 @@ def plan(
     for layer in layers:
         module = layer.module
         tied = [path for own in own_matrices(module) for path in holders[_storage(own)] if path not in layer.paths]
-        if id(module) in excluded:
+        if id(module) in excluded or (isinstance(module, nn.MultiheadAttention) and id(module.out_proj) in excluded):
             layer.keep_float("matches `exclude`", by_choice=True)
         elif included is not None and id(module) not in included:
             layer.keep_float("does not match `include`", by_choice=True)
         elif id(module) in adapters:
             layer.keep_float("part of an adapter", by_choice=True)
         elif included is None and id(module) in by_default:
-            hint = "; `include` converts it" if type(module) is nn.Linear else ""
+            hint = "; `include` converts it" if type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d) else ""
             layer.keep_float(by_default[id(module)] + hint, by_choice=True)
         elif id(module) in never_called:
             layer.keep_float("its MultiheadAttention computes with its weight directly")
@@ -90,6 +91,11 @@ def plan(
         else:
             layer.source, layer.parts = source, tuple(source.weights())
     return layers
+
+
+def absorbed(layers: list[Layer]) -> set[int]:
+    """Ids of the modules that convert as part of their parent."""
+    return {id(layer.module.out_proj) for layer in layers if isinstance(layer.source, AttentionSource)}
 
 
 def _storage(parameter: Tensor) -> object:

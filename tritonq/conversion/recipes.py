@@ -1,66 +1,119 @@
-"""From calibration data to each projection's multiplier and scale."""
+"""From calibration's statistics to each projection's multiplier and scale, with what they cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from tritonq.calibration import smoothing, static
+from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Group, Site
+from tritonq.conversion import damage
 from tritonq.conversion.notes import Note
-from tritonq.conversion.sources import Convertible, Scaling
+from tritonq.conversion.sources import Convertible
+from tritonq.nn.layer import Scaling
 
 #: A static scale is tried with these strengths, and with the multiplier that a dynamic one would get.
 _STATIC_ALPHAS = (0.5, 0.7, 0.9)
 
+#: Outliers are clipped only if that halves the error of the model's own output.
+_CLIPPING_GAIN = 2
+
+#: A layer takes its input as codes if that costs it at most this many dB.
+_CHAIN_COST = 3
+
 
 class Recipe(NamedTuple):
-    scaling: Scaling = Scaling()
+    scaling: Scaling
     note: Note = Note()
 
 
-def recipes(
-    model: nn.Module,
-    sources: Mapping[str, Convertible],
-    groups: Sequence[Group],
-    alpha: float | None,
-    rotate: bool,
-    static_batches: Sequence[Any] | None,
-) -> dict[Site, Recipe]:
-    """For every site in `groups`. `alpha` None is "auto". With `static_batches`, scales are calibrated on them."""
-    weights = {group: _columns(group, sources) for group in groups}
-    chosen = {group: static.Static(_dynamic(group, weights[group], alpha, rotate), 0, 0) for group in groups}
-    if static_batches is not None:
+Recipes = dict[Site, Recipe]
+
+
+class Calibrator(NamedTuple):
+    model: nn.Module
+    sources: Mapping[str, Convertible]
+    groups: Sequence[Group]
+    alpha: float | None  # None is "auto"
+    rotate: bool
+
+    def dynamic(self) -> Recipes:
+        found: Recipes = {}
+        for group in self.groups:
+            found |= self._recipes(group, self._smoothing(group, self._columns(group)))
+        return found
+
+    def static(self, batches: Sequence[Any]) -> Recipes:
+        found: Recipes = {}
         candidates = {}
-        for group in (group for group in groups if all(sources[site.layer].static for site in group.sites)):
-            strengths = _STATIC_ALPHAS if alpha is None else ()
-            others = [smoothing.for_static(group.channels, weights[group], strength) for strength in strengths]
-            candidates[group] = weights[group], [chosen[group].smoothing, *others]
-        chosen |= static.choose(model, sources, candidates, static_batches, rotate)
+        for group in self.groups:
+            weights = self._columns(group)
+            usual = self._smoothing(group, weights)
+            found |= self._recipes(group, usual, remark="dynamic scales: calibration cannot tell its range")
+            if all(self.sources[site.layer].static for site in group.sites):
+                strengths = _STATIC_ALPHAS if self.alpha is None else ()
+                others = [smoothing.for_static(group.channels, weights, strength) for strength in strengths]
+                candidates[group] = weights, [usual, *others]
 
-    result: dict[Site, Recipe] = {}
-    for group, ((multiplier, strength), scale, clipped) in chosen.items():
-        remarks = []
-        if idle := int((group.channels.rows == 0).sum()):
-            remarks.append(f"{idle} experts not smoothed: calibration never reached them")
-        if static_batches is not None and not scale:
-            remarks.append("dynamic scales: calibration cannot tell its range")
-        if clipped:
-            remarks.append(f"its scale clips {clipped:.2%} of the calibration tokens")
-        note = Note("; ".join(remarks), strength, str(group.sites[0]))
-        result |= dict.fromkeys(group.sites, Recipe(Scaling(multiplier.squeeze(0), scale or None), note))
-    return result
+        clipping: Recipes = {}
+        for group, (whole, clipped) in static.choose(
+            self.model, self.sources, candidates, batches, self.rotate
+        ).items():
+            found |= self._recipes(group, whole.smoothing, whole.scale)
+            if clipped is not None:
+                remark = f"its scale clips {clipped.share:.2%} of the calibration tokens"
+                clipping |= self._recipes(group, clipped.smoothing, clipped.scale, remark)
+        if clipping:
+            # A huge token may be the one on which attention rests, which only the model's output can show.
+            contested = {site.layer for site in clipping}
+            whole_sites = {site: recipe for site, recipe in found.items() if site.layer in contested}
+            choices = [_scalings(whole_sites), _scalings(whole_sites | clipping)]
+            unclipped, clipped_error = damage.at_the_output(self.model, self.sources, choices, batches[0])
+            found |= clipping if _CLIPPING_GAIN * clipped_error < unclipped else {}
+        return found
+
+    def measured(self, found: Recipes, batches: Sequence[Any], fed: Collection[str] = ()) -> Recipes:
+        """With each layer's error in its note. Those `fed` by a layer take codes from it, where that costs little."""
+        meters = damage.measure(self.model, self.sources, _scalings(found), batches)
+        chained: Recipes = {}
+        for group in (group for group in self.groups if len(group.sites) == 1 and group.sites[0].layer in fed):
+            if (grid := static.covering(group.channels)) is not None:
+                chained[group.sites[0]] = Recipe(Scaling(None, *grid, rotate=False), Note(group=str(group.sites[0])))
+        for name, meter in damage.measure(self.model, self.sources, _scalings(chained), batches).items():
+            usual, ratio = meters[name], 10 ** (_CHAIN_COST / 20)
+            if meter.noise <= ratio**2 * usual.noise and sum(meter.typical) <= ratio * sum(usual.typical):
+                found, meters[name] = found | {Site(name): chained[Site(name)]}, meter
+        return {
+            site: Recipe(
+                scaling, note._replace(sqnr=meters[site.layer].sqnr, peaks=meters[site.layer].peaks.get(site.part))
+            )
+            for site, (scaling, note) in found.items()
+        }
+
+    def _columns(self, group: Group) -> smoothing.Columns:
+        members = []
+        trim()
+        for layer, part in group.sites:
+            with self.sources[layer].loaded():
+                members.append(smoothing.columns(self.sources[layer].weights()[part], len(group.channels.peaks)))
+        return smoothing.joined(members)
+
+    def _smoothing(self, group: Group, weights: smoothing.Columns) -> smoothing.Smoothing:
+        if self.alpha is None and self.rotate and self.sources[group.sites[0].layer].rotates:
+            return smoothing.by_levels(group.channels, weights)
+        return smoothing.by_peaks(group.channels, weights, 0.5 if self.alpha is None else self.alpha)
+
+    def _recipes(
+        self, group: Group, chosen: smoothing.Smoothing, scale: float | None = None, remark: str = ""
+    ) -> Recipes:
+        idle = int((group.channels.rows == 0).sum())
+        remarks = [f"{idle} experts not smoothed: calibration never reached them" if idle else "", remark]
+        note = Note("; ".join(filter(None, remarks)), chosen.alpha, str(group.sites[0]))
+        return dict.fromkeys(
+            group.sites, Recipe(Scaling(chosen.multiplier.squeeze(0), scale, rotate=self.rotate), note)
+        )
 
 
-def _columns(group: Group, sources: Mapping[str, Convertible]) -> smoothing.Columns:
-    members = []
-    for layer, part in group.sites:
-        with sources[layer].loaded():
-            members.append(smoothing.columns(sources[layer].weights()[part], len(group.channels.peaks)))
-    return smoothing.joined(members)
-
-
-def _dynamic(group: Group, weights: smoothing.Columns, alpha: float | None, rotate: bool) -> smoothing.Smoothing:
-    if alpha is None and rotate:
-        return smoothing.by_levels(group.channels, weights)
-    return smoothing.by_peaks(group.channels, weights, 0.5 if alpha is None else alpha)
+def _scalings(recipes: Recipes) -> dict[Site, Scaling]:
+    return {site: recipe.scaling for site, recipe in recipes.items()}

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,7 @@ from tritonq.conversion import plot
 from tritonq.conversion.notes import get_note
 from tritonq.conversion.plan import Layer, find_layers, own_matrices
 from tritonq.errors import InputError
+from tritonq.fusion.owner import fusions_of, members_of
 from tritonq.nn.layer import Int8Layer
 from tritonq.ops import backend
 from tritonq.tuning import keys, lookup
@@ -39,12 +41,21 @@ class Row(NamedTuple):
     slower_at: str = ""  # the buckets of M at which tuning found the float layer faster
     activations: str = ""  # "dynamic" or "static"
     sqnr: float | None = None  # dB, on the calibration data
+    fusions: str = ""  # the kinds that it is in, joined by "+"
 
 
 class Report:
     """One row for each layer with matrix or convolution weights. Printing it gives a table."""
 
-    def __init__(self, rows: list[Row], backends: list[str], peaks: dict[str, tuple[Tensor, Tensor]]) -> None:
+    def __init__(
+        self,
+        rows: list[Row],
+        backends: list[str],
+        peaks: dict[str, tuple[Tensor, Tensor]],
+        fusions: list[str],
+        remarks: list[str],
+    ) -> None:
+        self._fusions, self._remarks = fusions, remarks
         self._peaks = peaks
         self._rows = rows
         self._backends = backends
@@ -62,12 +73,17 @@ class Report:
     def to_frame(self) -> "pd.DataFrame":
         """In the model's order.
 
-        Columns: name, status, reason, shape, weights, bytes, backend, rotation, alpha, group, slower_at, activations
-        and sqnr.
+        Columns: name, status, reason, shape, weights, bytes, backend, rotation, alpha, group, slower_at, activations,
+        sqnr and fusions.
         """
         import pandas as pd
 
         return pd.DataFrame(self._rows, columns=list(Row._fields)).astype({"sqnr": float})
+
+    @property
+    def fusions(self) -> list[str]:
+        """A line for each fusion that is in force: the module that it runs in, and what it does."""
+        return list(self._fusions)
 
     @property
     def sqnr(self) -> "pd.Series":
@@ -110,7 +126,9 @@ class Report:
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
         summary = f"{len(self._int8)} of {len(self._rows)} layers and {self.coverage:.1%} of the weights are int8"
         worst = ["worst: " + ", ".join(f"{row.name} {row.sqnr:.1f} dB" for row in measured[:_WORST])] * bool(measured)
-        return "\n".join([*lines, "", *worst, summary, f"back end: {self.backend}"])
+        counts = Counter(re.sub(r"^[^:]*", lambda owner: fold_numbers(owner[0]), line) for line in self._fusions)
+        fusions = [f"fused in {line}" + f" (x{count})" * (count > 1) for line, count in counts.items()]
+        return "\n".join([*lines, "", *fusions, *self._remarks, *worst, summary, f"back end: {self.backend}"])
 
 
 def report(model: nn.Module) -> Report:
@@ -121,7 +139,22 @@ def report(model: nn.Module) -> Report:
     int8 = {layer.name: layer.module for layer in layers if isinstance(layer.module, Int8Layer)}
     backends = sorted({str(backend.select(module._like.device)) for module in int8.values()})
     peaks = {name: both for name, module in int8.items() if (both := get_note(module).peaks) is not None}
-    return Report([_row(layer) for layer in layers], backends, peaks)
+    fusions, remarks = [], list(vars(model).get("_tritonq_unfused", ()))
+    kinds = {id(module): ["batch_norm"] * get_note(module).folded for module in int8.values()}
+    for path, owner in model.named_modules():
+        name = path or type(owner).__name__
+        if get_note(owner).folded:
+            fusions.append(f"{name}: the BatchNorm after it is folded into its weights")
+        for fusion in fusions_of(owner):
+            members = members_of(owner, fusion)
+            if members is None or fusion.roles(members) is None or "_hf_hook" in vars(owner):
+                remarks.append(f"off in {name}, as a member is hooked, wrapped or changed: {fusion.describe()}")
+                continue
+            fusions.append(f"{name}: {fusion.describe()}")
+            for member in members:
+                kinds.get(id(member), []).append(fusion.kind)
+    rows = [_row(layer)._replace(fusions="+".join(dict.fromkeys(kinds.get(id(layer.module), ())))) for layer in layers]
+    return Report(rows, backends, peaks, fusions, remarks)
 
 
 def _prominence(peaks: Tensor) -> float:
@@ -149,7 +182,7 @@ def _row(layer: Layer) -> Row:
             alpha=note.alpha,
             group=note.group,
             slower_at=_slower_at(module),
-            activations="dynamic" if module.input_scale is None else "static",
+            activations="dynamic" if module.input_scale is None and not module._takes_codes else "static",
             sqnr=note.sqnr,
         )
     matrices = own_matrices(module)

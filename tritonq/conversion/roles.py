@@ -13,6 +13,11 @@ def float_by_default(model: nn.Module) -> dict[int, str]:
             reasons[id(module)] = "output head"
         if callable(getter := getattr(module, "get_output_embeddings", None)):
             reasons[id(getter())] = "output head"
+        if isinstance(module, nn.Conv1d | nn.Conv2d) and not isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            if module.groups == module.in_channels > 1:
+                reasons[id(module)] = "depthwise, so tensor cores cannot speed it up"
+            elif module.in_channels <= 3:
+                reasons[id(module)] = "a stem, with too few channels for tensor cores"
         reasons |= dict.fromkeys(map(id, _routers(module)), "router")
     return reasons
 
@@ -24,6 +29,9 @@ def adapters(model: nn.Module) -> set[int]:
         for name in getattr(type(module), "adapter_layer_names", ()):
             if isinstance(adapter := getattr(module, name, None), nn.Module):
                 found.update(map(id, adapter.modules()))
+            base = getattr(module, "base_layer", None)
+            if isinstance(base, nn.MultiheadAttention) or hasattr(module, "parameter_name"):
+                found.add(id(base))  # these adapters write into the weight on every call
     return found
 
 

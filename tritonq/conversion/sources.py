@@ -1,41 +1,52 @@
-"""The kinds of float layer that convert: how to tell each, to watch it, and to build its int8 replacement."""
+"""The kinds of float layer that convert: how to watch each, and to build its int8 replacement."""
 
-import inspect
+import copy
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.calibration.batches import Padding, undisturbed
+from tritonq import reference
+from tritonq.calibration.batches import Padding
 from tritonq.calibration.source import Input, Source
-from tritonq.config import FLOAT_DTYPES
+from tritonq.config import BLOCK, group_width
 from tritonq.conversion import offload
 from tritonq.nn import routing
+from tritonq.nn.attending import Call, attend
+from tritonq.nn.attention import INPUTS, MultiheadAttention, projections
+from tritonq.nn.batch_norm import affine_of
+from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
 from tritonq.nn.experts import Int8Experts
-from tritonq.nn.layer import MAX_IN_FEATURES
-from tritonq.nn.linear import Int8Linear, float_matrix, is_conv1d
-
-_HARMLESS_METHODS = {"forward", "reset_parameters", "extra_repr"}
-_PLAIN_ARITHMETIC = {"weight", "bias", "T", "t", "torch", "nn", "functional", "F", "linear", "matmul"}
-
-
-class Scaling(NamedTuple):
-    """What calibration gives one projection."""
-
-    multiplier: Tensor | None = None  # [K], or [E, K]
-    input_scale: float | None = None
+from tritonq.nn.layer import Scaling
+from tritonq.nn.linear import Int8Linear, float_matrix
 
 
 class Convertible(Source):
-    def build(self, scalings: Mapping[str, Scaling], rotate: bool) -> nn.Module:
+    def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
         """The replacement, from each projection's scaling. It needs `loaded`, and leaves the module as it is."""
         raise NotImplementedError
 
+    def trial(self, scalings: Mapping[str, Scaling]) -> nn.Module:
+        """A replacement that can stand beside the float layer while all the others are float."""
+        return self.build(scalings)
+
     def loaded(self) -> AbstractContextManager[Any]:
         return offload.loaded(self.module)
+
+    def device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    def depth(self) -> int:
+        """The most products in one sum."""
+        return max(weight.shape[2] for weight in self.weights().values())
+
+
+def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)
 
 
 class LinearSource(Convertible):
@@ -43,13 +54,93 @@ class LinearSource(Convertible):
         return {"": float_matrix(self.module)[None]}
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
-        x = args[0] if args else next(iter(kwargs.values()), None)
+        x = _first(args, kwargs)
         if isinstance(x, Tensor) and x.dim() and x.size(-1) == float_matrix(self.module).shape[1]:
             yield Input("", padding.rows(x), x)
 
-    def build(self, scalings: Mapping[str, Scaling], rotate: bool) -> nn.Module:
-        multiplier, input_scale = scalings.get("", Scaling())
-        return Int8Linear.from_float(self.module, multiplier=multiplier, rotate=rotate, input_scale=input_scale)
+    def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
+        return Int8Linear._of(self.module, scalings[""])
+
+
+class ConvSource(Convertible):
+    """Its rows are pixels."""
+
+    module: Any
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.norm: nn.Module | None = None  # the BatchNorm to fold
+        self._width = group_width(module.in_channels // module.groups)
+        self.rotates = self._width % BLOCK == 0
+
+    def _folded(self) -> Any:
+        if self.norm is None:
+            return self.module
+        layer, (gain, shift) = copy.copy(self.module), affine_of(self.norm)
+        weight, bias = self.module.weight.detach(), self.module.bias
+        shift = shift if bias is None else shift + gain * bias.detach()
+        # The product stays in fp32, where a 16-bit one would round or overflow.
+        tensors = {"weight": weight * gain.view(-1, *[1] * (weight.dim() - 1)), "bias": shift.to(weight.dtype)}
+        layer._parameters = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in tensors.items()}
+        return layer
+
+    def weights(self) -> dict[str, Tensor]:
+        weight = self._folded().weight.detach().flatten(2).unflatten(0, (self.module.groups, -1))
+        return {"": weight.permute(1, 3, 0, 2).flatten(2).flatten(0, 1)[None]}
+
+    def depth(self) -> int:
+        return math.prod(self.module.kernel_size) * self._width
+
+    def _pixels(self, x: Tensor) -> Tensor:
+        return x.movedim(-len(self.module.kernel_size) - 1, -1).flatten(end_dim=-2)
+
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
+        x, rank = _first(args, kwargs), len(self.module.kernel_size)
+        if isinstance(x, Tensor) and x.dim() > rank and x.shape[-rank - 1] == self.module.in_channels:
+            yield Input("", self._pixels(x))
+
+    def output(self, out: Any, padding: Padding) -> Tensor:
+        return self._pixels(out)
+
+    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool) -> Tensor:
+        rows = (rows.float() if multiplier is None else rows * multiplier.to(rows.device)).unflatten(
+            1, (self.module.groups, -1)
+        )
+        if rotate and self.rotates:
+            rows = reference.rotate(F.pad(rows, (0, self._width - rows.shape[2])))
+        return rows.flatten(1)
+
+    def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
+        layer = (Int8Conv2d if isinstance(self.module, nn.Conv2d) else Int8Conv1d)._of(self._folded(), scalings[""])
+        layer._like = layer._like.to(self.module.weight.dtype)
+        vars(layer)["_bias_is_folded"] = self.norm is not None and self.module.bias is None
+        return layer
+
+    def trial(self, scalings: Mapping[str, Scaling]) -> nn.Module:
+        norm, self.norm = self.norm, None  # the fold only scales each output, which changes none of the codes
+        try:
+            return self.build(scalings)
+        finally:
+            self.norm = norm
+
+
+class AttentionSource(Convertible):
+    def weights(self) -> dict[str, Tensor]:
+        return {part: layer.weight.detach()[None] for part, layer in projections(self.module).items()}
+
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
+        call, layers = Call(*args, **kwargs), projections(self.module)
+        for part, x in zip(INPUTS, call, strict=False):
+            yield Input(part, x.flatten(end_dim=-2), x)
+        query, key, value = (layers[part](x) for part, x in zip(INPUTS, call, strict=False))
+        mixed, _ = attend(self.module, call._replace(query=query, key=key, value=value, need_weights=False))
+        yield Input("out_proj", mixed.flatten(end_dim=-2))
+
+    def output(self, out: Any, padding: Padding) -> Tensor:
+        return out[0].flatten(end_dim=-2)
+
+    def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
+        return MultiheadAttention._of(self.module, scalings)
 
 
 class ExpertsSource(Convertible):
@@ -76,77 +167,5 @@ class ExpertsSource(Convertible):
             hidden = layout.hidden(self.module, layout.in_float(self.module, layout.up)(rows, index))
         yield Input("down_proj", hidden, expert=index, sets=layout.experts)
 
-    def build(self, scalings: Mapping[str, Scaling], rotate: bool) -> nn.Module:
-        multipliers = {part: scaling.multiplier for part, scaling in scalings.items()}
-        return Int8Experts(self.module, self._layout, multipliers, rotate)
-
-
-def source_of(module: nn.Module, meta_ok: bool = False) -> Convertible | str:
-    """How `module` converts, or why an int8 layer would not behave as it does."""
-    name, linear = type(module).__name__, isinstance(module, nn.Linear) or is_conv1d(module)
-    layout = None if linear else next(routing.candidates(module), None)
-    if not linear and layout is None:
-        return f"no int8 version of {name}"
-    differs = f"{name} is a subclass of Linear, and may compute something else"
-    subclass = isinstance(module, nn.Linear) and type(module) is not nn.Linear
-    if subclass and not _adds_nothing(type(module)):
-        return differs
-    if offload.is_patched(module):
-        return "its forward is patched on the instance"
-    plain = {name for name, tensor in module.named_parameters() if type(tensor) is nn.Parameter}
-    if layout is not None:
-        unusual = not plain >= set(layout.parts)
-    else:
-        unusual = plain != ({"weight"} if module.bias is None else {"bias", "weight"}) or bool(list(module.buffers()))
-    if unusual:
-        return "it holds something other than a plain weight and bias (pruned, reparametrized or sharded)"
-    if offload.is_on_disk(module):
-        return "accelerate keeps it on disk; convert first, then offload"
-    source = LinearSource(module) if layout is None else ExpertsSource(module, layout)
-    for weight in source.weights().values():
-        if (obstacle := _weight_obstacle(weight, meta_ok or offload.is_offloaded(module))) is not None:
-            return obstacle
-    if meta_ok or not (subclass or layout):
-        return source
-    with source.loaded(), undisturbed(module):
-        if subclass:
-            return source if _computes_linear(module) else differs
-        layout = routing.find_layout(module)
-    return f"{name} applies its experts in a way of its own" if layout is None else ExpertsSource(module, layout)
-
-
-def _weight_obstacle(weight: Tensor, meta_ok: bool) -> str | None:
-    if weight.is_meta and not meta_ok:
-        return "its weight is on the meta device"
-    if weight.dtype not in FLOAT_DTYPES:
-        return f"its weight is {weight.dtype}"
-    if weight.numel() == 0:
-        return "its weight is empty"
-    if weight.shape[-1] > MAX_IN_FEATURES:
-        return f"more than {MAX_IN_FEATURES} input features could overflow int32"
-    return None
-
-
-def _adds_nothing(kind: type[nn.Module]) -> bool:
-    """Whether a subclass of Linear has no more than its own initialisation, and a forward that can only multiply.
-
-    Such a forward names nothing but the weight, the bias and matmuls, and has no constant, so no state can change it.
-    """
-    added = {name for base in kind.__mro__ if base not in nn.Linear.__mro__ for name in vars(base)}
-    plain = {"__module__", "__doc__", "__init__", "__annotations__", "__firstlineno__", "__static_attributes__"}
-    code = getattr(kind.forward, "__code__", None)
-    if code is None or not added <= _HARMLESS_METHODS | plain:
-        return False
-    constants = [value for value in code.co_consts if value is not None and value is not kind.forward.__doc__]
-    one_input = len(inspect.signature(kind.forward).parameters) == 2
-    return one_input and set(code.co_names) <= _PLAIN_ARITHMETIC and not constants and not code.co_freevars
-
-
-def _computes_linear(module: Any) -> bool:
-    x = torch.randn(3, module.in_features, generator=torch.Generator().manual_seed(0), device="cpu").to(module.weight)
-    expected = F.linear(x, module.weight, module.bias).float()
-    try:
-        error = type(module).forward(module, x).float() - expected
-    except RuntimeError:
-        return False
-    return bool(error.norm() <= max(2 * torch.finfo(x.dtype).eps, 2e-3) * expected.norm())
+    def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
+        return Int8Experts(self.module, self._layout, scalings)

@@ -14,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.config import Epilogue
-from tritonq.kernels.rounding import saturate_to_int8
+from tritonq.kernels.rounding import load_zero_point, saturate_to_int8
 
 
 class Pointers(NamedTuple):
-    """The output and the tensors of an `Epilogue`, as one kernel argument."""
+    """The output and the tensors of an `Epilogue`, as one kernel argument; then the numbers given in place of some."""
 
     out: Any
     x_scale: Any
@@ -30,11 +30,19 @@ class Pointers(NamedTuple):
     x_sum: Any
     out_scale: Any
     out_zero_point: Any
+    x_step: float | None
+    x_zero: float | None  # floats, as Triton would compile anew for an integer that is 1 or a multiple of 16
+    out_inverse: float | None
+    out_zero: float | None
 
 
 def arguments(out: Tensor, epilogue: Epilogue) -> tuple[Pointers, str | None, float]:
     """The values of a kernel's `ptrs`, `ACTIVATION` and `PARAM`."""
-    return Pointers(out, *epilogue[1:-2]), epilogue.activation, epilogue.activation_param
+    tensors = (value if isinstance(value, Tensor) else None for value in epilogue[1:-2])
+    numbers = (epilogue.x_scale, epilogue.x_zero_point, epilogue.out_scale, epilogue.out_zero_point)
+    x_step, x_zero, out_step, out_zero = (float(n) if isinstance(n, int | float) else None for n in numbers)
+    ptrs = Pointers._make((out, *tensors, x_step, x_zero, out_step and 1 / out_step, out_zero))
+    return ptrs, epilogue.activation, epilogue.activation_param
 
 
 @triton.jit
@@ -56,7 +64,7 @@ def _clamp(y: tl.tensor, high: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _activate(y: tl.tensor, ACTIVATION: tl.constexpr, PARAM: tl.constexpr) -> tl.tensor:
+def activate(y: tl.tensor, ACTIVATION: tl.constexpr, PARAM: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         y = tl.where(y < 0.0, 0.0, y)
     elif ACTIVATION == "relu6":
@@ -88,14 +96,17 @@ class Rows(NamedTuple):
 
     out: Any  # the int64 offset of the row's first element in the output
     x: Any  # its index into x_scale and x_zero_point
+    number: Any  # its index into x_sum
     valid: Any
 
 
 @triton.jit
-def packed_rows(start_m: tl.tensor, M: tl.tensor, N: tl.constexpr, BLOCK_M: tl.constexpr) -> Rows:
+def packed_rows(
+    start_m: tl.tensor, M: tl.tensor, N: tl.constexpr, BLOCK_M: tl.constexpr, offset: tl.tensor = 0
+) -> Rows:
     """The rows from start_m on, of a contiguous output [M, N] with a scale for each."""
     offs_m = start_m + tl.arange(0, BLOCK_M)
-    return Rows(offs_m.to(tl.int64) * N, offs_m, offs_m < M)
+    return Rows(offset + offs_m.to(tl.int64) * N, offs_m, offs_m, offs_m < M)
 
 
 @triton.jit
@@ -109,18 +120,28 @@ def _finish(
     PARAM: tl.constexpr,
 ) -> tl.tensor:
     in_m = rows.valid
-    if ptrs.x_zero_point is not None:
-        acc -= tl.load(ptrs.x_zero_point + rows.x, in_m)[:, None] * tl.load(ptrs.weight_sum + channels, in_n)[None, :]
+    if ptrs.weight_sum is not None:
+        if ptrs.x_zero is None:
+            zero = tl.load(ptrs.x_zero_point + rows.x, in_m)[:, None]
+        else:
+            zero = tl.cast(ptrs.x_zero, tl.int32)
+        acc -= tl.load(ptrs.weight_sum + channels, in_n)[None, :] * zero
     if ptrs.x_sum is not None:
-        acc -= tl.load(ptrs.x_sum + rows.x, in_m)[:, None] * tl.load(ptrs.weight_zero_point + channels, in_n)[None, :]
-    y = acc.to(tl.float32) * tl.load(ptrs.x_scale + rows.x, in_m)[:, None]
-    y *= tl.load(ptrs.weight_scale + channels, in_n)[None, :]
-    if ptrs.bias is not None:
+        x_sum = tl.load(ptrs.x_sum + rows.number, in_m)
+        acc -= x_sum[:, None] * tl.load(ptrs.weight_zero_point + channels, in_n)[None, :]
+    y = acc.to(tl.float32)
+    if ptrs.bias is not None and ptrs.bias.dtype.element_ty == tl.int32:
         y += tl.load(ptrs.bias + channels, in_n).to(tl.float32)[None, :]
-    y = _activate(y, ACTIVATION, PARAM)
+    y *= ptrs.x_step if ptrs.x_scale is None else tl.load(ptrs.x_scale + rows.x, in_m)[:, None]
+    y *= tl.load(ptrs.weight_scale + channels, in_n)[None, :]
+    if ptrs.bias is not None and ptrs.bias.dtype.element_ty != tl.int32:
+        y += tl.load(ptrs.bias + channels, in_n).to(tl.float32)[None, :]
+    y = activate(y, ACTIVATION, PARAM)
 
     if ptrs.out_scale is not None:
-        out = saturate_to_int8(y * tl.div_rn(1.0, tl.load(ptrs.out_scale)), ptrs.out_zero_point)
+        out = saturate_to_int8(y * tl.div_rn(1.0, tl.load(ptrs.out_scale)), load_zero_point(ptrs.out_zero_point))
+    elif ptrs.out_inverse is not None:
+        out = saturate_to_int8(y * ptrs.out_inverse, tl.cast(ptrs.out_zero, tl.int32))
     else:
         out = y.to(ptrs.out.dtype.element_ty)
     return out
@@ -132,24 +153,30 @@ def store_tile(
     rows: Rows,
     start_n: tl.tensor,
     first_channel: tl.tensor,
-    N: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    N: tl.tensor,
+    EVEN: tl.constexpr,
     ptrs: Pointers,
     ACTIVATION: tl.constexpr,
     PARAM: tl.constexpr,
+    stride_n: tl.tensor = None,
 ) -> None:
-    """Finish the int32 tile `acc`, and write it to the BLOCK_N columns from start_n on, of N.
+    """Finish the int32 tile `acc`, and write it to the columns from start_n on, of N. EVEN: no tile reaches past N.
 
-    The weight scales, sums, zero points and biases of those N columns start at `first_channel`. A wide tile goes half
-    by half, so that the values loaded for each column fit in registers.
+    The weight scales, sums, zero points and biases of those N columns start at `first_channel`. Columns are adjacent in
+    the output, unless `stride_n` is given; then rows should be. A wide tile goes half by half, so that the values
+    loaded for each column fit in registers.
     """
-    if acc.shape[0] < 64 or acc.shape[1] <= (64 if ptrs.x_zero_point is None and ptrs.x_sum is None else 32):
+    if acc.shape[0] < 64 or acc.shape[1] <= (64 if ptrs.weight_sum is None and ptrs.x_sum is None else 32):
         offs_n = start_n + tl.arange(0, acc.shape[1])
-        in_n = (offs_n < N) | (tl.constexpr(N) % BLOCK_N == 0)
+        in_n = (offs_n < N) | EVEN
         out = _finish(acc, rows, first_channel + offs_n, in_n, ptrs, ACTIVATION, PARAM)
-        tl.store(ptrs.out + rows.out[:, None] + offs_n[None, :], out, rows.valid[:, None] & in_n[None, :])
+        if stride_n is None:
+            tl.store(ptrs.out + rows.out[:, None] + offs_n[None, :], out, rows.valid[:, None] & in_n[None, :])
+        else:  # threads follow the last dimension
+            out_ptrs = ptrs.out + offs_n.to(tl.int64)[:, None] * stride_n + rows.out[None, :]
+            tl.store(out_ptrs, tl.trans(out), in_n[:, None] & rows.valid[None, :])
     else:
         HALF: tl.constexpr = acc.shape[1] // 2
         left, right = tl.split(tl.permute(tl.reshape(acc, (acc.shape[0], 2, HALF)), (0, 2, 1)))
-        store_tile(left, rows, start_n, first_channel, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
-        store_tile(right, rows, start_n + HALF, first_channel, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
+        store_tile(left, rows, start_n, first_channel, N, EVEN, ptrs, ACTIVATION, PARAM, stride_n)
+        store_tile(right, rows, start_n + HALF, first_channel, N, EVEN, ptrs, ACTIVATION, PARAM, stride_n)

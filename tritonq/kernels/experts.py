@@ -110,14 +110,14 @@ def experts_kernel(
         expert, slots, valid = _sorted_tile(order_ptr, ends_ptr, tile, E, BLOCK_E, BLOCK_M)
     if tl.max(valid.to(tl.int32)) == 0:
         return
-    rows = Rows(slots.to(tl.int64) * N, slots // FAN_OUT, valid)
+    rows = Rows(slots.to(tl.int64) * N, slots // FAN_OUT, slots, valid)
     if expert == E:
         offs_n = start_n + tl.arange(0, BLOCK_N)[None, :]
         tl.store(ptrs.out + rows.out[:, None] + offs_n, 0.0, mask=valid[:, None] & (offs_n < N))
         return
     x_rows = x_ptr + rows.x.to(tl.int64)[:, None] * K
     acc = accumulate(x_rows, valid[:, None], w_ptr + expert.to(tl.int64) * N * K, start_n, 0, N, K, BLOCK_N, BLOCK_K, 1)
-    store_tile(acc, rows, start_n, expert * N, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
+    store_tile(acc, rows, start_n, expert * N, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
 
 
 def experts(

@@ -1,22 +1,12 @@
 """A whole layer, quantize and matmul, on the cached launch path. Eager decoding is bound by this function's time."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from tritonq.config import Epilogue, Quantizer
-from tritonq.kernels import launch
+from tritonq.kernels import launch, replay
 from tritonq.kernels.matmul import matmul
 from tritonq.kernels.quantize import quantize
-from tritonq.kernels.replay import Recorder, Replay
-from tritonq.tuning import lookup
-
-_MAX_REPLAYS = 4096
-
-#: By everything that a launch is specialised on. None marks a call that cannot be replayed.
-_replays: dict[tuple[Any, ...], Replay | None] = {}
-lookup.on_reload.append(_replays.clear)
 
 
 def linear(
@@ -40,17 +30,17 @@ def linear(
         *(rotate, out_dtype, x_at & 15, weight_at & 15, scale_at & 15, bias_at & 15, multiplier_at & 15),
         None if input_scale is None else (input_scale.dtype, static_at & 15),
     )
-    if (replay := _replays.get(key)) is not None:
-        return replay(x_at, weight_at, scale_at, bias_at, multiplier_at, static_at)
+    if (again := replay.replays.get(key)) is not None:
+        return again(x_at, weight_at, scale_at, bias_at, multiplier_at, static_at)
 
     rows = x.view(-1, x.shape[-1])
-    recorder = None if key in _replays else Recorder((rows, weight, weight_scale, bias, multiplier, input_scale))
+    recorder = (
+        None if key in replay.replays else replay.Recorder((rows, weight, weight_scale, bias, multiplier, input_scale))
+    )
     runner = recorder or launch.RUNNER
     codes, x_scale = quantize(rows, Quantizer(weight.shape[1], rotate, multiplier, input_scale), runner=runner)
     out = matmul(codes, weight, Epilogue(out_dtype, x_scale, weight_scale, bias), runner=runner)
     shape = (*x.shape[:-1], weight.shape[0])
     if recorder is not None:
-        if len(_replays) >= _MAX_REPLAYS:
-            _replays.clear()
-        _replays[key] = recorder.replay(out, shape)
+        replay.remember(key, recorder.replay(out, shape))
     return out.view(shape)

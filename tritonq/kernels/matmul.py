@@ -39,7 +39,7 @@ def grouped_kernel(
     start_m, start_n = tile_corner(tl.program_id(0), M, N, BLOCK_M, BLOCK_N, GROUP_M)
     x_rows, in_m = row_pointers(x_ptr, start_m, M, K, BLOCK_M)
     acc = accumulate(x_rows, in_m, w_ptr, start_n, 0, N, K, BLOCK_N, BLOCK_K, 1)
-    store_tile(acc, packed_rows(start_m, M, N, BLOCK_M), start_n, 0, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
+    store_tile(acc, packed_rows(start_m, M, N, BLOCK_M), start_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -66,7 +66,7 @@ def persistent_kernel(
         for k in range(0, K, BLOCK_K):  # TMA fills what lies outside a matrix with zeros
             acc = tl.dot(x_desc.load([start_m, k]), tl.trans(w_desc.load([start_n, k])), acc, out_dtype=tl.int32)
         out_m, out_n = tile_corner(stored, M, N, BLOCK_M, BLOCK_N, GROUP_M)
-        store_tile(acc, packed_rows(out_m, M, N, BLOCK_M), out_n, 0, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
+        store_tile(acc, packed_rows(out_m, M, N, BLOCK_M), out_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
         stored += PROGRAMS
 
 
@@ -91,7 +91,7 @@ def decode_kernel(
     x_rows, in_m = row_pointers(x_ptr, 0, M, K, BLOCK_M)
     acc = accumulate(x_rows, in_m, w_ptr, start_n, start_k, N, K, BLOCK_N, BLOCK_K, SPLIT_K)
     if SPLIT_K == 1:
-        store_tile(acc, packed_rows(0, M, N, BLOCK_M), start_n, 0, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
+        store_tile(acc, packed_rows(0, M, N, BLOCK_M), start_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
     else:
         tl.store(_partial_ptrs(partials_ptr, tl.program_id(1), BLOCK_M, BLOCK_N, SPLIT_K), acc)
 
@@ -121,7 +121,9 @@ def reduce_kernel(
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
     for split in tl.static_range(SPLIT_K):
         acc += tl.load(_partial_ptrs(partials_ptr, split, BLOCK_M, BLOCK_N, SPLIT_K))
-    store_tile(acc, packed_rows(0, M, N, BLOCK_M), tl.program_id(0) * BLOCK_N, 0, N, BLOCK_N, ptrs, ACTIVATION, PARAM)
+    store_tile(
+        acc, packed_rows(0, M, N, BLOCK_M), tl.program_id(0) * BLOCK_N, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM
+    )
 
 
 def matmul(

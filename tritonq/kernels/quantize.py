@@ -1,64 +1,84 @@
-"""Smooth, rotate and quantize rows in one launch.
+"""Smooth, rotate and quantize rows in one launch, after a norm or a gate if there is one.
 
-    v = (x * multiplier) @ H                  x [M, K]; H is block-diagonal Hadamard, over K padded to WIDTH
+    u = x, or norm(x) * weight + bias, or activation(x) * up
+    v = (u * multiplier) @ H                  x [M, K]; H is block-diagonal Hadamard, over K padded to WIDTH
     scale = max|v| / 127 per row, or static   [M]
     codes = round(v / scale) + zero point     [M, WIDTH], int8
 
-A program keeps its rows in registers between finding the maximum and rounding, so it reads them once. Each step is
-the reference's fp32 operation in the reference's order, so the codes are equal bit for bit.
+A program keeps its rows in registers between finding the maximum and rounding, so it reads them once. From u on, each
+step is the reference's fp32 operation in the reference's order, so the codes are equal bit for bit.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonq.config import BLOCK, MIN_SCALE, Quantizer, cdiv
+from tritonq.config import Prologue, Quantizer, cdiv
 from tritonq.kernels import launch
-from tritonq.kernels.rounding import round_to_int8, saturate_to_int8
+from tritonq.kernels.epilogue import activate
+from tritonq.kernels.rotation import magnitude, rotate, scale_of
+from tritonq.kernels.rounding import load_zero_point, round_to_int8, saturate_to_int8
 from tritonq.tuning import keys, rules
 from tritonq.tuning.configs import QuantizeConfig
 
-_STAGES = tl.constexpr(BLOCK.bit_length() - 1)
-_NORM = tl.constexpr(BLOCK**-0.5)
-_MIN_SCALE = tl.constexpr(MIN_SCALE)
+
+class _Vectors(NamedTuple):
+    """What holds a value for each channel."""
+
+    multiplier: Any
+    norm_weight: Any
+    norm_bias: Any
 
 
 @triton.jit
-def _butterfly(v: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
-    """(a, b) -> (a + b, a - b) for channels DISTANCE apart."""
-    pairs = tl.reshape(v, (v.shape[0], v.shape[1] // (2 * DISTANCE), 2, DISTANCE))
-    # The wrapping sum of a pair's bits, less one's own, is the partner's. The compiler cancels the arithmetic: within
-    # a thread nothing is left, and across threads one shuffle, with no trip through shared memory.
-    bits = pairs.to(tl.int32, bitcast=True)
-    partner = (tl.sum(bits, axis=2, keep_dims=True) - bits).to(tl.float32, bitcast=True)
-    sign = (1 - 2 * tl.arange(0, 2)).to(tl.float32)[None, None, :, None]
-    return tl.reshape(tl.fma(pairs, tl.broadcast_to(sign, pairs.shape), partner), v.shape)
-
-
-@triton.jit
-def _load_chunk(
-    row_ptrs: tl.tensor, multiplier_ptr: tl.tensor, offs_k: tl.tensor, K: tl.constexpr, ROTATE: tl.constexpr
+def _load(
+    x_ptrs: tl.tensor,
+    up_ptrs: tl.tensor,
+    offs_k: tl.tensor,
+    K: tl.constexpr,
+    GATE: tl.constexpr,
+    PARAM: tl.constexpr,
 ) -> tl.tensor:
-    """[BLOCK_M, BLOCK_K] of v in fp32, short of the rotation's normalising factor."""
-    in_row = (offs_k < K)[None, :]
-    v = tl.load(row_ptrs + offs_k[None, :], mask=in_row, other=0.0).to(tl.float32)
-    if multiplier_ptr is not None:
-        v *= tl.load(multiplier_ptr + offs_k[None, :], mask=in_row, other=0.0)
-    if ROTATE:
-        for stage in tl.static_range(_STAGES):
-            v = _butterfly(v, 1 << stage)
-    return v
+    """[BLOCK_M, BLOCK_K] of x in fp32, gated. It is 0 past K."""
+    u = tl.load(x_ptrs + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+    if up_ptrs is not None:
+        u = activate(u, GATE, PARAM) * tl.load(up_ptrs + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+    return u
 
 
 @triton.jit
-def _magnitude(v: tl.tensor) -> tl.tensor:
-    """|v| as integers. They sort as the floats do, with NaN on top, where a float maximum would drop it."""
-    return v.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+def _centred(u: tl.tensor, mean: tl.tensor, offs_k: tl.tensor, K: tl.constexpr, NORM: tl.constexpr) -> tl.tensor:
+    return tl.where(offs_k < K, u - mean, 0.0) if NORM == "layer" else u
 
 
 @triton.jit
-def _store_chunk(
+def _prepare(
+    u: tl.tensor,
+    factor: tl.tensor,
+    vectors: _Vectors,
+    offs_k: tl.tensor,
+    K: tl.constexpr,
+    NORM: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ROTATE: tl.constexpr,
+) -> tl.tensor:
+    """From a centred chunk to v, short of the rotation's normalising factor."""
+    if NORM is not None:
+        u *= factor
+    if vectors.norm_weight is not None:
+        u *= tl.load(vectors.norm_weight + offs_k, mask=offs_k < K, other=0.0).to(tl.float32) + OFFSET
+    if vectors.norm_bias is not None:
+        u += tl.load(vectors.norm_bias + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+    if vectors.multiplier is not None:
+        u *= tl.load(vectors.multiplier + offs_k, mask=offs_k < K, other=0.0)
+    return rotate(u, ROTATE)
+
+
+@triton.jit
+def _store(
     row_ptrs: tl.tensor,
     steps: tl.tensor,
     zero_point_ptr: tl.tensor,
@@ -68,21 +88,30 @@ def _store_chunk(
     STATIC: tl.constexpr,
 ) -> None:
     # A row's own scale keeps it within +-127, so only a static one needs the clamp.
-    codes = saturate_to_int8(steps, zero_point_ptr) if STATIC else round_to_int8(steps, 0)
-    tl.store(row_ptrs + offs_k[None, :], codes, mask=in_batch[:, None] & (offs_k < WIDTH)[None, :])
+    codes = saturate_to_int8(steps, load_zero_point(zero_point_ptr)) if STATIC else round_to_int8(steps, 0)
+    tl.store(row_ptrs + offs_k, codes, mask=in_batch[:, None] & (offs_k < WIDTH))
 
 
 @triton.jit(do_not_specialize=["M"])
 def quantize_kernel(
     x_ptr: tl.tensor,
+    up_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     multiplier_ptr: tl.tensor,
     static_scale_ptr: tl.tensor,
     zero_point_ptr: tl.tensor,
     expert_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    norm_bias_ptr: tl.tensor,
     M: tl.tensor,
     stride_xm: tl.tensor,
+    stride_up: tl.tensor,
+    NORM: tl.constexpr,
+    EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    GATE: tl.constexpr,
+    PARAM: tl.constexpr,
     EXPERTS: tl.constexpr,
     K: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -93,40 +122,58 @@ def quantize_kernel(
 ) -> None:
     CHUNKS: tl.constexpr = (WIDTH + BLOCK_K - 1) // BLOCK_K
     STATIC: tl.constexpr = static_scale_ptr is not None
-    NORM: tl.constexpr = _NORM if ROTATE else 1.0  # a power of two, so it can go on the scale instead of every value
     offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    offs_k = tl.arange(0, BLOCK_K)
-    in_batch = offs_m < M
-    x_ptrs = x_ptr + tl.minimum(offs_m, M - 1)[:, None] * stride_xm
-    codes_ptrs = codes_ptr + offs_m[:, None] * WIDTH
+    offs_k = tl.arange(0, BLOCK_K)[None, :]
+    in_batch, rows = offs_m < M, tl.minimum(offs_m, M - 1)[:, None]
+    x_ptrs, codes_ptrs = x_ptr + rows * stride_xm, codes_ptr + offs_m[:, None] * WIDTH
+    up_ptrs = None if up_ptr is None else up_ptr + rows * stride_up
     if expert_ptr is not None:
-        expert = tl.load(expert_ptr + tl.minimum(offs_m, M - 1))
-        multiplier_ptr += tl.minimum(tl.maximum(expert, 0), EXPERTS - 1)[:, None] * K
+        multiplier_ptr += tl.minimum(tl.maximum(tl.load(expert_ptr + rows), 0), EXPERTS - 1) * K
+    vectors = _Vectors(multiplier_ptr, norm_weight_ptr, norm_bias_ptr)
 
+    sums, squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32), tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     peaks = tl.zeros((BLOCK_M, BLOCK_K), tl.int32)
-    if RESIDENT:
+    if RESIDENT:  # the compiler drops the sums that NORM does not use
+        loaded: tl.tuple = ()
+        for i in tl.static_range(CHUNKS):
+            loaded = loaded + (_load(x_ptrs, up_ptrs, i * BLOCK_K + offs_k, K, GATE, PARAM),)  # noqa: RUF005
+            sums += loaded[i]
+        mean = tl.sum(sums, axis=1, keep_dims=True) / K if NORM == "layer" else 0.0
+        for i in tl.static_range(CHUNKS):
+            u = _centred(loaded[i], mean, i * BLOCK_K + offs_k, K, NORM)
+            squares += u * u
+        factor = 1.0 if NORM is None else tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / K + EPS)
         chunks: tl.tuple = ()
         for i in tl.static_range(CHUNKS):
-            v = _load_chunk(x_ptrs, multiplier_ptr, i * BLOCK_K + offs_k, K, ROTATE)
-            peaks = tl.maximum(peaks, _magnitude(v))
+            u = _centred(loaded[i], mean, i * BLOCK_K + offs_k, K, NORM)
+            v = _prepare(u, factor, vectors, i * BLOCK_K + offs_k, K, NORM, OFFSET, ROTATE)
+            peaks = tl.maximum(peaks, magnitude(v))
             chunks = chunks + (v,)  # noqa: RUF005 (Triton has no unpacking)
     else:
-        for i in range(CHUNKS):
-            peaks = tl.maximum(peaks, _magnitude(_load_chunk(x_ptrs, multiplier_ptr, i * BLOCK_K + offs_k, K, ROTATE)))
-    peak = tl.max(peaks, axis=1).to(tl.float32, bitcast=True) * NORM
-
-    scale = tl.load(static_scale_ptr) if STATIC else tl.maximum(peak * (1 / 127), _MIN_SCALE)
-    scale += 0.0 * peak  # NaN for a row that is not finite
+        if NORM == "layer":
+            for k in range(0, WIDTH, BLOCK_K):
+                sums += _load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM)
+        mean = tl.sum(sums, axis=1, keep_dims=True) / K if NORM == "layer" else 0.0
+        if NORM is not None:
+            for k in range(0, WIDTH, BLOCK_K):
+                u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
+                squares += u * u
+        factor = 1.0 if NORM is None else tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / K + EPS)
+        for k in range(0, WIDTH, BLOCK_K):
+            u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
+            peaks = tl.maximum(peaks, magnitude(_prepare(u, factor, vectors, k + offs_k, K, NORM, OFFSET, ROTATE)))
+    scale, inverse = scale_of(tl.max(peaks, axis=1), static_scale_ptr, ROTATE)
     tl.store(scales_ptr + offs_m, scale, mask=in_batch)
-    inverse = (tl.div_rn(tl.full((BLOCK_M,), 1.0, tl.float32), scale) * NORM)[:, None]
+    inverse = inverse[:, None]
 
     if RESIDENT:
         for i in tl.static_range(CHUNKS):
-            _store_chunk(codes_ptrs, chunks[i] * inverse, zero_point_ptr, in_batch, i * BLOCK_K + offs_k, WIDTH, STATIC)
+            _store(codes_ptrs, chunks[i] * inverse, zero_point_ptr, in_batch, i * BLOCK_K + offs_k, WIDTH, STATIC)
     else:
-        for i in range(CHUNKS):
-            v = _load_chunk(x_ptrs, multiplier_ptr, i * BLOCK_K + offs_k, K, ROTATE)
-            _store_chunk(codes_ptrs, v * inverse, zero_point_ptr, in_batch, i * BLOCK_K + offs_k, WIDTH, STATIC)
+        for k in range(0, WIDTH, BLOCK_K):
+            u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
+            v = _prepare(u, factor, vectors, k + offs_k, K, NORM, OFFSET, ROTATE)
+            _store(codes_ptrs, v * inverse, zero_point_ptr, in_batch, k + offs_k, WIDTH, STATIC)
 
 
 def quantize(
@@ -139,8 +186,9 @@ def quantize(
         gpu = launch.gpu_of(device)
         key, by_rule = keys.quantize_key(gpu, m, k, x.dtype, quantizer), rules.quantize_config(gpu, m, quantizer.width)
         return launch.tuned(gpu, key, by_rule, lambda chosen: quantize(x, quantizer, chosen, runner))
-    if x.stride(1) != 1:
-        x = x.contiguous()
+    before = quantizer.prologue or Prologue()
+    x = x if x.stride(1) == 1 else x.contiguous()
+    up = before.up if before.up is None or before.up.stride(1) == 1 else before.up.contiguous()
     codes = runner.empty((m, quantizer.width), torch.int8, device)
     scales = runner.empty((m,), torch.float32, device)
     experts = 1 if quantizer.multiplier is None else quantizer.multiplier.numel() // k
@@ -148,18 +196,10 @@ def quantize(
         quantize_kernel,
         (cdiv(m, config.block_m),),
         device,
-        *(x, codes, scales, quantizer.multiplier, quantizer.scale, quantizer.zero_point, quantizer.expert),
-        *(
-            m,
-            x.stride(0),
-            experts,
-            k,
-            quantizer.width,
-            quantizer.rotate,
-            config.block_m,
-            config.block_k,
-            config.resident,
-        ),
+        *(x, up, codes, scales, quantizer.multiplier, quantizer.scale, quantizer.zero_point, quantizer.expert),
+        *(before.weight, before.bias, m, x.stride(0), 0 if up is None else up.stride(0)),
+        *(before.norm, before.eps, before.offset, before.gate, before.gate_param, experts),
+        *(k, quantizer.width, quantizer.rotate, config.block_m, config.block_k, config.resident),
         num_warps=config.num_warps,
         enable_fp_fusion=False,  # a fused multiply-add rounds once where the reference rounds twice
     )

@@ -15,8 +15,38 @@ from torch import Tensor
 
 from tritonq.config import round_up
 from tritonq.kernels import launch
+from tritonq.tuning import lookup
 
 KNOWN_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
+
+_MAX_REPLAYS = 4096
+
+#: By everything that a call's launches are specialised on. None marks a call that cannot be replayed.
+replays: dict[Any, "Replay | None"] = {}
+lookup.on_reload.append(replays.clear)
+
+
+def remember(key: Any, replay: "Replay | None") -> None:
+    if len(replays) >= _MAX_REPLAYS:
+        replays.clear()
+    replays[key] = replay
+
+
+def cached(settings: Any, inputs: Sequence[Tensor | None], call: Callable[[launch.Runner], Tensor]) -> Tensor:
+    """`call`, replayed from its second time on. `settings` is all that it depends on beside `inputs`."""
+    key, addresses = [settings], []
+    for tensor in inputs:
+        addresses.append(at := 0 if tensor is None else tensor.data_ptr())
+        key.append(
+            None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), at & 15)
+        )
+    if (replay := replays.get(frozen := tuple(key))) is not None:
+        return replay(*addresses)
+    if frozen in replays:
+        return call(launch.RUNNER)
+    out = call(recorder := Recorder(inputs))
+    remember(frozen, recorder.replay(out, out.shape))
+    return out
 
 
 class Recorder(launch.Runner):
@@ -36,6 +66,8 @@ class Recorder(launch.Runner):
 
     def replay(self, out: Tensor, out_shape: tuple[int, ...]) -> "Replay | None":
         """None if the launches were interpreted, or took a TMA descriptor or a tensor that came from elsewhere."""
+        if not any(tensor is out for tensor in self.allocated):
+            return None
         if launch.TRITON not in KNOWN_VERSIONS or any(binary is None for binary, _, _ in self.launches):
             return None
         try:

@@ -15,9 +15,13 @@ def round_to_int8(steps: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def saturate_to_int8(steps: tl.tensor, zero_point_ptr: tl.tensor) -> tl.tensor:
+def load_zero_point(zero_point_ptr: tl.tensor) -> tl.tensor:
+    return 0 if zero_point_ptr is None else tl.load(zero_point_ptr)
+
+
+@triton.jit
+def saturate_to_int8(steps: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
     """`clamp(round_half_even(steps) + zero_point)`. NaN becomes the zero point."""
-    zero_point = 0 if zero_point_ptr is None else tl.load(zero_point_ptr)
     steps = tl.where(steps == steps, steps, 0.0)
     steps = tl.minimum(tl.maximum(steps, -128.0 - zero_point), 127.0 - zero_point)
     return round_to_int8(steps, zero_point)

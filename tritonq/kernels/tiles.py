@@ -14,23 +14,49 @@ from tritonq.tuning.gpu import Gpu
 
 @triton.jit
 def tile_corner(
-    tile: tl.tensor, M: tl.tensor, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr
+    tile: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Tiles are numbered down the columns of a band of GROUP_M rows, then band by band."""
-    BAND: tl.constexpr = GROUP_M * ((N + BLOCK_N - 1) // BLOCK_N)
-    top = tile // BAND * GROUP_M
+    band = GROUP_M * ((N + BLOCK_N - 1) // BLOCK_N)
+    top = tile // band * GROUP_M
     height = tl.minimum(tl.cdiv(M, BLOCK_M) - top, GROUP_M)
-    return (top + tile % BAND % height) * BLOCK_M, tile % BAND // height * BLOCK_N
+    return (top + tile % band % height) * BLOCK_M, tile % band // height * BLOCK_N
 
 
 @triton.jit
 def row_pointers(
-    ptr: tl.tensor, start: tl.tensor, count: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr
+    ptr: tl.tensor, start: tl.tensor, count: tl.tensor, K: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """[BLOCK, 1] pointers to the rows from `start` on, of a packed matrix [count, K], and which of them exist."""
     offs = tl.arange(0, BLOCK)[:, None]
     # The tile's corner is a 64-bit offset. Offsets within it stay below 256 * K, which fits 32 bits.
     return ptr + tl.cast(start, tl.int64) * K + offs * K, offs < count - start
+
+
+@triton.jit
+def dot(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
+    """`acc + x @ w.T`, held transposed if x has under 64 rows.
+
+    The tensor cores want 64 rows (wgmma) or 16 (mma.sync) on one side and take 8 on the other, so with few tokens the
+    weights go on the long side.
+    """
+    if x.shape[0] < 64:
+        acc = tl.dot(w, tl.trans(x), acc, out_dtype=tl.int32)
+    else:
+        acc = tl.dot(x, tl.trans(w), acc, out_dtype=tl.int32)
+    return acc
+
+
+@triton.jit
+def zeros(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """What `dot` starts from."""
+    return tl.zeros((BLOCK_N, BLOCK_M), tl.int32) if BLOCK_M < 64 else tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+
+
+@triton.jit
+def upright(acc: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """What `dot` gave, as [BLOCK_M, BLOCK_N]."""
+    return tl.trans(acc) if BLOCK_M < 64 else acc
 
 
 @triton.jit
@@ -52,24 +78,17 @@ def accumulate(
     """
     BLOCK_M: tl.constexpr = x_rows.shape[0]
     STEP: tl.constexpr = BLOCK_K * SPLIT_K
-    # The tensor cores want 64 rows (wgmma) or 16 (mma.sync) on one side and take 8 on the other. Below 64 tokens, the
-    # weights go on the long side.
-    SWAP: tl.constexpr = BLOCK_M < 64
     offs_k = start_k + tl.arange(0, BLOCK_K)[None, :]
     w_rows, in_n = row_pointers(w_ptr, start_n, N, K, BLOCK_N)
     in_n |= N % BLOCK_N == 0
     x_ptrs, w_ptrs = x_rows + offs_k, w_rows + offs_k
 
-    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.int32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+    acc = zeros(BLOCK_M, BLOCK_N)
     for k in range(0, K, STEP):
         in_k = (offs_k < K - k) | (K % STEP == 0)
         x = tl.load(x_ptrs + k, mask=in_m & in_k, other=0)
-        w = tl.load(w_ptrs + k, mask=in_n & in_k, other=0)
-        if SWAP:
-            acc = tl.dot(w, tl.trans(x), acc, out_dtype=tl.int32)
-        else:
-            acc = tl.dot(x, tl.trans(w), acc, out_dtype=tl.int32)
-    return tl.trans(acc) if SWAP else acc
+        acc = dot(acc, x, tl.load(w_ptrs + k, mask=in_n & in_k, other=0))
+    return upright(acc, BLOCK_M)
 
 
 def aligned(codes: Tensor) -> Tensor:

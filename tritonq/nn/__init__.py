@@ -1,6 +1,31 @@
-"""The int8 modules that `convert` installs."""
+"""The int8 modules: those that `convert` installs, those of Brevitas exports, and those from codes to codes."""
 
+from tritonq.nn.activation import ELU, Hardswish, LeakyReLU, PReLU, ReLU6, Sigmoid, Softmax
+from tritonq.nn.attention import MultiheadAttention
+from tritonq.nn.bmm import BatchMatMulActivation
+from tritonq.nn.brevitas import QuantConv2d, QuantLinear
+from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
 from tritonq.nn.experts import Int8Experts
+from tritonq.nn.fused_linear import LinearLeakyReLU, LinearReLU, LinearTanh
 from tritonq.nn.linear import Int8Linear
 
-__all__ = ["Int8Experts", "Int8Linear"]
+__all__ = [
+    "ELU",
+    "BatchMatMulActivation",
+    "Hardswish",
+    "Int8Conv1d",
+    "Int8Conv2d",
+    "Int8Experts",
+    "Int8Linear",
+    "LeakyReLU",
+    "LinearLeakyReLU",
+    "LinearReLU",
+    "LinearTanh",
+    "MultiheadAttention",
+    "PReLU",
+    "QuantConv2d",
+    "QuantLinear",
+    "ReLU6",
+    "Sigmoid",
+    "Softmax",
+]

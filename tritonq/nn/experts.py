@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tritonq import reference
-from tritonq.config import Quantizer
+from tritonq.config import BLOCK, Quantizer, round_up
 from tritonq.errors import InputError
-from tritonq.nn.layer import Int8Layer, positive, quantize_weight
+from tritonq.nn.layer import Int8Layer, Scaling, quantize_weight
 from tritonq.nn.routing import Layout, find_layout, stand_in
 from tritonq.ops.experts import experts
 from tritonq.tuning.problem import ExpertsProblem, LayerProblem
@@ -18,14 +19,11 @@ from tritonq.tuning.problem import ExpertsProblem, LayerProblem
 class ExpertsProjection(Int8Layer):
     """One projection of every expert: codes [E, out, in]. The multiplier is [in], or [E, in] for a row to each slot."""
 
-    def __init__(self, weight: Tensor, bias: nn.Parameter | None, multiplier: Tensor | None, rotate: bool) -> None:
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, scaling: Scaling) -> None:
         super().__init__()
         self.count, self.out_features, self.in_features = weight.shape
         self._label = f"a projection of {self.count} experts"
-        self._check_weight(weight, self.in_features)
-        shape = self._multiplier_shapes()[multiplier is not None and multiplier.dim() == 2]
-        multiplier = positive(f"the multiplier of {self._label}", multiplier, shape, weight.device)
-        self._store(weight, bias, quantize_weight(weight, multiplier, rotate), multiplier, None, rotate)
+        self._store(weight, bias, scaling)
 
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
         buffers: Any = self._buffers
@@ -51,6 +49,15 @@ class ExpertsProjection(Int8Layer):
 
     def _shape(self) -> tuple[int, ...]:
         return self.count, self.out_features, self.in_features
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        return F.pad(weight, (0, -self.in_features % BLOCK))
+
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
+        return quantize_weight(weight, multiplier, rotate, round_up(self.in_features, BLOCK))
+
+    def _problem_of_call(self, x: Tensor, out: Tensor) -> tuple[ExpertsProblem, int]:
+        return self._problem()._replace(top_k=(len(out) // len(x),)), len(x)
 
     def _multiplier_shapes(self) -> list[tuple[int, ...]]:
         return [(self.in_features,), (self.count, self.in_features)]
@@ -78,13 +85,12 @@ class Int8Experts(nn.Module):
     Each projection is one grouped matmul over all experts. The gating between them is the float module's own code.
     """
 
-    @torch.inference_mode(False)
-    def __init__(self, module: nn.Module, layout: Layout, multipliers: Mapping[str, Tensor | None], rotate: bool):
+    def __init__(self, module: nn.Module, layout: Layout, scalings: Mapping[str, Scaling]) -> None:
         super().__init__()
         self._layout = layout
         for part in layout.parts:
             weight, bias = layout.weight(module, part), getattr(module, f"{part}_bias", None)
-            self.add_module(part, ExpertsProjection(weight, bias, multipliers.get(part), rotate).train(module.training))
+            self.add_module(part, ExpertsProjection(weight, bias, scalings[part]).train(module.training))
         stand_in(module, layout, self)
         self.training = module.training
 
@@ -93,8 +99,17 @@ class Int8Experts(nn.Module):
         """An int8 version of a module with `gate_up_proj` (or `up_proj`) and `down_proj`, which is left as it is."""
         if (layout := find_layout(module)) is None:
             raise InputError(f"{type(module).__name__} does not hold or apply experts in a way that Int8Experts knows")
-        return cls(module, layout, {}, rotate)
+        return cls(module, layout, dict.fromkeys(layout.parts, Scaling(rotate=rotate)))
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         modules: Any = self._modules
         return self._layout.mix(self, modules[self._layout.up], modules["down_proj"], *args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Hand each projection its share of a float module's state dict."""
+        for key in (prefix + part for part in self._layout.parts if prefix + part in state_dict):
+            weight = state_dict.pop(key)
+            state_dict[f"{key}.weight"] = weight.mT if self._layout.transposed else weight
+            if f"{key}_bias" in state_dict:
+                state_dict[f"{key}.bias"] = state_dict.pop(f"{key}_bias")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

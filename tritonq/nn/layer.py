@@ -1,15 +1,17 @@
 """What every layer with int8 weights shares: its buffers, and how they behave under casts, copies and loads."""
 
+import hashlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from tritonq import reference
-from tritonq.config import BLOCK, FLOAT_DTYPES, Quantizer, max_depth, round_up
+from tritonq.config import BLOCK, FLOAT_DTYPES, Grid, Quantizer, max_depth
 from tritonq.errors import InputError
 from tritonq.nn.weight import FloatWeight
+from tritonq.ops.layers import Weights
 from tritonq.tuning.problem import Problem
 
 #: The widest input whose padded rows cannot overflow int32.
@@ -18,11 +20,36 @@ MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
 #: Weights are quantized this many at a time, which bounds the fp32 scratch memory. A GPU takes more, to fill it.
 _CHUNK = 1 << 18
 
-_OPTIONAL = ("multiplier", "input_scale")
+_OPTIONAL = ("multiplier", "input_scale", "input_zero_point", "weight_sum", "weight_zero_point")
+
+
+class Stored(NamedTuple):
+    """A weight that comes quantized: int8 codes in the float weight's shape, and a scale for each output."""
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Stored":
+        return Stored._make(None if tensor is None else tensor.to(device) for tensor in self)
+
+    def values(self) -> Tensor:
+        """Of a vector."""
+        return (self.codes.float() - (0 if self.zero_point is None else self.zero_point)) * self.scale.float()
+
+
+class Scaling(NamedTuple):
+    """How a layer quantizes its input and its weight."""
+
+    multiplier: Tensor | None = None
+    input_scale: Tensor | float | None = None
+    input_zero_point: int | None = None
+    rotate: bool = True
+    stored: Stored | None = None  # it is smoothed already, and is not rotated
 
 
 def check_finite(label: str, weight: Tensor) -> None:
-    if not (weight.amin().isfinite() and weight.amax().isfinite()):
+    if not weight.is_meta and not (weight.amin().isfinite() and weight.amax().isfinite()):
         raise InputError(f"the weight of {label} holds NaN or infinity")
 
 
@@ -32,22 +59,21 @@ def positive(label: str, value: Tensor | float | None, shape: tuple[int, ...], d
         return None
     tensor = torch.as_tensor(value).detach().to(device, torch.float32, copy=True).contiguous()
     tensor = tensor.reshape(shape) if shape == (1,) and tensor.numel() == 1 else tensor
-    if tensor.shape != shape or not ((tensor > 0) & tensor.isfinite()).all():
+    if tensor.shape != shape or not (tensor.is_meta or ((tensor > 0) & tensor.isfinite()).all()):
         raise InputError(f"{label} must be {'x'.join(map(str, shape))} positive finite values")
     return tensor
 
 
-def quantize_weight(weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
+def quantize_weight(weight: Tensor, multiplier: Tensor | None, rotate: bool, width: int) -> tuple[Tensor, Tensor]:
     """Codes and scales of `(weight / multiplier) @ H`, for matrices [G, N, K]: the input's quantizer, inverted.
 
     It is the reference's, so that a model converts to the same codes on every device and back end.
     """
     count, n, k = weight.shape
-    width = round_up(k, BLOCK)
     codes = torch.empty((count, n, width), dtype=torch.int8, device=weight.device)
     scales = torch.empty((count, n), dtype=torch.float32, device=weight.device)
     step = max(_CHUNK * (64 if weight.is_cuda else 1) // width, 1)
-    for group in range(count):
+    for group in range(0 if weight.is_meta else count):
         inverse = None if multiplier is None else multiplier.expand(count, k)[group].reciprocal()
         for start in range(0, n, step):
             rows = (group, slice(start, start + step))
@@ -64,6 +90,9 @@ class Int8Layer(nn.Module):
         multiplier: fp32, the SmoothQuant factor on each input, or None.
         input_scale: fp32 [1], the static scale of the smoothed and rotated input, or None for dynamic scales.
         rotation: int32 []: the Hadamard block size, or 0 for none.
+        input_zero_point: int32 [1], or None. It goes with `input_scale`.
+        weight_sum: int32, the sum of each output's codes, where the input can have a zero point.
+        weight_zero_point: int32, one for each output, or None.
     """
 
     codes: Tensor
@@ -71,47 +100,112 @@ class Int8Layer(nn.Module):
     multiplier: Tensor | None
     input_scale: Tensor | None
     rotation: Tensor
+    input_zero_point: Tensor | None
+    weight_sum: Tensor | None
+    weight_zero_point: Tensor | None
     bias: Any
     _like: Tensor  # follows the model's float dtype, and stays on the device that runs the layer when it is offloaded
     _label: str
-    _rotate: bool
+    _takes_codes = False
     _read_by_model = False
+    # The host's copies of what the buffers say, which `forward` reads without waiting for the device.
+    _rotate: bool
+    _input_grid: Grid | None = None  # if the input has a zero point
+    _fingerprint: tuple[Any, ...] = ()  # the same for layers that quantize their input alike
 
-    def _store(
-        self,
-        weight: Tensor,
-        bias: nn.Parameter | None,
-        quantized: tuple[Tensor, Tensor],
-        multiplier: Tensor | None,
-        input_scale: Tensor | None,
-        rotate: bool,
-    ) -> None:
-        self._rotate = rotate
-        self.register_buffer("codes", quantized[0])
-        self.register_buffer("weight_scale", quantized[1])
-        self.register_buffer("rotation", torch.tensor(BLOCK * rotate, dtype=torch.int32, device=weight.device))
-        self.register_buffer("_like", weight.new_zeros(()), persistent=False)
-        # Last, as torch.export miscounts the buffers that follow one which is None.
-        self.register_buffer("multiplier", multiplier)
-        self.register_buffer("input_scale", input_scale)
+    @torch.inference_mode(False)  # or the buffers could never be loaded into, nor saved for a backward pass
+    def _store(self, weight: Tensor, bias: nn.Parameter | None, scaling: Scaling) -> None:
+        """It checks all before it sets any. If `scaling` brings codes, only the dtype of `weight` counts."""
+        stored, label = scaling.stored, self._label
+        device = weight.device if stored is None else stored.codes.device
+        zero_point = None if stored is None or stored.zero_point is None else stored.zero_point.int().contiguous()
+        zero_point = zero_point if zero_point is not None and (zero_point.is_meta or zero_point.any()) else None
+        shifted = self._takes_codes or scaling.input_zero_point is not None
+        most = max_depth(shifted, zero_point is not None) // BLOCK * BLOCK
+        if 0 in self._shape() or self._depth() > most:
+            raise InputError(f"{label} needs an output and 1 to {most} inputs, for int32 to hold a sum")
+        shapes = self._multiplier_shapes()
+        shape = shapes[-1] if scaling.multiplier is not None and scaling.multiplier.dim() == 2 else shapes[0]
+        multiplier = positive(f"the multiplier of {label}", scaling.multiplier, shape, device)
+        input_scale = positive(f"the input scale of {label}", scaling.input_scale, (1,), device)
+        if stored is None:
+            check_finite(label, weight)
+            codes, scale = self._quantized(weight, multiplier, scaling.rotate)
+        else:
+            codes = self._laid_out(stored.codes).contiguous()
+            scale = positive(f"the weight scale of {label}", stored.scale, codes.shape[:-1], device)  # type: ignore[assignment]
+
+        def integers(*values: int) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        self.register_buffer("codes", codes)
+        self.register_buffer("weight_scale", scale)
+        self.register_buffer("rotation", integers(BLOCK * scaling.rotate).squeeze().detach())
+        self.register_buffer("_like", torch.zeros((), dtype=weight.dtype, device=device), persistent=False)
+        input_zero_point = None if scaling.input_zero_point is None else integers(scaling.input_zero_point)
+        sums = codes.sum(dim=-1, dtype=torch.int32) if shifted else None
+        self._set_optional(
+            dict(zip(_OPTIONAL, (multiplier, input_scale, input_zero_point, sums, zero_point), strict=True))
+        )
         self.register_parameter("bias", bias)
+        self._rotate = scaling.rotate
+        self._mirror()
 
-    def _check_weight(self, weight: Tensor, depth: int) -> None:
-        if weight.numel() == 0 or depth > MAX_IN_FEATURES:
-            raise InputError(
-                f"{self._label} needs an output and 1 to {MAX_IN_FEATURES} inputs, for int32 to hold a sum"
-            )
-        check_finite(self._label, weight)
+    def _set_optional(self, buffers: dict[str, Tensor | None]) -> None:
+        """Those that are None go last, as torch.export miscounts the buffers that follow one."""
+        every = self._buffers | buffers
+        self._buffers.clear()
+        self._buffers.update(sorted(every.items(), key=lambda item: item[1] is None))
+
+    def _mirror(self) -> None:
+        """Bring the host's copies up to date."""
+        vectors = (
+            vector for vector in (self.multiplier, self.input_scale) if vector is not None and not vector.is_meta
+        )
+        digest = hashlib.blake2b(b"/".join(vector.cpu().numpy().tobytes() for vector in vectors), digest_size=8)
+        self._fingerprint = (digest.hexdigest(), self._rotate, self.codes.shape[-1])
+        if self.input_scale is None or self.input_zero_point is None:
+            self._input_grid = None
+        elif not (self.input_scale.is_meta or self.input_zero_point.is_meta):
+            self._input_grid = Grid(float(self.input_scale), int(self.input_zero_point))
+
+    @staticmethod
+    def _scaling_of(stored: Stored) -> Scaling:
+        return Scaling(rotate=False, stored=stored)
+
+    def _weights(self) -> Weights:
+        buffers: Any = self._buffers  # attribute access goes through Module.__getattr__, a microsecond each
+        bias = self._parameters["bias"]
+        bias = None if bias is None else bias.contiguous()
+        return Weights(buffers["codes"], buffers["weight_scale"], bias, *[buffers[name] for name in _OPTIONAL])
+
+    def _check_device(self, x: Tensor, codes: Tensor) -> None:
+        if x.device != codes.device:
+            raise InputError(f"{self._label} is on {codes.device}, but its input is on {x.device}")
 
     def _out_dtype(self, x: Tensor, codes: Tensor) -> torch.dtype:
         """The input's, or autocast's. It checks that the layer can take the input's dtype and device."""
-        device = x.device
-        if x.dtype not in FLOAT_DTYPES:
-            raise InputError(f"{self._label} takes float32, float16 or bfloat16, but got {x.dtype}")
-        if device != codes.device:
-            raise InputError(f"{self._label} is on {codes.device}, but its input is on {device}")
-        autocast = not x.is_meta and torch.is_autocast_enabled(device.type)
-        return torch.get_autocast_dtype(device.type) if autocast else x.dtype
+        if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
+            found = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
+            raise InputError(f"{self._label} takes float32, float16 or bfloat16, but got {found}")
+        self._check_device(x, codes)
+        kind = x.device.type
+        return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+    def _depth(self) -> int:
+        """The products in one sum."""
+        return self._shape()[-1]
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        """A tensor of `_shape()` in the layout of the codes, padded with zeros."""
+        raise NotImplementedError
+
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
+        raise InputError(f"{self._label} cannot take a float weight in this way")
+
+    def _problem_of_call(self, x: Tensor, out: Tensor) -> tuple[Problem, int]:
+        """With the number of rows."""
+        return self._problem(), out.shape[:-1].numel()
 
     def _shape(self) -> tuple[int, ...]:
         """Of the float weight, with the outputs before the inputs."""
@@ -168,19 +262,43 @@ class Int8Layer(nn.Module):
         block = None if rotation is None or rotation.is_meta else int(rotation)
         if block not in (None, 0, BLOCK):
             raise InputError(f"{prefix}rotation is {block}; this version of tritonq rotates in blocks of {BLOCK}")
-        for name in _OPTIONAL:
-            if self._buffers[name] is None and (value := state_dict.get(prefix + name)) is not None:
-                if tuple(value.shape) not in ([(1,)] if name == "input_scale" else self._multiplier_shapes()):
-                    raise InputError(f"{prefix}{name} has shape {list(value.shape)}, which {self._label} cannot take")
-                self._buffers[name] = torch.ones_like(value, dtype=torch.float32, device=self.codes.device)
+        if prefix + "weight" in state_dict and prefix + "codes" not in state_dict:
+            self._quantize_entries(state_dict, prefix)
+        for name in (name for name in _OPTIONAL if self._buffers[name] is None and prefix + name in state_dict):
+            value, per_output = state_dict[prefix + name], name.startswith("weight")
+            shapes = (
+                self._multiplier_shapes() if name == "multiplier" else [self.weight_scale.shape if per_output else (1,)]
+            )
+            if value.shape not in shapes:
+                raise InputError(f"{prefix}{name} has shape {list(value.shape)}, which {self._label} cannot take")
+            dtype = torch.float32 if name in ("multiplier", "input_scale") else torch.int32
+            self._set_optional({name: torch.ones_like(value, dtype=dtype, device=self.codes.device)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if block is not None:
             self._rotate = block > 0
+        self._mirror()
+
+    def _quantize_entries(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Put codes in the place of a float weight, quantized as this layer's own was."""
+        weight = state_dict[prefix + "weight"]
+        if weight.shape != self.weight.shape or not weight.is_floating_point() or self.weight_zero_point is not None:
+            return  # it is reported as unexpected, and the codes as missing
+        check_finite(self._label, weight)
+        weight = state_dict.pop(prefix + "weight").detach().to(self._like.device)
+        weight = weight.T if getattr(self, "_transposed", False) else weight
+        codes, scale = self._quantized(weight, self.multiplier, self._rotate)
+        own = {name: self._buffers[name] for name in (*_OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
+        own["weight_sum"] = None if self.weight_sum is None else codes.sum(dim=-1, dtype=torch.int32)
+        state_dict.update({prefix + name: tensor for name, tensor in own.items() if tensor is not None})
+        if vars(self).get("_bias_is_folded"):
+            state_dict.setdefault(prefix + "bias", torch.zeros_like(self.bias))
 
     def _multiplier_shapes(self) -> list[tuple[int, ...]]:
         return [self._shape()[-1:]]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for name in _OPTIONAL:  # pickles from before static scales lack theirs
+        for name in _OPTIONAL:  # older pickles lack some
             self._buffers.setdefault(name, None)
+        if "_fingerprint" not in state:
+            self._mirror()

@@ -1,15 +1,18 @@
 """The int8 replacement for nn.Linear and GPT-2's Conv1D."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq import reference
-from tritonq.config import Quantizer
+from tritonq.config import BLOCK, round_up
 from tritonq.errors import InputError
-from tritonq.nn.layer import Int8Layer, positive, quantize_weight
+from tritonq.nn.layer import Int8Layer, Scaling, quantize_weight
+from tritonq.nn.single import SingleLayer
 from tritonq.nn.weight import FloatWeight
+from tritonq.ops.fused_linear import float_weight, fused_linear
+from tritonq.ops.layers import Steps
 from tritonq.ops.linear import linear
 from tritonq.tuning.problem import LayerProblem
 
@@ -25,74 +28,55 @@ def float_matrix(layer: nn.Module) -> Tensor:
     return weight.T if is_conv1d(layer) else weight
 
 
-class Int8Linear(Int8Layer, nn.Linear):
-    """A linear layer with int8 weights [out, in] that quantizes its input on the fly. Make one with `from_float`.
+class Int8Linear(SingleLayer, nn.Linear):
+    """A linear layer with int8 weights [out, in] that quantizes each token on the fly. Make one with `from_float`.
 
-    The output has the input's dtype, or autocast's. It is an nn.Linear, for code such as PEFT that goes by the type.
+    It is an nn.Linear, for code such as PEFT that goes by the type.
     """
 
-    @torch.inference_mode(False)  # or the buffers could never be loaded into, nor saved for a backward pass
-    def __init__(
-        self,
-        layer: nn.Module,
-        *,
-        multiplier: Tensor | None = None,
-        rotate: bool = True,
-        input_scale: Tensor | float | None = None,
-    ) -> None:
+    def _build(self, layer: Any, scaling: Scaling) -> None:
         nn.Module.__init__(self)
         if not (isinstance(layer, nn.Linear) or is_conv1d(layer)) or isinstance(layer, Int8Layer):
             raise InputError(f"Int8Linear is made from an nn.Linear or a Conv1D, not from {type(layer).__name__}")
         matrix = float_matrix(layer)
         self.out_features, self.in_features = matrix.shape
-        self._label = f"Int8Linear({self.in_features}, {self.out_features})"
+        self._label = f"{type(self).__name__}({self.in_features}, {self.out_features})"
         self._transposed = is_conv1d(layer)
-        self._check_weight(matrix, self.in_features)
-        multiplier = positive(f"the multiplier of {self._label}", multiplier, (self.in_features,), matrix.device)
-        input_scale = positive(f"the input scale of {self._label}", input_scale, (1,), matrix.device)
-        codes, scales = quantize_weight(matrix[None], multiplier, rotate)
-        bias = None if layer.bias is None else layer.get_parameter("bias")
-        self._store(matrix, bias, (codes[0].detach(), scales[0].detach()), multiplier, input_scale, rotate)
+        self._store(matrix, None if layer.bias is None else layer.get_parameter("bias"), scaling)
         self.train(layer.training)
 
-    @classmethod
-    def from_float(
-        cls,
-        layer: nn.Module,
-        *,
-        multiplier: Tensor | None = None,
-        rotate: bool = True,
-        input_scale: Tensor | float | None = None,
-    ) -> Self:
-        """An int8 version of an nn.Linear or Conv1D. `layer` is left as it is, and shares its bias with the result.
+    def _plainly(self, x: Tensor) -> Tensor:
+        return self._project(x, self._parameters["bias"])
 
-        `input_scale` is a static scale for the input once it is smoothed and rotated. By default each token has one.
-        """
-        return cls(layer, multiplier=multiplier, rotate=rotate, input_scale=input_scale)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self._run(input, self._parameters["bias"])
-
-    def _run(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        buffers: Any = self._buffers  # attribute access goes through Module.__getattr__, a microsecond each
-        codes, multiplier, input_scale = buffers["codes"], buffers["multiplier"], buffers["input_scale"]
-        if x.is_nested:
-            return self._run_nested(x, bias)
+    def _check_features(self, x: Tensor) -> None:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise InputError(f"{self._label} takes {self.in_features} features, but got shape {list(x.shape)}")
+
+    def _project(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        buffers: Any = self._buffers
+        codes, multiplier, input_scale = buffers["codes"], buffers["multiplier"], buffers["input_scale"]
         out_dtype = self._out_dtype(x, codes)
+        if x.is_nested:
+            return self._run_nested(x, bias)
+        self._check_features(x)
+        if buffers["weight_sum"] is not None or buffers["weight_zero_point"] is not None:
+            return fused_linear(x, self._weights()._replace(bias=bias), self._steps(x))
         return linear(x, codes, buffers["weight_scale"], bias, multiplier, self._rotate, out_dtype, input_scale)
+
+    def _run(self, x: Tensor, steps: Steps) -> Tensor:
+        self._check_features(x)
+        return fused_linear(x, self._weights(), steps)
 
     def _run_nested(self, x: Any, bias: Tensor | None) -> Tensor:
         if x.layout == torch.jagged:
-            return torch.nested.nested_tensor_from_jagged(self._run(x.values(), bias), x.offsets(), x.lengths())
+            return torch.nested.nested_tensor_from_jagged(self._project(x.values(), bias), x.offsets(), x.lengths())
         pieces = x.unbind()
-        return torch.nested.as_nested_tensor(list(self._run(torch.cat(pieces), bias).split(list(map(len, pieces)))))
+        return torch.nested.as_nested_tensor(list(self._project(torch.cat(pieces), bias).split(list(map(len, pieces)))))
 
     def _multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if bias is None or (bias.shape == (self.out_features,) and bias.device == x.device):
-            return self._run(x, bias)
-        return self._run(x, None) + bias
+            return self._project(x, bias)
+        return self._project(x, None) + bias
 
     @property
     def weight(self) -> Any:  # type: ignore[override]
@@ -103,13 +87,25 @@ class Int8Linear(Int8Layer, nn.Linear):
     def _shape(self) -> tuple[int, ...]:
         return self.out_features, self.in_features
 
+    def _width(self) -> int:
+        return round_up(self.in_features, BLOCK)
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        return weight if self._width() == self.in_features else F.pad(weight, (0, self._width() - self.in_features))
+
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
+        codes, scales = quantize_weight(weight[None], multiplier, rotate, self._width())
+        return codes[0].detach(), scales[0].detach()
+
     def _problem(self) -> LayerProblem:
-        steps = (self.bias is not None, self.multiplier is not None, self._rotate, self.input_scale is not None)
-        return LayerProblem(self._like.device, self._like.dtype, self.out_features, self.in_features, *steps)
+        problem = self._layer_problem(self.out_features, self.in_features)
+        return problem if problem.width == self._width() else problem._replace(multiple=16)
 
     def _rows(self, rows: slice) -> Tensor:
-        quantizer = Quantizer(self.codes.shape[1], self._rotate, self.multiplier)
-        return reference.dequantize_weight(self.codes[rows], self.weight_scale[rows], quantizer, self.in_features)
+        weights = self._weights()
+        zero_point = None if weights.zero_point is None else weights.zero_point[rows]
+        part = weights._replace(codes=weights.codes[rows], scale=weights.scale[rows], zero_point=zero_point)
+        return float_weight(part, self._rotate, self.in_features)
 
     def _dequantize(self) -> Tensor:
         matrix = self._rows(slice(None))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,27 +29,33 @@ def check_input(x: Tensor, dtypes: Sequence[torch.dtype]) -> None:
         raise InputError("x must have at least one dimension")
 
 
-def check_weight(weight: Tensor, device: torch.device, max_depth: int) -> None:
+def check_weight(weight: Tensor, dims: int, device: torch.device, max_depth: int) -> None:
     check_tensor("weight", weight, (torch.int8,), device)
-    if weight.dim() != 2:
-        raise InputError(f"weight must be [out, in], not {list(weight.shape)}")
-    if weight.shape[1] > max_depth:
-        raise InputError(f"{weight.shape[1]} input features could overflow int32; the limit here is {max_depth}")
+    if weight.dim() != dims:
+        raise InputError(f"weight must be [{'batch, ' * (dims - 2)}out, in], not {list(weight.shape)}")
+    if weight.shape[-1] > max_depth:
+        raise InputError(f"{weight.shape[-1]} input features could overflow int32; the limit here is {max_depth}")
 
 
-def vector(name: str, tensor: Tensor, length: int, dtypes: Sequence[torch.dtype], device: torch.device) -> Tensor:
-    """`tensor`, which holds one value or `length`, as a contiguous [length] of the first of `dtypes`."""
-    check_tensor(name, tensor, dtypes, device)
-    if tensor.numel() != length and tensor.numel() != 1:
-        expected = "1 value" if length == 1 else f"1 or {length} values"
-        raise InputError(f"{name} has shape {list(tensor.shape)}; it must hold {expected}")
-    return tensor.reshape(-1).to(dtypes[0]).expand(length).contiguous()
+def vector(name: str, value: Any, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device) -> Tensor:
+    """`value` as a contiguous tensor of `shape` and the first of `dtypes`. It holds one value, one row, or them all."""
+    if isinstance(value, float if dtypes[0].is_floating_point else int) and not isinstance(value, bool):
+        if name.endswith("scale") and not 0 < value < math.inf:
+            raise InputError(f"{name} is {value}; it must be positive and finite")
+        return torch.full(tuple(shape), value, dtype=dtypes[0], device=device)
+    check_tensor(name, value, dtypes, device)
+    whole = value.numel() == math.prod(shape)
+    if not (whole or value.numel() == 1 or value.numel() == shape[-1]):
+        counts = dict.fromkeys((1, shape[-1], math.prod(shape)))
+        expected = f"{' or '.join(map(str, counts))} value{'s' * (len(counts) > 1)}"
+        raise InputError(f"{name} has shape {list(value.shape)}; it must hold {expected}")
+    return value.reshape(shape if whole else -1).to(dtypes[0]).expand(shape).contiguous()
 
 
 def optional_vector(
-    name: str, tensor: Tensor | None, length: int, dtypes: Sequence[torch.dtype], device: torch.device
+    name: str, value: Any, shape: Sequence[int], dtypes: Sequence[torch.dtype], device: torch.device
 ) -> Tensor | None:
-    return None if tensor is None else vector(name, tensor, length, dtypes, device)
+    return None if value is None else vector(name, value, shape, dtypes, device)
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -41,11 +41,15 @@ def _run(
 ) -> Tensor:
     if index.numel() == 0:
         return x.new_empty((0, weight.shape[1]), dtype=out_dtype)
-    chosen, index = backend.select(x.device), index.contiguous()
+    index, bias = index.contiguous(), None if bias is None else bias.contiguous()
     expert = index if multiplier is not None and multiplier.dim() == 2 else None
-    codes, x_scale = chosen.quantize(x, Quantizer(weight.shape[2], rotate, multiplier, expert=expert))
-    epilogue = Epilogue(out_dtype, x_scale, weight_scale, None if bias is None else bias.contiguous())
-    return chosen.experts(codes, weight, index, epilogue)
+
+    def call(ops: backend.Backend) -> Tensor:
+        codes, x_scale = ops.quantize(x, Quantizer(weight.shape[2], rotate, multiplier, expert=expert))
+        return ops.experts(codes, weight, index, Epilogue(out_dtype, x_scale, weight_scale, bias))
+
+    inputs = (x, weight, weight_scale, bias, multiplier, index)
+    return backend.select(x.device).run(("experts", rotate, out_dtype), inputs, call)
 
 
 _experts = torch.library.custom_op("tritonq::experts", _run, mutates_args=())

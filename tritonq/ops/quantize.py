@@ -14,8 +14,8 @@ def quantize(
     *,
     multiplier: Tensor | None = None,
     rotate: bool = False,
-    scale: Tensor | None = None,
-    zero_point: Tensor | None = None,
+    scale: Tensor | float | None = None,
+    zero_point: Tensor | int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Smooth, rotate and quantize each row of `x` [..., K] in one pass. Not differentiable.
 
@@ -35,9 +35,9 @@ def quantize(
         codes, scales = _quantize(
             as_rows(x),
             rotate,
-            optional_vector("multiplier", multiplier, x.shape[-1], FLOAT, x.device),
-            optional_vector("scale", scale, 1, FLOAT, x.device),
-            optional_vector("zero_point", zero_point, 1, INTEGER, x.device),
+            optional_vector("multiplier", multiplier, x.shape[-1:], FLOAT, x.device),
+            optional_vector("scale", scale, (1,), FLOAT, x.device),
+            optional_vector("zero_point", zero_point, (1,), INTEGER, x.device),
         )
     return codes.view(*x.shape[:-1], codes.shape[1]), scales.view(x.shape[:-1])
 

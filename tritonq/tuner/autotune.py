@@ -13,11 +13,12 @@ from tqdm.auto import tqdm
 from tritonq.errors import BackendError, InputError, TritonqWarning
 from tritonq.nn.layer import Int8Layer
 from tritonq.ops import backend
+from tritonq.tuner.problems import problems_of
 from tritonq.tuning import keys, lookup, rules, table
 from tritonq.tuning.configs import MatmulConfig
 from tritonq.tuning.gpu import Gpu
 from tritonq.tuning.keys import Key
-from tritonq.tuning.problem import Problem
+from tritonq.tuning.problem import ConvProblem, Problem
 from tritonq.tuning.search import search
 from tritonq.tuning.table import Entry
 
@@ -28,7 +29,12 @@ _COLUMNS = ["op", "dtypes", "epilogue", "n", "k", "m", "status", "default_us", "
 
 
 def autotune(
-    model: nn.Module, *, rows: Iterable[int] | None = None, budget: float | None = None, retune: bool = False
+    model: nn.Module,
+    *,
+    rows: Iterable[int] | None = None,
+    budget: float | None = None,
+    retune: bool = False,
+    example_inputs: Any = None,
 ) -> "pd.DataFrame":
     """Find the fastest launch configurations for the int8 layers of `model`, on the GPUs that they are on.
 
@@ -39,6 +45,7 @@ def autotune(
         rows: the numbers of tokens per call (batch times length) to tune for. Default: 1 to 8192.
         budget: seconds after which no new search starts.
         retune: search again where a table has a result already.
+        example_inputs: one input of the model, in place of `rows`: each layer is tuned for what it gets from that.
 
     Returns:
         A row for each op, shape and bucket of M. `status` is "tuned", "known" or "skipped"; `gain` is the default's
@@ -46,27 +53,34 @@ def autotune(
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"autotune takes a torch.nn.Module, not {type(model).__name__}")
-    problems = [layer._problem() for layer in model.modules() if isinstance(layer, Int8Layer)]
-    if not problems:
+    if rows is not None and example_inputs is not None:
+        raise InputError("pass `rows` or `example_inputs`, not both")
+    _check(rows if isinstance(rows, Sequence) else None, budget)
+    if not any(isinstance(layer, Int8Layer) for layer in model.modules()):
         raise InputError(f"{type(model).__name__} has no int8 layer to tune; call tritonq.convert on it first")
-    return tune(problems, rows, budget, retune)
+    return tune(problems_of(model, example_inputs), rows, budget, retune)
 
 
 def tune(
-    problems: Sequence[Problem],
+    problems: Sequence[tuple[Problem, int | None]],
     rows: Iterable[int] | None = None,
     budget: float | None = None,
     retune: bool = False,
     exhaustive: bool = False,
 ) -> "pd.DataFrame":
+    """A problem that comes with a number of rows is tuned for that alone."""
     import pandas as pd
 
     lengths = _check(rows, budget)
     deadline = time.monotonic() + (math.inf if budget is None else budget)
-    gpus = {problem: _gpu(problem.device) for problem in problems}
+    gpus = {problem: _gpu(problem.layer.device) for problem, _ in problems}
+    found: dict[Key, Problem] = {}
+    for problem, known in dict.fromkeys(problems):
+        usual = keys.BUCKETS["conv"] if rows is None and isinstance(problem, ConvProblem) else lengths
+        for m in usual if known is None else [known]:
+            found |= dict.fromkeys(problem.launches(gpus[problem], m), problem)
     # Quantize goes first, so that the comparison with float has it tuned. Small M, which decoding uses, goes early.
-    found = {key: problem for m in lengths for problem, gpu in gpus.items() for key in problem.launches(gpu, m)}
-    jobs = dict(sorted(found.items(), key=lambda job: job[0].op != "quantize"))
+    jobs = dict(sorted(found.items(), key=lambda job: (job[0].op != "quantize", job[0].m)))
     path = lookup.user_table()
     lookup.reload()  # another process may have tuned some of these
     if retune or not all(lookup.find(gpus[problem], key) for key, problem in jobs.items()):
@@ -111,9 +125,9 @@ def _gpu(device: torch.device) -> Gpu:
 
 
 def _search(gpu: Gpu, key: Key, problem: Problem, exhaustive: bool) -> Entry:
-    from tritonq.tuner.trial import trial_of  # imports Triton
+    from tritonq.tuner.products import trial_of  # imports Triton
 
-    with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
+    with torch.no_grad(), torch.autocast(problem.layer.device.type, enabled=False):
         trial = trial_of(problem, key)
         if key.op == "quantize":
             return search(gpu, key, rules.quantize_config(gpu, key.m, trial.width), trial.race_quantize, exhaustive)

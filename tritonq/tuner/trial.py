@@ -12,20 +12,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritonq import reference, timing
-from tritonq.config import Epilogue, Quantizer
+from tritonq.config import Epilogue, Prologue, Quantizer
 from tritonq.errors import TritonqWarning
 from tritonq.kernels import launch
-from tritonq.kernels.experts import experts
 from tritonq.kernels.matmul import matmul
 from tritonq.kernels.quantize import quantize
 from tritonq.tuning.configs import Config, MatmulConfig
-from tritonq.tuning.keys import Key
-from tritonq.tuning.problem import ExpertsProblem, LayerProblem, Problem
+from tritonq.tuning.problem import LayerProblem
 
 _ROUNDS = 5
 
-#: For all the copies of a layer of experts that keep L2 cold.
-_MOST_EXPERT_BYTES = 2 << 30
+
+def _near(codes: Tensor, expected: Tensor) -> bool:
+    """Equal but for the near-ties that float arithmetic in another order moves by a step."""
+    steps = (codes.short() - expected).abs()
+    return bool(steps.max() <= 1 and steps.sum() <= 1 + steps.numel() // 1000)
 
 
 class _Compiler(launch.Runner):
@@ -54,50 +55,75 @@ class Trial:
         self._x = self._normal(m, problem.k).to(problem.dtype)
         multiplier = self._normal(problem.k).mul(0.2).exp() if problem.smoothed else None
         scale = torch.full((1,), 0.05, dtype=torch.float32, device=problem.device) if problem.static else None
-        self.width = problem.width
-        self._quantizer = Quantizer(problem.width, problem.rotate, multiplier, scale)
-        self._codes, x_scale = reference.quantize(self._x, self._quantizer)
+        extras, self.width = problem.extras, problem.width
+        up = self._normal(m, problem.k).to(problem.dtype) if extras.gate else None
+        gain = self._normal(problem.k).to(problem.dtype) if extras.norm else None
+        prologue = Prologue(up, gain, None, extras.norm, 1e-5, 0.0, extras.gate) if extras.norm or extras.gate else None
+        self._quantizer = Quantizer(problem.width, problem.rotate, multiplier, scale, prologue=prologue)
+        self._codes, self._x_scale = reference.quantize(self._x, self._quantizer)
         self._weight = self._normal(problem.n, problem.width).mul_(32).clamp_(-127, 127).to(torch.int8)
         weight_scale = self._normal(problem.n).mul(0.2).exp() / (32 * problem.width**0.5)
         bias = self._normal(problem.n).to(problem.dtype) if problem.bias else None
-        self._epilogue = Epilogue(problem.dtype, x_scale, weight_scale, bias)
+        epilogue = Epilogue(problem.dtype, self._x_scale, weight_scale, bias, activation=extras.activation)
+        if extras.x_zero_point:
+            epilogue = epilogue._replace(x_zero_point=3, weight_sum=self._weight.sum(dim=1, dtype=torch.int32))
+        if extras.weight_zero_point:
+            zero_points = self._normal(problem.n).int()
+            epilogue = epilogue._replace(weight_zero_point=zero_points, x_sum=self._codes.sum(dim=1, dtype=torch.int32))
+        if extras.codes_out:
+            epilogue = epilogue._replace(out_dtype=torch.int8, out_scale=0.05, out_zero_point=-3)
+        self._epilogue, self._takes_codes = epilogue, extras.codes_in
 
     def race_quantize(self, configs: Sequence[Config]) -> dict[Config, float]:
         def run(config: Any, x: Tensor, runner: launch.Runner = launch.RUNNER) -> tuple[Tensor, Tensor]:
             return quantize(x, self._quantizer, config, runner)
 
         def is_right(out: tuple[Tensor, Tensor]) -> bool:
-            return torch.equal(out[0], self._codes) and torch.equal(out[1], self._epilogue.x_scale)
+            if self._quantizer.prologue is None:
+                return torch.equal(out[0], self._codes) and torch.equal(out[1], self._x_scale)
+            return _near(out[0], self._codes) and torch.allclose(out[1], self._x_scale, rtol=1e-5, atol=0)
 
         return self._race(configs, run, [self._x], is_right)  # a model's activations are as warm as this one is
 
-    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
-        return matmul(self._codes, weight, self._epilogue, config, runner)
-
     def race_product(self, configs: Sequence[Config]) -> dict[Config, float]:
         def is_right(out: Tensor) -> bool:
+            if out.dtype == torch.int8:
+                return _near(out, self._expected)
             return torch.allclose(out, self._expected, rtol=2 * torch.finfo(self._dtype).eps, atol=1e-5)
 
         return self._race(configs, self._product, self._weights, is_right)
 
     def against_float(self, config: MatmulConfig) -> tuple[float | None, float | None]:
-        """Microseconds for the whole int8 layer with its matmul on `config`, and for the float layer."""
+        """Microseconds for the whole int8 layer with its product on `config`, and for the float layer."""
 
         def layer(weight: Tensor) -> Tensor:
-            codes, x_scale = quantize(self._x, self._quantizer)
-            return matmul(codes, weight, self._epilogue._replace(x_scale=x_scale), config)
+            if not self._takes_codes:
+                self._quantize()
+            return self._product(config, weight)
 
-        floats = (self._weight[:, : self._x.shape[1]] * self._epilogue.weight_scale[:, None]).to(self._dtype)
         rivals: dict[str, list[timing.Call]] = {
             "int8": [functools.partial(layer, weight) for weight in self._weights],
-            "float": [functools.partial(F.linear, self._x, copy, self._epilogue.bias) for copy in self._cold(floats)],
+            "float": self._float_calls(),
         }
         times = timing.measure(rivals, self._device, self._device.type == "cuda", _ROUNDS)
         return times["int8"].median_us, times["float"].median_us
 
+    def _quantize(self) -> None:
+        quantize(self._x, self._quantizer._replace(prologue=None))  # the float layer has no norm either
+
+    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
+        return matmul(self._codes, weight, self._epilogue, config, runner)
+
+    def _reference(self) -> Tensor:
+        return reference.matmul(self._codes, self._weight, self._epilogue)
+
+    def _float_calls(self) -> list[timing.Call]:
+        floats = (self._weight[:, : self._x.shape[1]] * self._epilogue.weight_scale[:, None]).to(self._dtype)
+        return [functools.partial(F.linear, self._x, copy, self._epilogue.bias) for copy in self._cold(floats)]
+
     @functools.cached_property
     def _expected(self) -> Tensor:
-        return reference.matmul(self._codes, self._weight, self._epilogue)
+        return self._reference()
 
     @functools.cached_property
     def _weights(self) -> list[Tensor]:
@@ -138,38 +164,3 @@ class Trial:
                 warnings.warn(f"{config} gives a wrong result, so it cannot win", TritonqWarning, stacklevel=2)
         times = timing.measure(rivals, self._device, self._device.type == "cuda", _ROUNDS) if rivals else {}
         return {config: time.median_us for config, time in times.items()}
-
-
-class ExpertsTrial(Trial):
-    """Slots that are routed at random, each with a row of its own."""
-
-    def __init__(self, problem: ExpertsProblem, slots: int) -> None:
-        count, layer = problem.experts, problem.layer
-        super().__init__(layer, slots)
-        self._index = torch.randint(count, (slots,), device=self._device, generator=self._generator)
-        self._weight = torch.stack([self._weight.roll(expert, dims=1) for expert in range(count)])
-        scale, bias = self._epilogue.weight_scale, self._epilogue.bias
-        bias = None if bias is None else bias.repeat(count, 1)
-        self._epilogue = self._epilogue._replace(weight_scale=scale.repeat(count, 1), bias=bias)
-
-    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
-        return experts(self._codes, weight, self._index, self._epilogue, config, runner)
-
-    def against_float(self, config: MatmulConfig) -> tuple[None, None]:
-        """Float experts have no one implementation to compare with."""
-        return None, None
-
-    @functools.cached_property
-    def _expected(self) -> Tensor:
-        return reference.experts(self._codes, self._weight, self._index, self._epilogue)
-
-    def _cold(self, weight: Tensor) -> list[Tensor]:
-        read = weight[0].nbytes * min(len(self._index), len(weight))  # few slots read few experts
-        copies = min(timing.cold_copies(read, self._device), max(_MOST_EXPERT_BYTES // weight.nbytes, 1))
-        return [weight, *(weight.clone() for _ in range(copies - 1))]
-
-
-def trial_of(problem: Problem, key: Key) -> Trial:
-    if isinstance(problem, ExpertsProblem):
-        return Trial(problem.layer, key.m) if key.op == "quantize" else ExpertsTrial(problem, key.m)
-    return Trial(problem, key.m)

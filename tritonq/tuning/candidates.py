@@ -23,8 +23,12 @@ _WAVE_SLACK = 1.4
 def first_round(gpu: Gpu, key: Key, exhaustive: bool = False) -> list[Config]:
     if key.op == "quantize":
         return _fitting(gpu, key, _quantize_space(key))
+    if key.op == "shared":
+        return list(_simple(gpu, key, exhaustive))
     if key.op == "experts":
         return _fitting(gpu, key, _experts_space(gpu, key, exhaustive))
+    if key.op in ("bmm", "conv"):
+        return _fitting(gpu, key, _batched_space(gpu, key, exhaustive))
     tiles = list(_decode_tiles(key) if key.m <= DECODE_ROWS else _many_row_tiles(gpu))
     if exhaustive:
         space = itertools.product(tiles, _BLOCK_KS, _STAGES)
@@ -62,15 +66,30 @@ def _quantize_space(key: Key) -> Iterator[QuantizeConfig]:
         yield from (QuantizeConfig(1, 512 * warps, warps, resident=False) for warps in (4, 8))
 
 
+def _simple(gpu: Gpu, key: Key, exhaustive: bool) -> Iterator[MatmulConfig]:
+    """A plain matmul's candidates that every product can take: one program to a tile, over all of K."""
+    for config in first_round(gpu, key._replace(op="matmul"), exhaustive):
+        if isinstance(config, MatmulConfig) and config.split_k == 1 and config.variant != "persistent":
+            yield config
+
+
 def _experts_space(gpu: Gpu, key: Key, exhaustive: bool) -> Iterator[Config]:
     """The candidates for the dense layer that the rule likens the experts to, at the mean rows of one and at twice."""
     count = key.detail("experts")
     few = key.m <= DECODE_ROWS
     for rows in (key.m,) if few else (cdiv(key.m, count), cdiv(2 * key.m, count)):
-        dense = key._replace(op="matmul", m=max(next_power_of_2(rows), 16), n=key.n * min(key.m, count))
-        for config in first_round(gpu, dense, exhaustive):
-            if isinstance(config, MatmulConfig) and config.split_k == 1 and config.variant != "persistent":
-                yield config if few else config._replace(variant="grouped")
+        dense = key._replace(m=max(next_power_of_2(rows), 16), n=key.n * min(key.m, count))
+        yield from (config if few else config._replace(variant="grouped") for config in _simple(gpu, dense, exhaustive))
+
+
+def _batched_space(gpu: Gpu, key: Key, exhaustive: bool) -> Iterator[Config]:
+    """The candidates for one product with all their rows, each also at a depth that wastes none of a ragged K."""
+    batch, few = key.detail("batch" if key.op == "bmm" else "groups"), key.m <= DECODE_ROWS
+    for config in _simple(gpu, key._replace(n=key.n * batch) if few else key._replace(m=key.m * batch), exhaustive):
+        config = config._replace(variant="grouped", block_n=min(config.block_n, max(next_power_of_2(key.n), 16)))
+        yield config
+        if 64 <= (even := key.k & -key.k) < config.block_k:
+            yield config._replace(block_k=even, num_stages=config.num_stages + 1)
 
 
 def _decode_tiles(key: Key) -> Iterator[MatmulConfig]:

@@ -79,7 +79,8 @@ class MatmulConfig(NamedTuple):
 
 Config = QuantizeConfig | MatmulConfig
 
-CONFIG_TYPES: dict[str, type[Config]] = {"quantize": QuantizeConfig, "matmul": MatmulConfig, "experts": MatmulConfig}
+CONFIG_TYPES: dict[str, type[Config]] = {"quantize": QuantizeConfig}
+CONFIG_TYPES |= dict.fromkeys(("matmul", "shared", "experts", "bmm", "conv"), MatmulConfig)
 
 
 def _powers_of_2(*sizes: tuple[int, int, int]) -> bool:

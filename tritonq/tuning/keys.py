@@ -1,20 +1,24 @@
 """What a tuning result is filed under."""
 
 import bisect
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from tritonq.config import Epilogue, Quantizer
+from tritonq.config import Epilogue, Quantizer, Window, next_power_of_2
 from tritonq.tuning.gpu import Gpu
 
 #: A result measured at one of these M serves every M above the one before. The last also serves all beyond it.
-#: A linear layer has at most 16 entries. Each op has an edge at 64, where the decode kernels end.
+#: A linear layer has at most 16 entries. The edge at 64 is where the decode kernels end.
 BUCKETS = {
     "quantize": (16, 64, 512, 8192),
     "matmul": (16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192),
     "experts": (16, 32, 64, 256, 1024, 4096, 16384, 65536),  # slots: tokens times the experts that each one takes
+    "bmm": (16, 64, 256, 1024, 4096),
+    "conv": (256, 1024, 2048, 4096, 8192, 16384, 65536, 262144),  # output pixels of the whole batch
 }
+BUCKETS["shared"] = BUCKETS["matmul"]
 
 
 class Key(NamedTuple):
@@ -43,6 +47,8 @@ def quantize_key(gpu: Gpu, m: int, k: int, dtype: torch.dtype, quantizer: Quanti
         "rotate": quantizer.rotate,
         "static": quantizer.scale is not None,
     }
+    if (prologue := quantizer.prologue) is not None:
+        steps |= {f"{prologue.norm}_norm": prologue.norm is not None, f"{prologue.gate}_gate": prologue.up is not None}
     return _key(gpu, "quantize", dtype, torch.int8, steps, 0, k, m)
 
 
@@ -58,8 +64,25 @@ def matmul_key(gpu: Gpu, m: int, n: int, k: int, epilogue: Epilogue, op: str = "
     return _key(gpu, op, torch.int8, epilogue.out_dtype, steps, n, k, m)
 
 
+def shared_key(gpu: Gpu, m: int, widths: Sequence[int], k: int, epilogue: Epilogue) -> Key:
+    return matmul_key(gpu, m, sum(widths), k, epilogue, "shared", f"parts={len(widths)}")
+
+
 def experts_key(gpu: Gpu, slots: int, experts: int, n: int, k: int, epilogue: Epilogue) -> Key:
     return matmul_key(gpu, slots, n, k, epilogue, "experts", f"experts={experts}")
+
+
+def bmm_key(gpu: Gpu, batch: int, m: int, n: int, k: int, epilogue: Epilogue) -> Key:
+    """Every size may change from call to call, so all are rounded up to powers of two."""
+    return matmul_key(
+        gpu, m, next_power_of_2(n), next_power_of_2(k), epilogue, "bmm", f"batch={next_power_of_2(batch)}"
+    )
+
+
+def conv_key(gpu: Gpu, m: int, n: int, k: int, window: Window, channels_last: bool, epilogue: Epilogue) -> Key:
+    """`n` and `k` are one group's."""
+    detail = f"taps={window.taps}+groups={window.groups}" + "+channels_last" * channels_last
+    return matmul_key(gpu, m, n, k, epilogue, "conv", detail)
 
 
 def _key(

@@ -17,6 +17,8 @@ RESIDENT_WIDTH = 32_768
 #: Splitting K costs a second launch, about as long as one SM takes to stream this many bytes.
 _SPLIT_COST = 192 * 1024
 
+MOST_SHARES = 256
+
 _TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (64, 32))
 
 
@@ -45,6 +47,11 @@ def matmul_config(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
     return _decode(gpu, m, n, k) if m <= DECODE_ROWS else _grouped(gpu, m, n, k)
 
 
+def shared_config(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
+    """As for one layer with all `n` outputs, which are too many to need a split of K."""
+    return matmul_config(gpu, m, n, k)._replace(split_k=1)
+
+
 @functools.lru_cache(maxsize=4096)
 def experts_config(gpu: Gpu, slots: int, experts: int, n: int, k: int) -> MatmulConfig:
     """The experts that get a slot count as one wide layer, with the rows of an average one."""
@@ -53,6 +60,16 @@ def experts_config(gpu: Gpu, slots: int, experts: int, n: int, k: int) -> Matmul
         return matmul_config(gpu, slots, width, k)._replace(split_k=1)
     # Routing is uneven, and a second tile would read an expert's weights again, so there is room for twice the mean.
     return matmul_config(gpu, cdiv(2 * slots, experts), width, k)._replace(variant="grouped", split_k=1)
+
+
+@functools.lru_cache(maxsize=4096)
+def batched_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> MatmulConfig:
+    """For `batch` products in one launch, each with tiles of its own: a bmm, or the groups of a convolution."""
+    if gpu == INTERPRETER or m <= DECODE_ROWS:
+        config = matmul_config(gpu, m, n * batch, k)
+    else:
+        config = _grouped(gpu, m, n, k, batch)
+    return config._replace(variant="grouped", split_k=1, block_n=min(config.block_n, max(next_power_of_2(n), 16)))
 
 
 def _decode(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
@@ -67,13 +84,14 @@ def _decode(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
     return _fit(MatmulConfig("decode", block_m, block_n, block_k, 4, 4, split_k), gpu, gpu.shared_memory)
 
 
-def _grouped(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
+def _grouped(gpu: Gpu, m: int, n: int, k: int, batch: int = 1) -> MatmulConfig:
     # Triton waits for each int8 wgmma before it issues the next loads; it overlaps the two only for fp32 accumulators.
     # So on Hopper two programs share an SM, and one multiplies while the other loads. Two 128x256 tiles do not fit.
     paired = gpu.arch == 90
-    block_m, block_n = min(_TILES[1:] if paired else _TILES, key=lambda tile: wave_cost(gpu, m, n, *tile))
+    tiles = [(rows, min(columns, max(next_power_of_2(n), 32))) for rows, columns in (_TILES[1:] if paired else _TILES)]
+    block_m, block_n = min(tiles, key=lambda tile: wave_cost(gpu, m, n, *tile, batch))
     memory = gpu.shared_memory
-    if paired and cdiv(m, block_m) * cdiv(n, block_n) > gpu.sm_count:
+    if paired and batch * cdiv(m, block_m) * cdiv(n, block_n) > gpu.sm_count:
         memory //= 2
     if gpu.mma_reads_shared_memory:
         block_k = 256 if paired or block_m == 64 else 128
@@ -82,16 +100,19 @@ def _grouped(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
     return _fit(MatmulConfig("grouped", block_m, block_n, _depth(block_k, k), block_m // 16, 4), gpu, memory)
 
 
-def wave_cost(gpu: Gpu, m: int, n: int, block_m: int, block_n: int) -> float:
+def wave_cost(gpu: Gpu, m: int, n: int, block_m: int, block_n: int, batch: int = 1) -> float:
     """When the busiest SM finishes, in arbitrary units. A tile waits for its operands or for the tensor cores."""
     products_per_byte = 100 if gpu.mma_reads_shared_memory else 50  # an SM's multiply rate over its L2 bandwidth
-    waves = cdiv(cdiv(m, block_m) * cdiv(n, block_n), gpu.sm_count)
+    waves = cdiv(batch * cdiv(m, block_m) * cdiv(n, block_n), gpu.sm_count)
     return waves * max(block_m + block_n, block_m * block_n / products_per_byte)
 
 
 def _depth(block_k: int, k: int) -> int:
     """`block_k`, or less for a short K. An int8 dot needs 32 at the least."""
-    return max(min(block_k, next_power_of_2(k)), 32)
+    block_k = max(min(block_k, next_power_of_2(k)), 32)
+    while block_k > 64 and -k % block_k > k // 8:  # the last step would multiply too much padding
+        block_k //= 2
+    return block_k
 
 
 def deepest_pipeline(config: MatmulConfig, gpu: Gpu, memory: int) -> MatmulConfig | None:
@@ -108,3 +129,21 @@ def _fit(config: MatmulConfig, gpu: Gpu, memory: int) -> MatmulConfig:
     if (fitted := deepest_pipeline(config, gpu, memory)) is None:
         raise BackendError(f"{gpu.name} has too little shared memory ({gpu.shared_memory} bytes) for {config}")
     return fitted
+
+
+def pixels_in_a_tile(gpu: Gpu, planes: int, area: int, block_c: int, per_pixel: bool) -> int:
+    """Four warps with 32 values a thread; or with 8, where a program takes all channels and there would be too few."""
+    if gpu == INTERPRETER:
+        return min(next_power_of_2(area), 1024)
+    crowded = not per_pixel or planes * area * block_c >= 4096 * 4 * gpu.sm_count
+    return (4096 if crowded else 1024) // block_c
+
+
+def shares_of_a_plane(gpu: Gpu, planes: int, tiles: int) -> int:
+    """The programs that find one plane's maximum. Together they fill the GPU, and each leaves one value to read."""
+    return min(cdiv(8 * gpu.sm_count, planes), tiles, MOST_SHARES)
+
+
+def elements_in_a_tile(gpu: Gpu, count: int) -> int:
+    """For kernels from codes to codes: 16 bytes for each thread of four warps."""
+    return min(next_power_of_2(count), 65_536) if gpu == INTERPRETER else 2048

@@ -1,0 +1,103 @@
+import pytest
+import torch
+from torch import nn
+
+import tritonq
+from tests import models
+from tests.fusion.test_fusion import Block
+from tests.support import sqnr
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+def ours(graph):
+    names = (str(node.target) for node in graph.nodes if node.op == "call_function")
+    return [name.split(".")[1] for name in names if name.startswith("tritonq.")]
+
+
+def compiled(model, graphs):
+    def backend(graph, inputs):
+        graphs.append(graph.graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    return torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("build", "block"),
+    [
+        (lambda: models.causal("llama", max_position_embeddings=512), ["shared", "linear", "shared", "shared"]),
+        (lambda: models.causal("opt", max_position_embeddings=512), ["shared", "linear", "shared", "linear"]),
+        (lambda: models.causal("mixtral", max_position_embeddings=512), ["shared", "linear", "experts", "experts"]),
+    ],
+)
+def test_one_fused_graph_serves_every_length(build, block):
+    model, graphs = tritonq.convert(build()), []
+    fast = compiled(model, graphs)
+    inputs = [models.tokens(3, length) for length in (5, 40, 300)]
+    outputs = [fast(ids, use_cache=False).logits for ids in inputs]
+    assert [ours(graph) for graph in graphs] == [block * 2]
+    assert all(sqnr(out, model(ids).logits) > 45 for out, ids in zip(outputs, inputs, strict=True))
+
+
+def test_t5_reads_its_weights_dtype_without_a_graph_break():
+    model, ids, graphs = tritonq.convert(models.t5()), models.tokens(), []
+    out = compiled(model, graphs)(ids, decoder_input_ids=ids, use_cache=False).logits
+    assert sqnr(out, model(ids, decoder_input_ids=ids).logits) > 45
+
+
+def chain():
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8))
+
+
+def encoder():
+    return nn.TransformerEncoderLayer(64, 4, 96, batch_first=True).eval()
+
+
+@pytest.mark.parametrize(("build", "count"), [(lambda: Block("gated"), 2), (chain, 3), (encoder, 6)])
+def test_functions_chains_and_attention_compile_and_export(build, count):
+    x, graphs = torch.randn(3, 50, 64), []
+    model = tritonq.convert(build(), calibration=[x], activations="static")
+    assert sqnr(compiled(model, graphs)(x), model(x)) > 45
+    program = torch.export.export(model, (x,), dynamic_shapes=[{1: torch.export.Dim.DYNAMIC}])
+    assert len(ours(graphs[0])) == count
+    assert ours(graphs[0]) == ours(program.graph)
+    assert sqnr(program.module()(x[:, :7]), model(x[:, :7])) > 45
+
+
+def test_a_language_model_exports(tmp_path):
+    model, ids = tritonq.convert(models.causal("llama")), models.tokens()
+    options = {"use_cache": False, "return_dict": False}
+    torch.export.save(torch.export.export(model, (ids,), options), tmp_path / "model.pt2")
+    assert torch.equal(torch.export.load(tmp_path / "model.pt2").module()(ids, **options)[0], model(ids).logits)
+
+
+def test_a_hook_that_is_added_later_is_not_lost_in_the_compiled_model():
+    x = torch.randn(3, 64)
+    model = tritonq.convert(Block("gated"), example_inputs=x)
+    model.b.register_forward_hook(lambda module, args, out: 0 * out)
+    assert torch.equal(compiled(model, [])(x), x + model.c(torch.zeros(3, 64)))
+
+
+def test_generate_with_a_static_cache_compiles_its_step_once():
+    model, ids, graphs = tritonq.convert(models.causal("llama")), models.tokens(), []
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
+    expected = model.generate(ids, **options)
+    model.forward = compiled(model.forward, graphs)
+    assert torch.equal(model.generate(ids, cache_implementation="static", **options), expected)
+    assert len(graphs) == 2  # the prompt, and one token
+
+
+def test_generate_under_cuda_graphs(cuda):
+    model, ids = tritonq.convert(models.causal("llama").to(cuda)), models.tokens().to(cuda)
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    assert torch.equal(model.generate(ids, cache_implementation="static", **options), model.generate(ids, **options))
+    assert counters["stats"]["unique_graphs"]
+    assert not counters["inductor"]["cudagraph_skips"]

@@ -1,0 +1,109 @@
+"""Give a converted model its fusions, and keep those under which each owner still computes the same."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.calibration.batches import call, map_tensors, undisturbed
+from tritonq.conversion.damage import typical_error
+from tritonq.conversion.dataflow import Flow
+from tritonq.conversion.example import Example
+from tritonq.conversion.patterns import Patterns
+from tritonq.fusion.kinds import Fusion
+from tritonq.fusion.owner import fusions_of, run_fused, set_all
+from tritonq.nn.roles import CURRENT
+from tritonq.nn.single import SingleLayer
+from tritonq.ops.backend import uninterpreted
+
+#: A fused norm rounds less than a 16-bit one, so many codes differ by a step. A wrong fusion is off by far more.
+_TOLERANCE = 0.1
+
+
+def fuse(model: nn.Module, example: Example | None, flow: Flow | None, wanted: bool) -> None:
+    """In place of the fusions that it had. What is not fused, and why, is left on it for `report`."""
+    if not wanted or example is None or flow is None:
+        set_all(model, {})
+        unseen = "nothing is fused, as `convert` could not see the dataflow; pass it `example_inputs`"
+        vars(model)["_tritonq_unfused"] = [unseen if wanted else "nothing is fused, as `fuse` is False"]
+        return
+    layers = {name for name, module in model.named_modules() if isinstance(module, SingleLayer)}
+    found = Patterns(model, flow, layers.__contains__).fusions()
+    kept: dict[str, Sequence[Fusion]] = {}
+    try:
+        if found:
+            with example.subject(model) as subject:
+                set_all(subject, found)
+                kept = _Examiner(subject).survivors(example)
+    finally:
+        set_all(model, kept)
+    dropped = ((owner, fusion) for owner, fusions in found.items() for fusion in fusions if fusion not in kept[owner])
+    vars(model)["_tritonq_unfused"] = [
+        f"not fused in {owner or type(model).__name__}, as the result changes if {fusion.describe()}"
+        for owner, fusion in dropped
+    ]
+
+
+class _Examiner:
+    """Takes each call of an owner: it runs it plainly, and then fused on a copy of the same arguments."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._own = {id(item): item for item in (*model.modules(), *model.parameters())}
+
+    def survivors(self, example: Example) -> dict[str, Sequence[Fusion]]:
+        owners = {name: module for name, module in self._model.named_modules() if fusions_of(module)}
+        CURRENT.examiner = self
+        try:
+            with undisturbed(self._model), uninterpreted():
+                for batch in example.batches:
+                    call(self._model, batch, example.label)
+        finally:
+            CURRENT.examiner = None
+        return {name: fusions_of(module) for name, module in owners.items()}
+
+    def __call__(self, owner: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            before = self._copy((args, kwargs))
+        except Exception:  # then it cannot be checked
+            vars(owner)["_tritonq_fusions"] = ()
+            return owner._own_forward(*args, **kwargs)
+        out, fusions = owner._own_forward(*args, **kwargs), fusions_of(owner)
+        if not self._holds(owner, fusions, before, out):
+            sound = tuple(fusion for fusion in fusions if self._holds(owner, [fusion], before, out))
+            vars(owner)["_tritonq_fusions"] = sound if self._holds(owner, sound, before, out) else ()
+        return out
+
+    def _copy(self, arguments: Any) -> Any:
+        """A call may change its arguments, such as a cache."""
+        return copy.deepcopy(arguments, dict(self._own))
+
+    def _holds(self, owner: Any, fusions: Sequence[Fusion], before: Any, expected: Any) -> bool:
+        CURRENT.examiner = None  # the owners within have been examined, and now run fused
+        try:
+            actual = _floats(run_fused(owner, fusions, *self._copy(before)))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # its code cannot take a deferred value
+            return False
+        finally:
+            CURRENT.examiner = self
+        wanted, inputs = _floats(expected), _floats(before)
+        if [tensor.shape for tensor in actual] != [tensor.shape for tensor in wanted]:
+            return False
+        for ours, theirs in zip(actual, wanted, strict=True):
+            # A residual would hide the error of the branch that is added to it.
+            bases = [0.0, *(x for x in inputs[:1] if x.shape == theirs.shape)]
+            rounding = 4 * torch.finfo(theirs.dtype).eps
+            error = max(typical_error(ours.float() - base, theirs.float() - base) for base in bases)
+            if not (error <= _TOLERANCE or typical_error(ours, theirs) <= rounding):
+                return False
+        return True
+
+
+def _floats(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return [tensor for tensor in found if tensor.is_floating_point() and tensor.numel() and not tensor.is_nested]

@@ -1,0 +1,104 @@
+"""Whether an int8 layer would behave as a float module does."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tritonq.calibration.batches import undisturbed
+from tritonq.config import FLOAT_DTYPES
+from tritonq.conversion import offload
+from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
+from tritonq.fusion.owner import own_class
+from tritonq.nn import routing
+from tritonq.nn.layer import MAX_IN_FEATURES
+from tritonq.nn.linear import is_conv1d
+
+_SOURCES: dict[Any, Any] = {nn.Linear: LinearSource, nn.MultiheadAttention: AttentionSource}
+_SOURCES |= {nn.Conv1d: ConvSource, nn.Conv2d: ConvSource}
+
+_ATTENTION_WEIGHTS = {f"{part}_proj_weight" for part in ("in", "q", "k", "v")}
+_ATTENTION_WEIGHTS |= {"in_proj_bias", "bias_k", "bias_v", "out_proj.weight", "out_proj.bias"}
+
+_HARMLESS_METHODS = {"forward", "reset_parameters", "extra_repr"}
+_PLAIN_ARITHMETIC = {"weight", "bias", "T", "t", "torch", "nn", "functional", "F", "linear", "matmul"}
+
+
+def source_of(module: nn.Module, meta_ok: bool = False) -> Convertible | str:
+    """How `module` converts, or why an int8 layer would not behave as it does."""
+    kind = own_class(module)
+    base = next((known for known in _SOURCES if isinstance(module, known)), kind if is_conv1d(module) else None)
+    layout = None if base else next(routing.candidates(module), None)
+    if base is None and layout is None:
+        return f"no int8 version of {kind.__name__}"
+    subclass = base is not None and kind is not base
+    differs = f"{kind.__name__} is a subclass of {getattr(base, '__name__', '')}, and may compute something else"
+    if subclass and not (base is nn.Linear and _adds_nothing(kind)):
+        return differs
+    if offload.is_patched(module):
+        return "its forward is patched on the instance"
+    if not _is_plain(module, layout):
+        return "it holds something other than a plain weight and bias (pruned, reparametrized or sharded)"
+    if offload.is_on_disk(module) or (base is nn.MultiheadAttention and offload.is_offloaded(module)):
+        return "accelerate has offloaded it out of reach; convert first, then offload"
+    source = _SOURCES.get(base, LinearSource)(module) if layout is None else ExpertsSource(module, layout)
+    for weight in source.weights().values():
+        if (obstacle := _weight_obstacle(weight, meta_ok or offload.is_offloaded(module))) is not None:
+            return obstacle
+    if source.depth() > MAX_IN_FEATURES:
+        return f"more than {MAX_IN_FEATURES} products in a sum could overflow int32"
+    if meta_ok or not (subclass or layout):
+        return source
+    with source.loaded(), undisturbed(module):
+        if subclass:
+            return source if _computes_linear(module) else differs
+        layout = routing.find_layout(module)
+    return (
+        f"{kind.__name__} applies its experts in a way of its own" if layout is None else ExpertsSource(module, layout)
+    )
+
+
+def _is_plain(module: Any, layout: routing.Layout | None) -> bool:
+    plain = {name for name, tensor in module.named_parameters() if type(tensor) is nn.Parameter}
+    if layout is not None:
+        return plain >= set(layout.parts)
+    if isinstance(module, nn.MultiheadAttention):
+        return plain == dict(module.named_parameters()).keys() <= _ATTENTION_WEIGHTS and not list(module.buffers())
+    return plain == ({"weight"} if module.bias is None else {"bias", "weight"}) and not list(module.buffers())
+
+
+def _weight_obstacle(weight: Tensor, meta_ok: bool) -> str | None:
+    if weight.is_meta and not meta_ok:
+        return "its weight is on the meta device"
+    if weight.dtype not in FLOAT_DTYPES:
+        return f"its weight is {weight.dtype}"
+    if weight.numel() == 0:
+        return "its weight is empty"
+    return None
+
+
+def _adds_nothing(kind: type[nn.Module]) -> bool:
+    """Whether a subclass of Linear has no more than its own initialisation, and a forward that can only multiply.
+
+    Such a forward names nothing but the weight, the bias and matmuls, and has no constant, so no state can change it.
+    """
+    added = {name for base in kind.__mro__ if base not in nn.Linear.__mro__ for name in vars(base)}
+    plain = {"__module__", "__doc__", "__init__", "__annotations__", "__firstlineno__", "__static_attributes__"}
+    code = getattr(kind.forward, "__code__", None)
+    if code is None or not added <= _HARMLESS_METHODS | plain:
+        return False
+    constants = [value for value in code.co_consts if value is not None and value is not kind.forward.__doc__]
+    one_input = len(inspect.signature(kind.forward).parameters) == 2
+    return one_input and set(code.co_names) <= _PLAIN_ARITHMETIC and not constants and not code.co_freevars
+
+
+def _computes_linear(module: Any) -> bool:
+    x = torch.randn(3, module.in_features, generator=torch.Generator().manual_seed(0), device="cpu").to(module.weight)
+    expected = F.linear(x, module.weight, module.bias).float()
+    try:
+        error = type(module).forward(module, x).float() - expected
+    except RuntimeError:
+        return False
+    return bool(error.norm() <= max(2 * torch.finfo(x.dtype).eps, 2e-3) * expected.norm())

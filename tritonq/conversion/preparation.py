@@ -1,0 +1,92 @@
+"""All that `convert` learns by running the float model. None of it changes the model."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tritonq.calibration.maxima import as_maxima, groups_of
+from tritonq.calibration.observe import observe
+from tritonq.calibration.sampling import own_text
+from tritonq.conversion import patterns
+from tritonq.conversion.dataflow import Flow, trace
+from tritonq.conversion.example import Example, made_up
+from tritonq.conversion.plan import Layer
+from tritonq.conversion.recipes import Calibrator, Recipes
+from tritonq.conversion.sources import Convertible, ConvSource, LinearSource
+from tritonq.errors import InputError
+
+
+class Options(NamedTuple):
+    calibration: Any
+    static: bool
+    alpha: float | None  # None is "auto"
+    rotate: bool
+    min_sqnr: float | None
+    fuse: bool
+    example_inputs: Any
+
+
+class Findings(NamedTuple):
+    recipes: Recipes
+    example: Example | None
+    flow: Flow | None
+
+
+def sources_of(layers: list[Layer]) -> dict[str, Convertible]:
+    return {layer.name: layer.source for layer in layers if layer.source is not None}
+
+
+def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Findings:
+    """Layers that are to stay float after all get their reason, and convolutions the norm that they are to fold."""
+    data, maxima = options.calibration, as_maxima(model, options.calibration)
+    if maxima is not None and (options.static or options.min_sqnr is not None):
+        raise InputError("static scales and min_sqnr need model inputs as `calibration`; maxima are not enough")
+    example = None if options.example_inputs is None else Example([options.example_inputs], "example_inputs")
+    flow = None if example is None else _traced(model, layers, example)
+    sources, groups, sample = sources_of(layers), [], None
+    if sources and maxima is not None:
+        widths = {name: own.weights()[""].shape[2] for name, own in sources.items() if isinstance(own, LinearSource)}
+        groups = groups_of(maxima, widths)
+    elif sources and data is not None:
+        groups, sample = observe(model, sources, own_text(model) if isinstance(data, str) and data == "self" else data)
+    if example is None:
+        example = made_up(model) if sample is None else Example(sample.firsts, "a calibration batch")
+        flow = None if example is None else _traced(model, layers, example)
+
+    convolutions = {layer.paths[0]: layer.source for layer in layers if isinstance(layer.source, ConvSource)}
+    folds = patterns.folds(model, flow, list(convolutions)) if options.fuse and flow is not None else {}
+    for name, norm in folds.items():
+        convolutions[name].norm = model.get_submodule(norm)
+
+    alpha = 0.5 if maxima is not None and options.alpha is None else options.alpha
+    calibrator = Calibrator(model, sources, groups, alpha, options.rotate)
+    found = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
+    if sample is not None:
+        fed: set[str] = set()
+        if options.static and options.fuse and flow is not None:
+            single = {layer.paths[0] for layer in layers if isinstance(layer.source, LinearSource | ConvSource)}
+            fed = patterns.Patterns(model, patterns.without(flow, folds), single.__contains__).chains()
+        found = calibrator.measured(found, sample.batches, fed)
+
+    sqnrs = {site.layer: recipe.note.sqnr for site, recipe in found.items()}
+    for layer in layers if options.min_sqnr is not None else ():
+        if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < (options.min_sqnr or 0):
+            layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
+            folds.pop(layer.paths[0], None)
+    return Findings(found, example, None if flow is None else patterns.without(flow, folds))
+
+
+def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:
+    names = [layer.paths[0] for layer in layers if layer.source is not None]
+    try:
+        with example.subject(model) as subject:
+            flow = trace(subject, names, example.batches, example.label)
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) or not example.is_made_up:
+            raise
+        return None  # it wants other inputs; `report` says that nothing is fused
+    for layer in layers:
+        if layer.paths[0] in flow.read_directly:
+            layer.keep_float("the model computes with its weight directly")
+    return flow

@@ -1,0 +1,128 @@
+"""The int8 replacement for nn.MultiheadAttention."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.errors import InputError
+from tritonq.nn.attending import Call, attend
+from tritonq.nn.fused_linear import CodesLinear
+from tritonq.nn.layer import Scaling
+from tritonq.nn.linear import Int8Linear
+from tritonq.nn.qtensor import QTensor, as_qtensor, is_quantized
+from tritonq.nn.requantizing import Requantizing
+from tritonq.nn.weight import FloatWeight
+
+INPUTS = ("q_proj", "k_proj", "v_proj")
+
+_OPTIONS = ("embed_dim", "kdim", "vdim", "num_heads", "head_dim", "dropout", "batch_first", "add_zero_attn")
+
+
+def projections(module: Any) -> dict[str, nn.Linear]:
+    """The four projections of a float module, as layers that share its memory."""
+    packed, bias = module.in_proj_weight, module.in_proj_bias
+    weights = [getattr(module, f"{name}_weight") for name in INPUTS] if packed is None else packed.chunk(3)
+    layers = {}
+    for name, weight, own in zip(INPUTS, weights, [None] * 3 if bias is None else bias.chunk(3), strict=True):
+        layers[name] = layer = nn.Linear(1, 1, bias=False, device="meta").train(module.training)
+        layer.weight = nn.Parameter(weight.detach(), requires_grad=False)
+        layer.register_parameter(
+            "bias", None if own is None else nn.Parameter(own.detach().clone(), bias.requires_grad)
+        )
+    return layers | {"out_proj": module.out_proj}
+
+
+class _Rounding(Requantizing):
+    def forward(self, x: Tensor) -> QTensor:
+        return QTensor.quantize(x, self.scale, self.zero_point, self._code_dtype or torch.int8)
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """Called as nn.MultiheadAttention is. Make one with `from_float`.
+
+    Its projections are the layers `q_proj`, `k_proj`, `v_proj` and `out_proj`. With `int8_attention`, both products of
+    the attention are int8 too, and pass no gradient; without it PyTorch's fused attention runs between them.
+    """
+
+    q_proj: Int8Linear
+    k_proj: Int8Linear
+    v_proj: Int8Linear
+
+    def __init__(self, module: nn.Module, *, int8_attention: bool = True, rotate: bool = True) -> None:
+        if hasattr(module, "linear_Q"):
+            self._build(module, int8_attention)
+            for name, own in zip((*INPUTS, "out_proj"), ("linear_Q", "linear_K", "linear_V", "out_proj"), strict=True):
+                self.add_module(name, CodesLinear.from_float(module.get_submodule(own)))
+            self.rounding = _Rounding()
+            self.rounding._calibrate_as(module.get_submodule("quant_attn_output"), None, None)
+        else:
+            self._build(module, int8_attention, dict.fromkeys((*INPUTS, "out_proj"), Scaling(rotate=rotate)))
+
+    @classmethod
+    def from_float(cls, module: nn.Module, *, int8_attention: bool = True, rotate: bool = True) -> Self:
+        """From an nn.MultiheadAttention, left as it is; the result takes floats or a QTensor, and gives floats.
+
+        Or from torch.ao's observed one, with the scales that it saw; the result takes and gives a QTensor.
+        """
+        return cls(module, int8_attention=int8_attention, rotate=rotate)
+
+    @classmethod
+    def _of(cls, module: nn.Module, scalings: Mapping[str, Scaling]) -> Self:
+        result = cls.__new__(cls)
+        result._build(module, False, scalings)
+        return result
+
+    def _build(self, module: nn.Module, int8_attention: bool, scalings: Mapping[str, Scaling] | None = None) -> None:
+        nn.Module.__init__(self)
+        if not isinstance(module, nn.MultiheadAttention) or isinstance(module, MultiheadAttention):
+            raise InputError(f"MultiheadAttention is made from an nn.MultiheadAttention, not {type(module).__name__}")
+        for name in (*_OPTIONS, "bias_k", "bias_v", "training"):
+            setattr(self, name, getattr(module, name))
+        self.int8_attention = int8_attention
+        self._qkv_same_embed_dim = False  # which keeps nn.TransformerEncoderLayer off its float fast path
+        for name, layer in projections(module).items() if scalings else ():
+            self.add_module(name, Int8Linear._of(layer, (scalings or {})[name]))
+
+    def forward(  # type: ignore[override]
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Any, Tensor | None]:
+        def floats(x: Any) -> Tensor:
+            return as_qtensor(x, "MultiheadAttention").dequantize() if is_quantized(x) else x
+
+        static = "rounding" in self._modules
+        pairs = ((self.q_proj, query), (self.k_proj, key), (self.v_proj, value))
+        q, k, v = (floats(layer(x if static else floats(x))) for layer, x in pairs)
+        call = Call(q, k, v, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+        out, weights = attend(self, call, self.int8_attention)
+        return self.out_proj(self.rounding(out) if static else out), weights
+
+    @property
+    def in_proj_weight(self) -> Tensor | None:  # type: ignore[override]
+        """A read-only stand-in, as a layer's `weight` is."""
+        if not self.embed_dim == self.kdim == self.vdim:
+            return None
+        like, layers = self.q_proj._like.expand(3 * self.embed_dim, self.kdim), (self.q_proj, self.k_proj, self.v_proj)
+        return FloatWeight.of(self.q_proj, like, lambda: torch.cat([layer._dequantize() for layer in layers]), None)
+
+    @property
+    def in_proj_bias(self) -> Tensor | None:  # type: ignore[override]
+        return None if self.q_proj.bias is None else torch.cat([self.q_proj.bias, self.k_proj.bias, self.v_proj.bias])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Hand each projection its share of a float module's state dict."""
+        for kind in ("weight", "bias"):
+            if (packed := state_dict.pop(f"{prefix}in_proj_{kind}", None)) is not None:
+                state_dict.update(zip((f"{prefix}{name}.{kind}" for name in INPUTS), packed.chunk(3), strict=True))
+        for name in (name for name in INPUTS if f"{prefix}{name}_weight" in state_dict):
+            state_dict[f"{prefix}{name}.weight"] = state_dict.pop(f"{prefix}{name}_weight")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,0 +1,136 @@
+"""The int8 replacements for nn.Conv2d and nn.Conv1d."""
+
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tritonq.config import BLOCK, Window, group_width
+from tritonq.errors import InputError
+from tritonq.nn.layer import Int8Layer, Scaling, quantize_weight
+from tritonq.nn.single import SingleLayer
+from tritonq.ops.conv import conv, float_weight
+from tritonq.ops.layers import Steps
+from tritonq.tuning.problem import ConvProblem
+
+_OPTIONS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+
+
+def window_of(layer: Any) -> Window:
+    """A Conv1d's is one pixel high."""
+
+    def pair(values: Any, first: int) -> Any:
+        return (first, *values)[-2:]
+
+    before = after = (0,) * len(layer.kernel_size) if isinstance(layer.padding, str) else tuple(layer.padding)
+    if layer.padding == "same":
+        totals = [dilation * (size - 1) for dilation, size in zip(layer.dilation, layer.kernel_size, strict=True)]
+        before, after = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+    steps = (pair(layer.kernel_size, 1), pair(layer.stride, 1), pair(layer.dilation, 1))
+    return Window(*steps, pair(before, 0), pair(after, 0), layer.groups, layer.padding_mode)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.dim() == 4 and tensor.stride(1) == 1 and tensor.stride(3) >= tensor.shape[1] > 1
+
+
+class _Int8Conv(SingleLayer):
+    """Codes are [out, taps * width], where each tap's channels are padded to `group_width`.
+
+    Each image, and each group of it, has its own dynamic scale; under a 1x1 window each pixel does. Groups of 32
+    channels or fewer are not rotated. The output is channels-last if the input or the float weight is.
+    """
+
+    _FLOAT: ClassVar[type[nn.Module]]
+    in_channels: int
+    out_channels: int
+    kernel_size: Any
+    groups: int
+    _layout: Tensor
+
+    def _build(self, layer: Any, scaling: Scaling) -> None:
+        nn.Module.__init__(self)
+        if not isinstance(layer, self._FLOAT) or isinstance(layer, Int8Layer):
+            raise InputError(
+                f"{type(self).__name__} is made from an nn.{self._FLOAT.__name__}, not {type(layer).__name__}"
+            )
+        for name in (*_OPTIONS, "transposed", "output_padding"):
+            setattr(self, name, getattr(layer, name))
+        self._window = window_of(layer)
+        self._label = f"{type(self).__name__}({self.in_channels}, {self.out_channels}, {self.kernel_size})"
+        weight, channels = layer.get_parameter("weight").detach(), self.in_channels // self.groups
+        self._width = group_width(channels)
+        self._store(
+            weight, layer._parameters["bias"], scaling._replace(rotate=scaling.rotate and self._width % BLOCK == 0)
+        )
+        # It follows `model.to(memory_format=...)`, as the float weight would.
+        layout = torch.channels_last if is_channels_last(weight) else torch.contiguous_format
+        marker = torch.zeros(1, 2, 1, 2, dtype=torch.int8, device=self.codes.device).to(memory_format=layout)
+        self.register_buffer("_layout", marker, persistent=False)
+        self._set_optional({})
+        self.train(layer.training)
+
+    def _run(self, x: Tensor, steps: Steps) -> Tensor:
+        rank, window = len(self.kernel_size), self._window
+        if x.dim() not in (rank + 1, rank + 2) or x.shape[-rank - 1] != self.in_channels:
+            wanted = f"[batch, {self.in_channels}, {'height, width' if rank == 2 else 'length'}]"
+            raise InputError(f"{self._label} takes {wanted}, with or without the batch, but got shape {list(x.shape)}")
+        images = x if x.dim() == rank + 2 else x[None]
+        images = images if rank == 2 else images[:, :, None]
+        size = images.shape[2:]
+        if min(size) < 1 or min(window.output(window.padded(size))) < 1:
+            raise InputError(f"{self._label} got shape {list(x.shape)}, which is smaller than its window")
+        if window.mode in ("reflect", "circular"):
+            if any(max(window.before[i], window.after[i]) > size[i] - (window.mode == "reflect") for i in (0, 1)):
+                raise InputError(f"{self._label} got shape {list(x.shape)}, too small for its {window.mode} padding")
+        channels_last = rank == 2 and (is_channels_last(images) or self._layout.stride(1) == 1)
+        out = conv(images, self._weights(), steps, window, channels_last)
+        out = out if rank == 2 else out[:, :, 0]
+        return out if x.dim() == rank + 2 else out[0]
+
+    def _shape(self) -> tuple[int, ...]:
+        return self.out_channels, self.in_channels // self.groups, *self.kernel_size
+
+    def _multiplier_shapes(self) -> list[tuple[int, ...]]:
+        return [(self.in_channels,)]
+
+    def _depth(self) -> int:
+        return self._window.taps * self._width
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        return F.pad(weight.flatten(2).mT, (0, self._width - weight.shape[1])).flatten(1)
+
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
+        if multiplier is not None:
+            multiplier = multiplier.view(self.groups, -1)
+            multiplier = F.pad(multiplier, (0, self._width - multiplier.shape[1]), value=1).repeat(1, self._window.taps)
+        matrices = self._laid_out(weight).unflatten(0, (self.groups, -1))
+        codes, scales = quantize_weight(matrices, multiplier, rotate, self._depth())
+        return codes.flatten(0, 1).detach(), scales.flatten().detach()
+
+    def _dequantize(self) -> Tensor:
+        filters = float_weight(self._weights(), self._rotate, self._window, self.in_channels)
+        return filters.reshape(self._shape()).to(self._like.dtype).contiguous()
+
+    def _problem(self) -> ConvProblem:
+        layer = self._layer_problem(self.out_channels // self.groups, self.in_channels // self.groups)
+        return ConvProblem(layer, self._window, self._layout.stride(1) == 1 and len(self.kernel_size) == 2)
+
+    def _problem_of_call(self, x: Tensor, out: Tensor) -> tuple[ConvProblem, int]:
+        return self._problem()._replace(channels_last=is_channels_last(out)), out.numel() // self.out_channels
+
+    def extra_repr(self) -> str:
+        return ", ".join([*(f"{name}={getattr(self, name)!r}" for name in _OPTIONS), self._options_repr()])
+
+
+class Int8Conv2d(_Int8Conv, nn.Conv2d):  # type: ignore[misc]
+    """A 2-D convolution with int8 weights that quantizes its input on the fly. Make one with `from_float`."""
+
+    _FLOAT = nn.Conv2d
+
+
+class Int8Conv1d(_Int8Conv, nn.Conv1d):  # type: ignore[misc]
+    """`Int8Conv2d` on images that are one pixel high."""
+
+    _FLOAT = nn.Conv1d
