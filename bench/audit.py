@@ -1,108 +1,20 @@
 """Compile the launches of well-known models for real GPUs, and check the code. It needs no GPU and times nothing."""
 
 import argparse
-import functools
 import re
 import sys
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import pandas as pd
-import torch
 import triton
 from tqdm.auto import tqdm
 
+from bench.cases import Case, cases
 from bench.offline import Compiled, compile_launches
-from bench.shapes import distinct_shapes
-from tritonq import use_backend
-from tritonq.config import Epilogue
 from tritonq.kernels.launch import TRITON
-from tritonq.kernels.matmul import matmul
-from tritonq.ops.experts import experts
-from tritonq.ops.linear import linear
-from tritonq.tuning import rules
-from tritonq.tuning.configs import DECODE_ROWS, MatmulConfig
+from tritonq.tuning.configs import DECODE_ROWS
 from tritonq.tuning.gpu import KNOWN_GPUS, REGISTER_FILE, Gpu
 
-ROWS = (1, 16, 128, 4096)
-
-
-class Case(NamedTuple):
-    label: str
-    m: int
-    n: int
-    k: int
-    call: Callable[[], object]
-
-
-def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype)
-
-
-def layer_case(m: int, n: int, k: int, smoothed: bool) -> Case:
-    """The launches of a converted bf16 layer, by the path that its forward takes."""
-
-    def call() -> None:
-        x, weight = _empty(m, k, dtype=torch.bfloat16), _empty(n, k, dtype=torch.int8)
-        with use_backend("triton"):
-            linear(x, weight, _empty(n), None, _empty(k) if smoothed else None, True, torch.bfloat16)
-
-    return Case("smoothed layer" if smoothed else "layer", m, n, k, call)
-
-
-def matmul_case(gpu: Gpu, m: int, n: int, k: int, persistent: bool = False, heavy: bool = False) -> Case:
-    """A matmul alone. The heavy epilogue has every step, so it needs the most registers."""
-
-    def call() -> None:
-        epilogue = Epilogue(torch.bfloat16, _empty(m), _empty(n))
-        if heavy:
-            integers = functools.partial(_empty, dtype=torch.int32)
-            zero_points = (integers(m), integers(n), integers(n), integers(m))
-            epilogue = Epilogue(
-                torch.int8, _empty(m), _empty(n), _empty(n), *zero_points, _empty(1), integers(1), "gelu"
-            )
-        config = _persistent(gpu, m, n, k) if persistent else None
-        matmul(_empty(m, k, dtype=torch.int8), _empty(n, k, dtype=torch.int8), epilogue, config)
-
-    return Case("full epilogue" if heavy else "matmul", m, n, k, call)
-
-
-def experts_case(tokens: int, top_k: int, count: int, n: int, k: int, down: bool) -> Case:
-    """A projection of a mixture of experts. The down projection has a row, and a multiplier, for each slot."""
-
-    def call() -> None:
-        x = _empty(tokens * top_k if down else tokens, k, dtype=torch.bfloat16)
-        weight, index = _empty(count, n, k, dtype=torch.int8), _empty(tokens * top_k, dtype=torch.int64)
-        with use_backend("triton"):
-            experts(x, weight, _empty(count, n), None, _empty(count, k) if down else None, index, True, torch.bfloat16)
-
-    return Case(f"{count} experts", tokens * top_k // count, n, k, call)
-
-
-def _persistent(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig | None:
-    """The rule's tile on the persistent kernel, which only the tuner chooses. Large problems get the largest tile."""
-    config = rules.matmul_config(gpu, m, n, k)._replace(variant="persistent", block_k=128, num_stages=4)
-    if m >= 4096:
-        config = config._replace(block_m=128, block_n=256, num_warps=8)
-    return rules.deepest_pipeline(config, gpu, gpu.shared_memory)
-
-
-def cases(gpu: Gpu) -> Iterator[Case]:
-    for m in ROWS:
-        for n, k in distinct_shapes("llama-3-8b"):
-            yield layer_case(m, n, k, smoothed=False)
-            if n == 4096:  # the multiplier changes only the quantize launch, which N does not
-                yield layer_case(m, n, k, smoothed=True)
-            if gpu.has_tma and m > DECODE_ROWS:
-                yield matmul_case(gpu, m, n, k, persistent=True)
-    for tokens in (1, 32, 4096):  # Mixtral-8x7B and Qwen3-30B-A3B
-        for top_k, count, hidden, mlp in ((2, 8, 4096, 14336), (8, 128, 2048, 768)):
-            yield experts_case(tokens, top_k, count, 2 * mlp, hidden, down=False)
-            yield experts_case(tokens, top_k, count, hidden, mlp, down=True)
-    for m in (16, 64, 4096):
-        yield matmul_case(gpu, m, 4096, 4096, heavy=True)
-    yield matmul_case(gpu, 16, 256, 32768)  # so few tiles that K is split
-    yield layer_case(4096, 4100, 4095, smoothed=False)  # padding must save the async loads of a ragged K
+_PRODUCTS = {f"{name}_kernel" for name in ("grouped", "persistent", "decode", "shared", "experts", "bmm", "conv")}
 
 
 def tensor_core(launch: Compiled) -> str:
@@ -137,7 +49,10 @@ def faults(launch: Compiled, gpu: Gpu, case: Case) -> list[str]:
             found.append("no 16-byte loads")
         if aligned and launch.shared_memory > 1024:
             found.append("the rotation goes through shared memory")
-    elif launch.kernel not in ("reduce_kernel", "sort_kernel"):
+    elif launch.kernel in ("peaks_kernel", "pixels_kernel", "activation_kernel", "softmax_kernel"):
+        if "NCHW" not in case.label and loads(launch) != "vector":
+            found.append("no 16-byte loads")
+    elif launch.kernel in _PRODUCTS:
         if not tensor_core(launch):
             found.append("no int8 tensor-core instruction")
         if gpu.arch == 90 and case.m > DECODE_ROWS and tensor_core(launch) != "wgmma":

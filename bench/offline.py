@@ -12,6 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tritonq import use_backend
 from tritonq.kernels import launch
 from tritonq.tuning import lookup
 from tritonq.tuning.gpu import Gpu
@@ -59,6 +60,7 @@ def compile_launches(gpu: Gpu, call: Callable[[], object]) -> list[Compiled]:
         found.append(_inspect(compile_kernel(gpu, kernel, grid, *args, **options), grid))
 
     with (
+        use_backend("triton"),
         mock.patch.object(launch, "gpu_of", return_value=gpu),
         mock.patch.object(launch, "launch", compile_only),
         mock.patch.object(lookup, "find", return_value=None),  # the rule's choice, whatever this machine has tuned

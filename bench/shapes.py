@@ -1,6 +1,6 @@
 """The sizes of some well-known models, so that a machine without a network can build them with random weights."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def _sizes(kind: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
@@ -37,3 +37,40 @@ def distinct_shapes(model: str) -> dict[tuple[int, int], list[str]]:
         (mlp, hidden): ["gate", "up"],
         (hidden, mlp): ["down"],
     }
+
+
+class Convolution(NamedTuple):
+    """A 3x3 convolution with a padding of 1, on square images."""
+
+    batch: int
+    side: int  # of the input
+    channels: int
+    n: int
+    stride: int = 1
+
+
+def _convolutions(batch: int, *shapes: tuple[int, ...]) -> list[Convolution]:
+    return [Convolution(batch, *shape) for shape in shapes]
+
+
+#: Each distinct 3x3 shape. SDXL's UNet is at 1024x1024 with guidance, without its 4-channel first and last layers.
+CONVOLUTIONS = {
+    "resnet-50": _convolutions(
+        64,
+        (56, 64, 64),
+        (56, 128, 128, 2),
+        (28, 128, 128),
+        (28, 256, 256, 2),
+        (14, 256, 256),
+        (14, 512, 512, 2),
+        (7, 512, 512),
+    ),
+    "sdxl": _convolutions(
+        2,
+        *((128, channels, 320) for channels in (320, 640, 960)),
+        *((64, channels, 640) for channels in (320, 640, 960, 1280, 1920)),
+        *((32, channels, 1280) for channels in (640, 1280, 1920, 2560)),
+        *((128, 320, 320, 2), (64, 640, 640, 2), (64, 1280, 1280), (128, 640, 640)),
+    ),
+    "tiny": _convolutions(1, (8, 64, 16), (8, 16, 16, 2)),
+}

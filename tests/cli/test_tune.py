@@ -28,8 +28,8 @@ def test_a_config_alone_tunes_what_the_converted_model_looks_up(model_folder, ca
     assert main(["tune", f"{model_folder}/config.json", *options]) == 0
     model = tritonq.convert(models.llama(), calibration=models.tokens() if calibrated else None)
     with tritonq.use_backend("triton"):
-        assert tritonq.autotune(model, rows=[1]).status.tolist() == ["known"] * 6
-    assert autotune._search.call_count == 6
+        assert tritonq.autotune(model, rows=[1]).status.tolist() == ["known"] * 7
+    assert autotune._search.call_count == 7
 
 
 @pytest.mark.usefixtures("instant_search")

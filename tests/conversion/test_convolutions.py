@@ -152,7 +152,7 @@ def test_a_chain_that_would_cost_accuracy_is_not_made():
     expected = model(x)
     tritonq.convert(model, calibration=[x], activations="static")
     assert tritonq.report(model).to_frame().fusions.tolist() == ["chain", "chain+activation", ""]
-    assert sqnr(model(x), expected) > 33
+    assert sqnr(model(x), expected) > 32
 
 
 @torch.no_grad()

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -22,8 +24,10 @@ def ours(graph):
 
 def compiled(model, graphs):
     def backend(graph, inputs):
-        graphs.append(graph.graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        seen = copy.deepcopy(graph.graph)
+        result = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # it may ask for the trace to start again
+        graphs.append(seen)
+        return result
 
     return torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
 
@@ -59,6 +63,7 @@ def encoder():
     return nn.TransformerEncoderLayer(64, 4, 96, batch_first=True).eval()
 
 
+@pytest.mark.filterwarnings("ignore:calibration never reached")
 @pytest.mark.parametrize(("build", "count"), [(lambda: Block("gated"), 2), (chain, 3), (encoder, 6)])
 def test_functions_chains_and_attention_compile_and_export(build, count):
     x, graphs = torch.randn(3, 50, 64), []

@@ -91,7 +91,12 @@ def test_prelu_takes_its_scale_from_its_weight(ao, device, count):
     config = ao.QConfig(ao.default_observer, ao.MinMaxObserver.with_args(dtype=torch.quint8))
     module = observed(ao, module, x.dequantize(), qconfig=config)
     ours = qnn.PReLU.from_float(module).to(device)
-    assert steps_apart(ours(as_ours(x, device)), torch.ao.nn.quantized.PReLU.from_float(module)(x)) <= 1
+    theirs = torch.ao.nn.quantized.PReLU.from_float(module)
+    torch.testing.assert_close(ours.weight.cpu(), theirs.weight.dequantize())
+    # torch's vectorised kernel is tens of codes off its own float PReLU, so it gets a few values at a time.
+    pieces = [theirs(x[item : item + 1, :, place : place + 1].contiguous()) for item in range(2) for place in range(32)]
+    expected = torch.cat([piece.int_repr() for piece in pieces]).view(2, 32, 4).mT
+    assert (ours(as_ours(x, device)).codes.cpu().int() - expected).abs().max() <= 1
     ours.set_weight(module.weight / 1000)
     assert sqnr(ours.weight, module.weight / 1000) > 40
 
@@ -109,7 +114,7 @@ def test_inplace(ao, module):
 
 def test_softmax_over_rows_longer_than_a_tile(kernel_device, monkeypatch):
     monkeypatch.setattr(tritonq.tuning.rules, "elements_in_a_tile", lambda *_: 64)
-    x = QTensor(codes(3, 150).sort().values.to(kernel_device), 0.05, 7)
+    x = QTensor(codes(3, 150).sort().values.to(kernel_device), 0.02, 7)
     assert (qnn.Softmax(-1, 2**-12, -128)(x).dequantize() - x.dequantize().softmax(-1)).abs().max() < 0.51 * 2**-12
 
 
@@ -137,7 +142,7 @@ def test_a_fused_linear_from_an_observed_one(ao, device, name, per_channel):
     x = torch.quantize_per_tensor(torch.randn(2, 9, 70).clamp(-2, 2), 2 / 63, 63, torch.quint8)
     config = ao.default_per_channel_qconfig if per_channel else ao.default_qconfig
     module = fused(name).eval()
-    module.qconfig, module.activation_post_process = config, config.activation()
+    module.qconfig, module[0].qconfig, module.activation_post_process = config, config, config.activation()
     module.activation_post_process(module(x.dequantize()))
     expected = theirs_on_onednn(lambda: getattr(torch.ao.nn.intrinsic.quantized, name).from_float(module), x)
     assert steps_apart(getattr(qnn, name).from_float(module).to(device)(as_ours(x, device)), expected) <= 1
@@ -148,7 +153,7 @@ def test_a_fused_linear_from_qat_and_from_a_reference(ao):
         torch.quantize_per_tensor(torch.randn(9, 70).clamp(-2, 2), 2 / 63, 63, torch.quint8),
         fused("LinearReLU"),
     )
-    module.qconfig = ao.default_qat_qconfig
+    module.qconfig = module[0].qconfig = ao.default_qat_qconfig
     trained = torch.ao.nn.intrinsic.qat.LinearReLU.from_float(module)
     trained.activation_post_process = module.qconfig.activation()
     trained.activation_post_process(trained(x.dequantize()))

@@ -17,7 +17,7 @@ from tritonq.reference import absmax
 _BINS_PER_OCTAVE = 4
 _OCTAVES = 64  # on each side of 1
 
-#: A token is an outlier if its maximum is over four times that of this share of the tokens.
+#: There are outliers if a token's maximum is four times that of this share of the tokens. They start at twice that.
 _BULK = 0.85
 
 #: Clipping outliers is proposed only where it cuts the noise of the other tokens by this factor.
@@ -49,7 +49,8 @@ class TokenPeaks:
 
     def ranges(self) -> list[tuple[float, float]]:
         """The range that holds every token and the one that holds all but the outliers, with the share clipped."""
-        inside = self._largest <= 4 * self.quantile(_BULK)
+        bulk = self.quantile(_BULK)
+        inside = self._largest <= (2 if self._largest.max() > 4 * bulk else 4) * bulk
         clipped = float(self._counts[~inside].sum() / self._counts.sum().clamp(min=1))
         return [(float(self._largest.max()), 0.0), (float(self._largest[inside].max()), clipped)]
 

@@ -1,19 +1,23 @@
 """Find the fastest kernel configurations for a model's layers on this GPU, and remember them."""
 
 import argparse
+import itertools
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
+import tritonq
 from tritonq.cli import loading
-from tritonq.conversion.plan import plan
 from tritonq.errors import InputError
 from tritonq.nn.layer import MAX_IN_FEATURES
-from tritonq.tuner.autotune import tune
+from tritonq.tuner.autotune import gpu_for, tune
+from tritonq.tuner.problems import problems_of
 from tritonq.tuning import lookup
-from tritonq.tuning.problem import ExpertsProblem, LayerProblem, Problem
+from tritonq.tuning.problem import LayerProblem, Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +39,8 @@ def run(args: argparse.Namespace) -> None:
     if args.shapes:
         problems = [LayerProblem(device, dtype, n, k, args.bias, args.calibrated) for n, k in args.shapes]
     else:
-        problems = _problems_of(args.model, LayerProblem(device, dtype, 0, 0, smoothed=args.calibrated))
+        gpu_for(device)  # before a model is built for nothing
+        problems = _problems_of(args.model, device, dtype, args.calibrated)
     frame = tune([(problem, None) for problem in problems], args.rows, args.budget, args.retune, args.exhaustive)
     print(frame.to_json(orient="records") if args.json else frame.round(2).to_string(index=False, na_rep=""))
     print(f"The table is {lookup.user_table()}", file=sys.stderr)
@@ -48,8 +53,17 @@ def _shape(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _problems_of(name: str, like: LayerProblem) -> list[Problem]:
-    """Of the layers that `convert` would take, and of their fusions. A model of one or two blocks shows them all."""
-    config = loading.load_config(name)
-    model = loading.random_model(config, torch.device("meta"), like.dtype)
-    raise NotImplementedError
+def _problems_of(name: str, device: torch.device, dtype: torch.dtype, calibrated: bool) -> list[Problem]:
+    """Of the model once it is converted. Fusions show only in a run, so its first few blocks get random weights."""
+    model = loading.random_model(loading.load_config(name), torch.device("meta"), dtype)
+    for blocks in (module for module in model.modules() if isinstance(module, nn.ModuleList)):
+        shapes = [tuple(weight.shape for weight in block.parameters()) for block in blocks]
+        if len(blocks) == getattr(model.config.get_text_config(), "num_hidden_layers", None):
+            del blocks[max(map(shapes.index, shapes)) + 1 :]
+    with torch.no_grad(), warnings.catch_warnings(action="ignore", category=tritonq.TritonqWarning):
+        for tensor in itertools.chain(model.to_empty(device=device).parameters(), model.buffers()):
+            tensor.normal_(0, 0.05) if tensor.is_floating_point() else tensor.zero_()
+        tritonq.convert(model, calibration=[torch.arange(16)[None]] if calibrated else None)
+    if not (problems := [problem for problem, _ in problems_of(model)]):
+        raise InputError(f"{name!r} has no layer that converts")
+    return problems

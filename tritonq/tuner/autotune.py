@@ -73,7 +73,7 @@ def tune(
 
     lengths = _check(rows, budget)
     deadline = time.monotonic() + (math.inf if budget is None else budget)
-    gpus = {problem: _gpu(problem.layer.device) for problem, _ in problems}
+    gpus = {problem: gpu_for(problem.layer.device) for problem, _ in problems}
     found: dict[Key, Problem] = {}
     for problem, known in dict.fromkeys(problems):
         usual = keys.BUCKETS["conv"] if rows is None and isinstance(problem, ConvProblem) else lengths
@@ -117,7 +117,7 @@ def _check(rows: Iterable[int] | None, budget: float | None) -> list[int]:
     return sorted(lengths)
 
 
-def _gpu(device: torch.device) -> Gpu:
+def gpu_for(device: torch.device) -> Gpu:
     chosen = backend.select(device)
     if chosen.gpu is None:
         raise BackendError(f"only the Triton kernels are tuned, on a GPU, and layers on {device} run on {chosen}")

@@ -1,0 +1,153 @@
+"""The calls that the compile audit makes. Their tensors are empty and on the CPU."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from bench.shapes import CONVOLUTIONS, Convolution, distinct_shapes
+from tritonq.config import Epilogue, Grid, Prologue, Window, group_width
+from tritonq.kernels.matmul import matmul
+from tritonq.ops import bmm
+from tritonq.ops.activation import activation, softmax
+from tritonq.ops.conv import conv
+from tritonq.ops.experts import experts
+from tritonq.ops.layers import Steps, Weights
+from tritonq.ops.linear import linear
+from tritonq.ops.shared import shared
+from tritonq.tuning import rules
+from tritonq.tuning.configs import DECODE_ROWS, MatmulConfig
+from tritonq.tuning.gpu import Gpu
+
+ROWS = (1, 16, 128, 4096)
+
+
+class Case(NamedTuple):
+    label: str
+    m: int
+    n: int
+    k: int
+    call: Callable[[], object]
+
+
+_floats = functools.partial(torch.empty, dtype=torch.float32)
+_halves = functools.partial(torch.empty, dtype=torch.bfloat16)
+_codes = functools.partial(torch.empty, dtype=torch.int8)
+_integers = functools.partial(torch.empty, dtype=torch.int32)
+
+
+def layer_case(m: int, n: int, k: int, smoothed: bool) -> Case:
+    """The launches of a converted bf16 layer, by the path that its forward takes."""
+
+    def call() -> None:
+        width = -(-k // 64) * 64
+        linear(
+            _halves(m, k), _codes(n, width), _floats(n), None, _floats(k) if smoothed else None, True, torch.bfloat16
+        )
+
+    return Case("smoothed layer" if smoothed else "layer", m, n, k, call)
+
+
+def fused_case(m: int, widths: Sequence[int], k: int, prologue: str) -> Case:
+    def call() -> None:
+        before = {
+            "rms": Prologue(None, _halves(k), None, "rms", 1e-5),
+            "layer": Prologue(None, _halves(k), _halves(k), "layer", 1e-5),
+            "silu": Prologue(_halves(m, k), gate="silu"),
+        }[prologue]
+        members = [Weights(_codes(n, k), _floats(n), None, _floats(k)) for n in widths]
+        shared(_halves(m, k), before, members, Steps(torch.bfloat16, True))
+
+    return Case(f"{prologue} into {len(widths)}", m, sum(widths), k, call)
+
+
+def matmul_case(gpu: Gpu, m: int, n: int, k: int, persistent: bool = False, heavy: bool = False) -> Case:
+    """A matmul alone. The heavy epilogue has every step, so it needs the most registers."""
+
+    def call() -> None:
+        epilogue = Epilogue(torch.bfloat16, _floats(m), _floats(n))
+        if heavy:
+            zero_points = (_integers(m), _integers(n), _integers(n), _integers(m))
+            epilogue = Epilogue(
+                torch.int8, _floats(m), _floats(n), _floats(n), *zero_points, _floats(1), _integers(1), "gelu"
+            )
+        matmul(_codes(m, k), _codes(n, k), epilogue, _persistent(gpu, m, n, k) if persistent else None)
+
+    return Case("full epilogue" if heavy else "matmul", m, n, k, call)
+
+
+def _persistent(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig | None:
+    """The rule's tile on the persistent kernel, which only the tuner chooses. Large problems get the largest tile."""
+    config = rules.matmul_config(gpu, m, n, k)._replace(variant="persistent", block_k=128, num_stages=4)
+    if m >= 4096:
+        config = config._replace(block_m=128, block_n=256, num_warps=8)
+    return rules.deepest_pipeline(config, gpu, gpu.shared_memory)
+
+
+def experts_case(tokens: int, top_k: int, count: int, n: int, k: int, down: bool) -> Case:
+    """A projection of a mixture of experts. The down projection has a row, and a multiplier, for each slot."""
+
+    def call() -> None:
+        x, index = _halves(tokens * top_k if down else tokens, k), torch.empty(tokens * top_k, dtype=torch.int64)
+        multiplier = _floats(count, k) if down else None
+        experts(x, _codes(count, n, k), _floats(count, n), None, multiplier, index, True, torch.bfloat16)
+
+    return Case(f"{count} experts", tokens * top_k // count, n, k, call)
+
+
+def conv_case(shape: Convolution, channels_last: bool = True, kernel: int = 3, kind: str = "dynamic") -> Case:
+    """`kind` is "dynamic", "static", or "codes" for a layer within a chain."""
+    batch, side, channels, n, stride = shape[:5]
+    k, padding = kernel**2 * group_width(channels), (kernel // 2,) * 2
+
+    def call() -> None:
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        x = (_codes if kind == "codes" else _halves)(batch, channels, side, side, memory_format=layout)
+        weights, steps = Weights(_codes(n, k), _floats(n), _halves(n), _floats(channels)), Steps(torch.bfloat16, True)
+        if kind == "static":
+            weights = weights._replace(input_scale=_floats(1))
+        elif kind == "codes":
+            weights = weights._replace(multiplier=None, sums=_integers(n))
+            steps = Steps(torch.int8, False, 0.1, -128, "relu", 0.0, 0.1, -128)
+        conv(x, weights, steps, Window((kernel, kernel), (stride, stride), (1, 1), padding, padding), channels_last)
+
+    label = f"{kernel}x{kernel} {kind} conv" + ", NCHW" * (not channels_last)
+    return Case(label, batch * (side // stride) ** 2, n, k, call)
+
+
+def bmm_case(batch: int, m: int, n: int, k: int) -> Case:
+    return Case("bmm", m, n, k, lambda: bmm(_codes(batch, m, k), _codes(batch, n, k), 1.0, 1.0, x_zero_point=-128))
+
+
+def codes_case() -> Case:
+    def call() -> None:
+        grids = Grid(0.1, 3), Grid(0.1)
+        activation(_codes(64, 64, 256), *grids, "elu", 1.0)
+        activation(_codes(64, 64, 256), *grids, "leaky_relu", 0.0, _floats(64))
+        softmax(_codes(4096, 1024), *grids, -1)
+
+    return Case("codes to codes", 0, 0, 0, call)
+
+
+def cases(gpu: Gpu) -> Iterator[Case]:
+    for m in ROWS:  # Llama-3-8B
+        for n, k in distinct_shapes("llama-3-8b"):
+            yield layer_case(m, n, k, smoothed=False)
+            if gpu.has_tma and m > DECODE_ROWS:
+                yield matmul_case(gpu, m, n, k, persistent=True)
+        yield fused_case(m, (4096, 1024, 1024), 4096, "rms")
+        yield fused_case(m, (14336, 14336), 4096, "layer" if m == 128 else "rms")
+        yield fused_case(m, (4096,), 14336, "silu")
+    for tokens in (1, 32, 4096):  # Mixtral-8x7B and Qwen3-30B-A3B
+        yield experts_case(tokens, 2, 8, 2 * 14336, 4096, down=False)
+        yield experts_case(tokens, 8, 128, 2048, 768, down=True)
+    for m in (16, 64, 4096):
+        yield matmul_case(gpu, m, 4096, 4096, heavy=True)
+    yield matmul_case(gpu, 16, 256, 32768)  # so few tiles that K is split
+    yield layer_case(4096, 4100, 4095, smoothed=True)  # padding must save the async loads of a ragged K
+    resnet = CONVOLUTIONS["resnet-50"]
+    yield from map(conv_case, (*resnet, CONVOLUTIONS["sdxl"][0]))
+    yield from (conv_case(resnet[2], channels_last=False), conv_case(resnet[2], kernel=1))
+    yield from (conv_case(resnet[2], kind=kind) for kind in ("static", "codes"))
+    yield from (bmm_case(32, 1024, 1024, 64), bmm_case(32, 1024, 64, 1024), codes_case())
