@@ -148,6 +148,6 @@ def cases(gpu: Gpu) -> Iterator[Case]:
     yield layer_case(4096, 4100, 4095, smoothed=True)  # padding must save the async loads of a ragged K
     resnet = CONVOLUTIONS["resnet-50"]
     yield from map(conv_case, (*resnet, CONVOLUTIONS["sdxl"][0]))
-    yield from (conv_case(resnet[2], channels_last=False), conv_case(resnet[2], kernel=1))
+    yield from (conv_case(resnet[2], channels_last=False), conv_case(Convolution(64, 28, 512, 128), kernel=1))
     yield from (conv_case(resnet[2], kind=kind) for kind in ("static", "codes"))
     yield from (bmm_case(32, 1024, 1024, 64), bmm_case(32, 1024, 64, 1024), codes_case())

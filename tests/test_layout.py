@@ -4,7 +4,7 @@ from tests.support import ROOT
 
 #: Each may import only those before it.
 ORDER = "errors config reference timing tuning kernels cpu ops nn fusion calibration conversion".split()
-ORDER += "tuner measure cli".split()
+ORDER += "checkpoint tuner measure cli".split()
 
 
 def imports(path):

@@ -1,6 +1,9 @@
 """Int8 (W8A8) inference for PyTorch models on Triton kernels: `tritonq.convert(model)`."""
 
 from tritonq import nn, ops
+from tritonq.checkpoint import registration as _registration
+from tritonq.checkpoint.io import load, save
+from tritonq.checkpoint.state_dict import dequantize_state_dict, quantize_state_dict
 from tritonq.conversion.convert import convert
 from tritonq.conversion.report import report
 from tritonq.errors import TritonqError, TritonqWarning
@@ -10,4 +13,20 @@ from tritonq.tuner.autotune import autotune
 
 __version__ = "0.1.0"
 
-__all__ = ["QTensor", "TritonqError", "TritonqWarning", "autotune", "convert", "nn", "ops", "report", "use_backend"]
+__all__ = [
+    "QTensor",
+    "TritonqError",
+    "TritonqWarning",
+    "autotune",
+    "convert",
+    "dequantize_state_dict",
+    "load",
+    "nn",
+    "ops",
+    "quantize_state_dict",
+    "report",
+    "save",
+    "use_backend",
+]
+
+_registration.install()

@@ -17,5 +17,9 @@ class TableError(TritonqError, RuntimeError):
     """A tuning table cannot be read or written."""
 
 
+class CheckpointError(TritonqError, ValueError):
+    """A checkpoint cannot be read or written, or does not fit the model."""
+
+
 class TritonqWarning(UserWarning):
     """The work was done, but with less int8 or less speed than the caller may expect."""

@@ -41,6 +41,17 @@ def rotate(x: Tensor) -> Tensor:
     return y.reshape(x.shape) * BLOCK**-0.5
 
 
+def flip(x: Tensor) -> Tensor:
+    """What a convolution does to its channels before it rotates them: it flips the signs of some.
+
+    After a ReLU a pixel's channels are all positive, and the rotation would pile their mean into one channel of each
+    block. These signs are a bent function of the channel's index, whose Hadamard transform is flat.
+    """
+    at = torch.arange(x.shape[-1], device=x.device)
+    pairs = at & (at >> 1)
+    return x * (1 - 2 * ((pairs ^ (pairs >> 2) ^ (pairs >> 4)) & 1))
+
+
 def absmax(x: Tensor, dim: int) -> Tensor:
     """`x.abs().amax(dim)` without the copy of `x`. NaN propagates."""
     return torch.maximum(x.amax(dim=dim), -x.amin(dim=dim))
@@ -194,7 +205,7 @@ def pixels(
     if is_codes:
         return x, None
     shape = (batch, groups, height, width) if window.taps == 1 else (batch, groups)
-    codes, scales = encode((rotate(x) if quantizer.rotate else x).view(math.prod(shape), -1), quantizer)
+    codes, scales = encode((rotate(flip(x)) if quantizer.rotate else x).view(math.prod(shape), -1), quantizer)
     return codes.view(x.shape), scales.view(shape)
 
 

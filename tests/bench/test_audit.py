@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench import audit
+from bench import audit, cases
 from bench.offline import compile_launches
 from tests.support import codes
 from tritonq.config import Epilogue
@@ -22,11 +22,11 @@ def faults(gpu, case):
 
 def forced(config, k=256):
     epilogue = Epilogue(torch.float32, torch.ones(256), torch.ones(256))
-    return audit.Case("forced", 256, 256, k, lambda: matmul.matmul(codes(256, k), codes(256, k), epilogue, config))
+    return cases.Case("forced", 256, 256, k, lambda: matmul.matmul(codes(256, k), codes(256, k), epilogue, config))
 
 
 def test_a_layer_compiles_cleanly():
-    case = audit.layer_case(4096, 4096, 4096, smoothed=True)
+    case = cases.layer_case(4096, 4096, 4096, smoothed=True)
     quantize, product = compile_launches(H100, case.call)
     assert (quantize.kernel, product.kernel) == ("quantize_kernel", "grouped_kernel")
     assert (audit.tensor_core(product), audit.loads(product)) == ("wgmma", "async")

@@ -12,7 +12,10 @@ from torch import nn
 
 import tritonq
 from bench import stub_driver
+from tritonq.config import Prologue
 from tritonq.kernels import launch, replay
+from tritonq.ops.layers import Steps
+from tritonq.ops.shared import shared
 from tritonq.tuning import lookup, table
 from tritonq.tuning.configs import MatmulConfig
 
@@ -32,7 +35,7 @@ def observe(config, function, parameters):
 
 def note_binary(module, function, name, files, digest):
     ptx = Path(next(path for path in files.values() if path.endswith(".ptx"))).read_text()
-    binaries[function] = name, [int(bits) // 8 for bits in re.findall(r"\.param \.u(\d+)", ptx)]
+    binaries[function] = name, [int(bits) // 8 for bits in re.findall(r"\.param \.[ufb](\d+)", ptx)]
 
 
 def trace(layer, x):
@@ -46,7 +49,6 @@ def trace(layer, x):
 
     with mock.patch.object(launch, "launch", wraps=launch.launch) as plain, mock.patch.object(torch, "empty", keep):
         out = layer(x)
-    assert out.shape == (*x.shape[:-1], layer.out_features)
     known = {"x": x, "out": out, **dict(layer.named_buffers()), **dict(layer.named_parameters())}
     names = {tensor.data_ptr(): name for name, tensor in known.items()}
     scratch = sorted({value for *_, values in seen for value in values if value >= 2**20 and value not in names})
@@ -86,6 +88,22 @@ def full_layer():
     return tritonq.nn.Int8Linear.from_float(nn.Linear(128, 64), multiplier=torch.rand(128) + 1)
 
 
+class Fused(nn.Module):
+    """A norm and two layers that share it. It gives the start of their joint output."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.gain = nn.ModuleList([plain_layer(), plain_layer()]), nn.Parameter(torch.ones(128))
+
+    def forward(self, x):
+        members = [layer._weights() for layer in self.layers]
+        return shared(x, Prologue(None, self.gain, None, "rms", 1e-5), members, Steps(x.dtype, True))[0]
+
+
+def conv_layer(**options):
+    return tritonq.nn.Int8Conv2d.from_float(nn.Conv2d(64, 32, 3, padding=1), **options)
+
+
 def store(layer, m, config):
     key = layer.bfloat16()._problem().matmul_key(launch.gpu_of(None), m)
     table.merge(lookup.user_table(), [table.Entry(key, config, 1, 2)])
@@ -104,6 +122,10 @@ def main(folder):
         check(full_layer, (m, 128), ["quantize", "decode"])
     assert len(binaries) == compiled, "a new length compiled a new kernel"
     check(full_layer, (2, 50, 128), ["quantize", "grouped"])
+
+    check(Fused, (1, 3, 128), ["quantize", "shared"])
+    check(conv_layer, (2, 64, 9, 9), ["peaks", "pixels", "conv"])
+    check(lambda: conv_layer(input_scale=0.1), (2, 64, 9, 9), ["fill", "pixels", "conv"])
 
     store(full_layer(), 3, MatmulConfig("decode", 16, 32, 64, 4, 3, split_k=2))
     check(full_layer, (3, 128), ["quantize", "decode", "reduce"])

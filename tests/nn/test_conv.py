@@ -150,3 +150,10 @@ def test_the_last_image_past_two_billion_elements(cuda):
     for layout in (torch.contiguous_format, torch.channels_last):
         x = torch.empty(130, 64, 512, 512, device=cuda, dtype=torch.float16, memory_format=layout).normal_()
         assert torch.equal(layer(x)[-1:], layer(x[-1:]))
+
+
+@torch.no_grad()
+def test_the_rotation_does_not_pile_up_the_mean_of_a_positive_input(device):
+    original, layer, x = pair(lambda: nn.Conv2d(128, 16, 3, bias=False), device)
+    x = 1 + 0.1 * x
+    assert sqnr(layer(x), original(x)) > 40

@@ -1,11 +1,19 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from tests.support import codes, unit_scale
-from tritonq import ops
+from tritonq import QTensor, ops
+from tritonq import nn as qnn
+from tritonq.config import Prologue
 from tritonq.nn import Int8Linear
+from tritonq.ops.layers import Steps
+from tritonq.ops.shared import shared
 
 
 @pytest.mark.parametrize("op", ["quantize", "matmul", "linear", "experts"])
@@ -23,6 +31,35 @@ def test_opcheck(device, op):
     }
     results = torch.library.opcheck(getattr(torch.ops.tritonq, op), arguments[op])
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("op", ["bmm", "conv", "fused_linear", "shared", "activation", "softmax"])
+def test_opcheck_with_the_arguments_that_modules_pass(device, op):
+    def passed(call):
+        class Catcher(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                found.extend([args] if func.name() == f"tritonq::{op}" else [])
+                return func(*args, **kwargs or {})
+
+        found = []
+        with Catcher(), mock.patch.object(torch.compiler, "is_compiling", return_value=True):
+            call()
+        return found[0]
+
+    x, q = torch.randn(2, 16, 5, 16, device=device), QTensor(codes(2, 16, 16, device=device), 0.1, 3)
+    members = [Int8Linear.from_float(nn.Linear(16, n, bias=n > 8).to(device))._weights() for n in (8, 24)]
+    calls = {
+        "bmm": lambda: ops.bmm(q.codes, q.codes, 0.1, 0.1, x_zero_point=3),
+        "conv": lambda: qnn.Int8Conv2d.from_float(nn.Conv2d(16, 8, 3, padding=1, padding_mode="reflect").to(device))(x),
+        "fused_linear": lambda: qnn.LinearTanh(16, 8).to(device)(q),
+        "shared": torch.no_grad()(lambda: shared(x, Prologue(norm="rms", eps=0.1), members, Steps(x.dtype, True))),
+        "activation": lambda: qnn.ELU(0.1, 0)(q),
+        "softmax": lambda: qnn.Softmax(1)(q),
+    }
+    arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, passed(calls[op]))
+    if op == "conv":
+        arguments[0].requires_grad_()
+    assert set(torch.library.opcheck(getattr(torch.ops.tritonq, op), arguments).values()) == {"SUCCESS"}
 
 
 def test_public_ops_compile_whole():

@@ -2,14 +2,16 @@
 
 import itertools
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tritonq.errors import InputError
+from tritonq.ops.backend import uninterpreted
 
 _MOST_BATCHES = 32
 _MOST_BYTES = 64 << 20
@@ -57,12 +59,17 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     try:
         model.eval()
         torch.backends.mha.set_fastpath_enabled(False)  # it would hand attention nested tensors
-        with torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"), _uncompiled(), uninterpreted():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
         for module, training in modes:
             module.training = training
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """A compiled model would compile anew for our hooks. Importing the compiler takes seconds, if nothing has."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 class Padding:

@@ -24,6 +24,8 @@ class Input(NamedTuple):
 class Source:
     #: Whether its inputs can take a static scale.
     static = True
+    #: Whether that scale may leave outliers out, which takes a trial of the layer within the model.
+    clips = True
     #: Whether its inputs are wide enough to be rotated.
     rotates = True
 

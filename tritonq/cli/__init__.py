@@ -8,9 +8,9 @@ from contextlib import nullcontext
 import torch
 
 import tritonq
-from tritonq.cli import bench, evaluate, generate, tune
+from tritonq.cli import bench, convert, doctor, evaluate, generate, tune
 
-_COMMANDS = {"generate": generate, "eval": evaluate, "tune": tune, "bench": bench}
+_COMMANDS = {"generate": generate, "convert": convert, "eval": evaluate, "tune": tune, "bench": bench, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with tritonq.use_backend(args.backend) if args.backend else nullcontext():
             _COMMANDS[args.command].run(args)
-    except (tritonq.TritonqError, torch.OutOfMemoryError) as error:
+    except (tritonq.TritonqError, OSError, torch.OutOfMemoryError) as error:
         print(f"tritonq {args.command}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"default: {_TOKENS}, or {_INTERPRETED_TOKENS} when the kernels are interpreted",
     )
+    parser.add_argument("--eager", action="store_true", help="on a GPU, do without compiling and CUDA graphs")
     loading.add_common_arguments(parser)
 
 
@@ -50,17 +51,24 @@ def run(args: argparse.Namespace) -> None:
     model, tokenizer = loading.load_model(args.model, device, dtype), loading.load_tokenizer(args.model)
     prompt = _encode(tokenizer, args.prompt, args.raw).to(device)
     loading.check_length(model.config, prompt.shape[1], tokens)
-    before = _generate(model, tokenizer, prompt, tokens, "float", warm_up=True)
-    summary = tritonq.report(tritonq.convert(model))
-    after = _generate(model, tokenizer, prompt, tokens, "int8", warm_up=not interpreted)
+    graphed = device.type == "cuda" and not args.eager
+    is_float = tritonq.report(model).coverage == 0  # and not a checkpoint of ours
+    before = _generate(model, tokenizer, prompt, tokens, "float", True, graphed) if is_float else None
+    summary = tritonq.report(tritonq.convert(model) if is_float else model)
+    after = _generate(model, tokenizer, prompt, tokens, "int8", not interpreted, graphed)
 
     dtype_name = str(dtype).removeprefix("torch.")
     if args.json:
         setting = {"model": args.model, "device": str(device), "dtype": dtype_name, "backend": summary.backend}
-        print(json.dumps(setting | {"coverage": summary.coverage, "float": asdict(before), "int8": asdict(after)}))
+        print(
+            json.dumps(
+                setting | {"coverage": summary.coverage, "float": before and asdict(before), "int8": asdict(after)}
+            )
+        )
         return
+    runs = {"int8": after} if before is None else {dtype_name: before, "int8": after}
     print(f"{after.text}\n\nmodel:    {args.model}, {summary.coverage:.0%} of its matrix weights in int8")
-    print(f"back end: {summary.backend}\n\n{_table({dtype_name: before, 'int8': after})}")
+    print(f"back end: {summary.backend}\n\n{_table(runs)}")
     if interpreted:
         print("\nThe interpreter checks the kernels' values. Its speed says nothing about a GPU's.")
 
@@ -91,12 +99,15 @@ class _Clock:
         self._bar.close()
 
 
-def _generate(model: Any, tokenizer: Any, prompt: Tensor, tokens: int, label: str, warm_up: bool) -> Run:
+def _generate(model: Any, tokenizer: Any, prompt: Tensor, tokens: int, label: str, warm_up: bool, graphed: bool) -> Run:
     on_gpu = prompt.is_cuda
     options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
-    with torch.inference_mode():
-        if warm_up:  # the prompt's kernels and the decode kernels compile here
-            model.generate(prompt, max_new_tokens=min(tokens, 2), **options)
+    if graphed:  # with a static cache, transformers compiles its step and runs it as a CUDA graph
+        torch.compiler.reset()
+        options["cache_implementation"] = "static"
+    with torch.no_grad():
+        if warm_up:  # kernels compile here, and a graph is captured for a cache of the full length
+            model.generate(prompt, max_new_tokens=tokens if graphed else min(tokens, 2), **options)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(prompt.device)
         clock = _Clock(tqdm(total=tokens, desc=f"Generating ({label})", unit="token", leave=False, disable=None))

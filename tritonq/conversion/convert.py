@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 from torch import nn
@@ -20,10 +20,14 @@ from tritonq.conversion.preparation import Findings, Options, prepare, sources_o
 from tritonq.conversion.recipes import Recipe, Recipes
 from tritonq.conversion.report import fold_numbers
 from tritonq.errors import InputError, TritonqWarning
-from tritonq.nn.layer import Scaling, check_finite
+from tritonq.nn.layer import Int8Layer, Scaling, check_finite
+from tritonq.nn.sharded import ShardedLinear
 from tritonq.ops import backend
 
 Model = TypeVar("Model", bound=nn.Module)
+
+#: Called with each converted model, by the parts of the package that build on this one.
+afterwards: list[Callable[[nn.Module], None]] = []
 
 #: Layers that we cannot convert earn a warning when they hold this share of the weights. `report` lists them all.
 _WARNING_SHARE = 0.05
@@ -41,6 +45,7 @@ def convert(
     min_sqnr: float | None = None,
     fuse: bool = True,
     example_inputs: Any = None,
+    format: Literal["tritonq", "compressed-tensors"] = "tritonq",
 ) -> Model:
     """Replace the layers of `model` with int8 ones, in place, and return it. `report` tells what happened.
 
@@ -61,13 +66,21 @@ def convert(
         fuse: fold BatchNorms, and run neighbouring norms, activations and layers in one launch.
         example_inputs: one input (a tensor, a tuple of arguments or a dict of keywords) that shows what can be fused,
             and which weights the model uses directly. Calibration data serves too; a transformers model needs neither.
+        format: what the model is to be saved as. "compressed-tensors" leaves out all that this cannot hold: rotation,
+            layers other than nn.Linear, and the multipliers that cannot be folded into the module before them.
     """
     _check_options(model, calibration, activations, alpha, rotate, min_sqnr, fuse)
-    layers = plan(model, include, exclude)
+    if format not in ("tritonq", "compressed-tensors"):
+        raise InputError(f"format must be 'tritonq' or 'compressed-tensors', not {format!r}")
+    portable = format != "tritonq"
+    rotate, layers = rotate and not portable, plan(model, include, exclude, portable)
     _check_weights(layers)
+    has_int8 = any(isinstance(module, Int8Layer) for module in model.modules())
     strength = None if isinstance(alpha, str) else float(alpha)
-    options = Options(calibration, activations == "static", strength, rotate, min_sqnr, fuse, example_inputs)
-    found, example, flow = prepare(model, layers, options) if sources_of(layers) else Findings({}, None, None)
+    options = Options(calibration, activations == "static", strength, rotate, min_sqnr, fuse, example_inputs, portable)
+    found, example, flow = (
+        prepare(model, layers, options) if has_int8 or sources_of(layers) else Findings({}, None, None)
+    )
     within = absorbed(layers)
     layers = [layer for layer in layers if id(layer.module) not in within]
     if calibration is not None:
@@ -79,7 +92,7 @@ def convert(
         accept_codes(layer.module)
         set_note(layer.module, Note(layer.reason or "", sqnr=next(sqnrs, None)))
     layers = [layer for layer in reversed(layers) if layer.source is not None]
-    if not layers:
+    if not layers and not has_int8:
         return model
     unreached = "not smoothed, with dynamic scales" if options.static else "not smoothed"
     note = Note("" if calibration is None else f"{unreached}: calibration never reached it")
@@ -90,6 +103,8 @@ def convert(
         # The list's is the last reference, so each float weight is freed as it goes.
         _replace(model, layers.pop(), found, Recipe(Scaling(rotate=rotate), note))
     fusing.fuse(model, example, flow, fuse)
+    for step in afterwards:
+        step(model)
     return model
 
 
@@ -139,7 +154,7 @@ def _replace(model: nn.Module, layer: Layer, found: Recipes, default: Recipe) ->
         replacement = layer.source.build({part: recipe.scaling for part, recipe in own.items()})
     for part, recipe in own.items():
         set_note(
-            replacement.get_submodule(part),
+            replacement.get_submodule("local" if isinstance(replacement, ShardedLinear) else part),
             recipe.note._replace(folded=getattr(layer.source, "norm", None) is not None),
         )
     install(model, layer, replacement)

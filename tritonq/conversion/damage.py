@@ -16,7 +16,6 @@ from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
 from tritonq.conversion.sources import Convertible
 from tritonq.nn.layer import Scaling
-from tritonq.ops.backend import uninterpreted
 from tritonq.reference import absmax
 
 #: A layer is measured until it has had this many rows or calls. Each call quantizes its weights anew, since keeping
@@ -58,15 +57,6 @@ def _by_layer(scalings: Mapping[Site, Scaling]) -> dict[str, dict[str, Scaling]]
     return layers
 
 
-def _in_int8(source: Convertible, scalings: Mapping[str, Scaling], args: Any, kwargs: Any) -> Any:
-    trim()
-    with source.loaded():
-        replacement, device = source.trial(scalings), source.device()
-    args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
-    with uninterpreted():
-        return replacement(*args, **kwargs)
-
-
 def measure(
     model: nn.Module, sources: Mapping[str, Convertible], scalings: Mapping[Site, Scaling], batches: Sequence[Any]
 ) -> dict[str, Meter]:
@@ -76,9 +66,12 @@ def measure(
 
     def hook(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
         source, meter = sources[name], meters[name]
-        if meter.is_done or (expected := source.output(out, padding)).numel() == 0:
+        if meter.is_done:
             return
-        actual = source.output(_in_int8(source, layers[name], args, kwargs), padding).to(expected.device)
+        trim()
+        actual, expected = source.compare(layers[name], args, kwargs, out, padding)
+        if expected.numel() == 0:
+            return
         meter.signal += float(torch.linalg.vector_norm(expected, dtype=torch.float32)) ** 2
         meter.noise += float(torch.linalg.vector_norm(actual - expected, dtype=torch.float32)) ** 2
         meter.rows += len(expected)
@@ -109,7 +102,7 @@ def at_the_output(
     """The typical error of the model's output, with the layers of each choice in int8. NaN if it has no such output."""
 
     def hook(name: str, scalings: Any, module: nn.Module, args: Any, kwargs: Any, out: Any) -> Any:
-        return _in_int8(sources[name], scalings, args, kwargs)
+        return sources[name].in_int8(scalings, args, kwargs)
 
     def output(choice: Mapping[Site, Scaling]) -> Tensor | None:
         found: list[Tensor] = []

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tritonq.conversion import dataflow
+
 
 class Example(NamedTuple):
     batches: list[Any]
@@ -39,12 +41,22 @@ class Example(NamedTuple):
                 if id(module) in memo:
                     vars(memo[id(module)]).clear()
 
+    def trace(self, model: nn.Module, layers: list[str]) -> dataflow.Flow | None:
+        """None if the model wants other inputs than the made-up one."""
+        try:
+            with self.subject(model) as subject:
+                return dataflow.trace(subject, layers, self.batches, self.label)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or not self.is_made_up:
+                raise
+            return None
+
 
 def made_up(model: Any) -> Example | None:
     config, name = getattr(model, "config", None), getattr(model, "main_input_name", None)
     if config is None:
         return None
-    ids, dtype = torch.arange(4, device="cpu")[None], next(model.parameters()).dtype
+    ids, dtype = torch.arange(4, device="cpu")[None], getattr(model, "dtype", torch.float32)
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(1, *shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from tritonq.calibration.batches import call, map_tensors, undisturbed
 from tritonq.conversion.damage import typical_error
 from tritonq.conversion.dataflow import Flow
-from tritonq.conversion.example import Example
+from tritonq.conversion.example import Example, made_up
 from tritonq.conversion.patterns import Patterns
 from tritonq.fusion.kinds import Fusion
 from tritonq.fusion.owner import fusions_of, run_fused, set_all
 from tritonq.nn.roles import CURRENT
 from tritonq.nn.single import SingleLayer
-from tritonq.ops.backend import uninterpreted
 
 #: A fused norm rounds less than a 16-bit one, so many codes differ by a step. A wrong fusion is off by far more.
 _TOLERANCE = 0.1
@@ -24,6 +23,8 @@ _TOLERANCE = 0.1
 
 def fuse(model: nn.Module, example: Example | None, flow: Flow | None, wanted: bool) -> None:
     """In place of the fusions that it had. What is not fused, and why, is left on it for `report`."""
+    if wanted and flow is None and any(map(fusions_of, model.modules())):
+        return  # an earlier call saw more than this one
     if not wanted or example is None or flow is None:
         set_all(model, {})
         unseen = "nothing is fused, as `convert` could not see the dataflow; pass it `example_inputs`"
@@ -46,6 +47,14 @@ def fuse(model: nn.Module, example: Example | None, flow: Flow | None, wanted: b
     ]
 
 
+def fuse_loaded(model: nn.Module) -> None:
+    """For a model from another tool's checkpoint. What its loading remarked stays."""
+    remarks, example = vars(model).get("_tritonq_unfused", []), made_up(model)
+    if example is not None:
+        fuse(model, example, example.trace(model, []), True)
+        vars(model)["_tritonq_unfused"] += remarks
+
+
 class _Examiner:
     """Takes each call of an owner: it runs it plainly, and then fused on a copy of the same arguments."""
 
@@ -57,7 +66,7 @@ class _Examiner:
         owners = {name: module for name, module in self._model.named_modules() if fusions_of(module)}
         CURRENT.examiner = self
         try:
-            with undisturbed(self._model), uninterpreted():
+            with undisturbed(self._model):
                 for batch in example.batches:
                     call(self._model, batch, example.label)
         finally:

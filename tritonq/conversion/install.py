@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from tritonq.conversion import migration, offload
+from tritonq.conversion import migration, offload, parallel
 from tritonq.conversion.plan import Layer
 from tritonq.conversion.sources import ConvSource
 from tritonq.nn.batch_norm import mark_folded
@@ -20,11 +20,14 @@ def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
         if key not in (*offload.ATTRIBUTES, "_compiled_call_impl") and ("hook" in key or key not in vars(replacement)):
             vars(replacement)[key] = value
     replacement._load_state_dict_pre_hooks.pop(migration.KEY, None)  # type: ignore[call-overload]
-    if module is model:  # it has no parent, so it changes class
-        original = object.__new__(type(model))
-        original.__dict__ = model.__dict__
-        model.__dict__, model.__class__ = replacement.__dict__, type(replacement)
-        offload.place_like(original, model)
+    if module is model or (layer.source is not None and layer.source.in_place):  # it changes class
+        original, patch = object.__new__(type(module)), vars(module).get("forward")
+        original.__dict__ = module.__dict__
+        if isinstance(layer.source, parallel.ShardedSource) and patch is not None:
+            vars(replacement)["forward"] = patch
+        module.__dict__, module.__class__ = replacement.__dict__, type(replacement)
+        parallel.rebind(module)
+        offload.place_like(original, module)
         return
     offload.place_like(module, replacement)
     try:

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from tritonq.calibration.batches import undisturbed
 from tritonq.config import FLOAT_DTYPES
-from tritonq.conversion import offload
+from tritonq.conversion import offload, parallel
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
 from tritonq.fusion.owner import own_class
 from tritonq.nn import routing
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.nn.linear import is_conv1d
+from tritonq.nn.sharded import is_dtensor
 
 _SOURCES: dict[Any, Any] = {nn.Linear: LinearSource, nn.MultiheadAttention: AttentionSource}
 _SOURCES |= {nn.Conv1d: ConvSource, nn.Conv2d: ConvSource}
@@ -26,7 +27,7 @@ _HARMLESS_METHODS = {"forward", "reset_parameters", "extra_repr"}
 _PLAIN_ARITHMETIC = {"weight", "bias", "T", "t", "torch", "nn", "functional", "F", "linear", "matmul"}
 
 
-def source_of(module: nn.Module, meta_ok: bool = False) -> Convertible | str:
+def source_of(module: nn.Module) -> Convertible | str:
     """How `module` converts, or why an int8 layer would not behave as it does."""
     kind = own_class(module)
     base = next((known for known in _SOURCES if isinstance(module, known)), kind if is_conv1d(module) else None)
@@ -37,6 +38,9 @@ def source_of(module: nn.Module, meta_ok: bool = False) -> Convertible | str:
     differs = f"{kind.__name__} is a subclass of {getattr(base, '__name__', '')}, and may compute something else"
     if subclass and not (base is nn.Linear and _adds_nothing(kind)):
         return differs
+    if kind is nn.Linear and is_dtensor(module.weight) and not parallel.is_patched(module):
+        sharded = parallel.ShardedSource(module)
+        return _weight_obstacle(module.weight, False) or sharded  # type: ignore[arg-type]
     if offload.is_patched(module):
         return "its forward is patched on the instance"
     if not _is_plain(module, layout):
@@ -45,11 +49,11 @@ def source_of(module: nn.Module, meta_ok: bool = False) -> Convertible | str:
         return "accelerate has offloaded it out of reach; convert first, then offload"
     source = _SOURCES.get(base, LinearSource)(module) if layout is None else ExpertsSource(module, layout)
     for weight in source.weights().values():
-        if (obstacle := _weight_obstacle(weight, meta_ok or offload.is_offloaded(module))) is not None:
+        if (obstacle := _weight_obstacle(weight, offload.is_offloaded(module))) is not None:
             return obstacle
     if source.depth() > MAX_IN_FEATURES:
         return f"more than {MAX_IN_FEATURES} products in a sum could overflow int32"
-    if meta_ok or not (subclass or layout):
+    if not (subclass or layout):
         return source
     with source.loaded(), undisturbed(module):
         if subclass:

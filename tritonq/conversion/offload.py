@@ -74,3 +74,16 @@ def release(module: nn.Module) -> None:
             store.pop(key, None)
     for name in ATTRIBUTES:  # they refer back to the module
         vars(module).pop(name, None)
+
+
+def bring_back(model: nn.Module) -> None:
+    """Take accelerate's hooks off `model`, with every weight in memory."""
+    from accelerate.hooks import remove_hook_from_module
+
+    for module in model.modules():
+        if is_offloaded(module):
+            _hook(module).pre_forward(module)
+            _hook(module).offload = False
+        if "_hf_hook" in vars(module):
+            remove_hook_from_module(module)
+            del vars(module)["forward"]

@@ -9,11 +9,13 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from tritonq.conversion import roles
+from tritonq.conversion import parallel, roles
 from tritonq.conversion.obstacles import source_of
-from tritonq.conversion.sources import AttentionSource, Convertible
+from tritonq.conversion.sources import AttentionSource, Convertible, LinearSource
 from tritonq.errors import InputError, TritonqWarning
 from tritonq.nn.layer import Int8Layer
+from tritonq.nn.linear import is_conv1d
+from tritonq.nn.sharded import ShardedLinear
 
 
 @dataclass
@@ -49,13 +51,15 @@ def own_matrices(module: nn.Module) -> list[Tensor]:
 def find_layers(model: nn.Module) -> list[Layer]:
     layers: dict[int, Layer] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Int8Layer | nn.Linear) or own_matrices(module):
+        if (isinstance(module, Int8Layer | nn.Linear) or own_matrices(module)) and not isinstance(
+            module, ShardedLinear
+        ):
             layers.setdefault(id(module), Layer(module, [])).paths.append(path)
     return list(layers.values())
 
 
 def plan(
-    model: nn.Module, include: Iterable[str] | None, exclude: Iterable[str] | None, meta_ok: bool = False
+    model: nn.Module, include: Iterable[str] | None, exclude: Iterable[str] | None, portable: bool = False
 ) -> list[Layer]:
     """Every layer that is still float, with a reason if it is to stay so."""
     layers = find_layers(model)
@@ -84,10 +88,15 @@ def plan(
             layer.keep_float(by_default[id(module)] + hint, by_choice=True)
         elif id(module) in never_called:
             layer.keep_float("its MultiheadAttention computes with its weight directly")
-        elif isinstance(source := source_of(module, meta_ok), str):
+        elif isinstance(source := source_of(module), str):
             layer.keep_float(source)
         elif included is None and tied:
             layer.keep_float(f"its weight is tied to {tied[0]}; `include` converts a copy")
+        elif portable and (type(source) is not LinearSource or is_conv1d(module)):
+            layer.keep_float("the format holds only nn.Linear layers in int8")
+        elif isinstance(source, parallel.ShardedSource):
+            parallel.check_placement(layer.name, module, model)
+            layer.source, layer.parts = source, ("",)
         else:
             layer.source, layer.parts = source, tuple(source.weights())
     return layers

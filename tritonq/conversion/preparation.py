@@ -2,14 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from tritonq.calibration.maxima import as_maxima, groups_of
 from tritonq.calibration.observe import observe
 from tritonq.calibration.sampling import own_text
-from tritonq.conversion import patterns
-from tritonq.conversion.dataflow import Flow, trace
+from tritonq.conversion import patterns, portable
+from tritonq.conversion.dataflow import Flow
 from tritonq.conversion.example import Example, made_up
 from tritonq.conversion.plan import Layer
 from tritonq.conversion.recipes import Calibrator, Recipes
@@ -25,6 +24,7 @@ class Options(NamedTuple):
     min_sqnr: float | None
     fuse: bool
     example_inputs: Any
+    portable: bool  # every multiplier must be able to move into the module before it
 
 
 class Findings(NamedTuple):
@@ -60,11 +60,15 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Findings
         convolutions[name].norm = model.get_submodule(norm)
 
     alpha = 0.5 if maxima is not None and options.alpha is None else options.alpha
-    calibrator = Calibrator(model, sources, groups, alpha, options.rotate)
+    smoothed = None
+    if options.portable:
+        movable = [] if flow is None else portable.foldable(model, flow)
+        smoothed = {frozenset(fold.layers) for fold in movable if set(fold.layers) <= set(sources_of(layers))}
+    calibrator = Calibrator(model, sources, groups, alpha, options.rotate, smoothed)
     found = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
     if sample is not None:
         fed: set[str] = set()
-        if options.static and options.fuse and flow is not None:
+        if options.static and options.fuse and not options.portable and flow is not None:
             single = {layer.paths[0] for layer in layers if isinstance(layer.source, LinearSource | ConvSource)}
             fed = patterns.Patterns(model, patterns.without(flow, folds), single.__contains__).chains()
         found = calibrator.measured(found, sample.batches, fed)
@@ -78,15 +82,8 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Findings
 
 
 def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:
-    names = [layer.paths[0] for layer in layers if layer.source is not None]
-    try:
-        with example.subject(model) as subject:
-            flow = trace(subject, names, example.batches, example.label)
-    except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError) or not example.is_made_up:
-            raise
-        return None  # it wants other inputs; `report` says that nothing is fused
+    flow = example.trace(model, [layer.paths[0] for layer in layers if layer.source is not None])
     for layer in layers:
-        if layer.paths[0] in flow.read_directly:
+        if flow is not None and layer.paths[0] in flow.read_directly:
             layer.keep_float("the model computes with its weight directly")
     return flow

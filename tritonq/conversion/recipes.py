@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from tritonq.calibration import smoothing, static
@@ -37,6 +38,10 @@ class Calibrator(NamedTuple):
     groups: Sequence[Group]
     alpha: float | None  # None is "auto"
     rotate: bool
+    smoothed: Collection[frozenset[str]] | None = None  # the only groups of layers that may be, if not all
+
+    def _may_smooth(self, group: Group) -> bool:
+        return self.smoothed is None or frozenset(site.layer for site in group.sites) in self.smoothed
 
     def dynamic(self) -> Recipes:
         found: Recipes = {}
@@ -52,7 +57,7 @@ class Calibrator(NamedTuple):
             usual = self._smoothing(group, weights)
             found |= self._recipes(group, usual, remark="dynamic scales: calibration cannot tell its range")
             if all(self.sources[site.layer].static for site in group.sites):
-                strengths = _STATIC_ALPHAS if self.alpha is None else ()
+                strengths = _STATIC_ALPHAS if self.alpha is None and self._may_smooth(group) else ()
                 others = [smoothing.for_static(group.channels, weights, strength) for strength in strengths]
                 candidates[group] = weights, [usual, *others]
 
@@ -61,7 +66,7 @@ class Calibrator(NamedTuple):
             self.model, self.sources, candidates, batches, self.rotate
         ).items():
             found |= self._recipes(group, whole.smoothing, whole.scale)
-            if clipped is not None:
+            if clipped is not None and all(self.sources[site.layer].clips for site in group.sites):
                 remark = f"its scale clips {clipped.share:.2%} of the calibration tokens"
                 clipping |= self._recipes(group, clipped.smoothing, clipped.scale, remark)
         if clipping:
@@ -100,6 +105,8 @@ class Calibrator(NamedTuple):
         return smoothing.joined(members)
 
     def _smoothing(self, group: Group, weights: smoothing.Columns) -> smoothing.Smoothing:
+        if not self._may_smooth(group):
+            return smoothing.Smoothing(torch.ones_like(weights.peaks), 0.0)
         if self.alpha is None and self.rotate and self.sources[group.sites[0].layer].rotates:
             return smoothing.by_levels(group.channels, weights)
         return smoothing.by_peaks(group.channels, weights, 0.5 if self.alpha is None else self.alpha)
@@ -107,6 +114,9 @@ class Calibrator(NamedTuple):
     def _recipes(
         self, group: Group, chosen: smoothing.Smoothing, scale: float | None = None, remark: str = ""
     ) -> Recipes:
+        if not self._may_smooth(group):
+            note = Note("; ".join(filter(None, ("not smoothed: the format has no place for its multiplier", remark))))
+            return dict.fromkeys(group.sites, Recipe(Scaling(None, scale, rotate=self.rotate), note))
         idle = int((group.channels.rows == 0).sum())
         remarks = [f"{idle} experts not smoothed: calibration never reached them" if idle else "", remark]
         note = Note("; ".join(filter(None, remarks)), chosen.alpha, str(group.sites[0]))

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tritonq import reference
-from tritonq.calibration.batches import Padding
+from tritonq.calibration.batches import Padding, map_tensors
 from tritonq.calibration.source import Input, Source
 from tritonq.config import BLOCK, group_width
 from tritonq.conversion import offload
@@ -26,6 +25,9 @@ from tritonq.nn.linear import Int8Linear, float_matrix
 
 
 class Convertible(Source):
+    #: Whether the float module itself becomes the replacement, because others hold on to it.
+    in_place = False
+
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
         """The replacement, from each projection's scaling. It needs `loaded`, and leaves the module as it is."""
         raise NotImplementedError
@@ -34,11 +36,22 @@ class Convertible(Source):
         """A replacement that can stand beside the float layer while all the others are float."""
         return self.build(scalings)
 
+    def in_int8(self, scalings: Mapping[str, Scaling], args: Any, kwargs: Any) -> Any:
+        """What a call of the float layer would give in int8."""
+        with self.loaded():
+            replacement, device = self.trial(scalings), next(self.module.parameters()).device
+        args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+        return replacement(*args, **kwargs)
+
+    def compare(
+        self, scalings: Mapping[str, Scaling], args: Any, kwargs: Any, out: Any, padding: Padding
+    ) -> tuple[Tensor, Tensor]:
+        """The rows of the result in int8, and of the float result `out`."""
+        expected = self.output(out, padding)
+        return self.output(self.in_int8(scalings, args, kwargs), padding).to(expected.device), expected
+
     def loaded(self) -> AbstractContextManager[Any]:
         return offload.loaded(self.module)
-
-    def device(self) -> torch.device:
-        return next(self.module.parameters()).device
 
     def depth(self) -> int:
         """The most products in one sum."""
@@ -107,7 +120,7 @@ class ConvSource(Convertible):
             1, (self.module.groups, -1)
         )
         if rotate and self.rotates:
-            rows = reference.rotate(F.pad(rows, (0, self._width - rows.shape[2])))
+            rows = reference.rotate(reference.flip(F.pad(rows, (0, self._width - rows.shape[2]))))
         return rows.flatten(1)
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:

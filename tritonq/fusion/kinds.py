@@ -20,6 +20,8 @@ from tritonq.nn.deferred import real
 from tritonq.nn.roles import Role, role_of
 from tritonq.nn.single import SingleLayer
 
+KINDS = ("shared", "norm", "gate", "activation", "chain")
+
 Roles = list[tuple[nn.Module, Role]]
 
 

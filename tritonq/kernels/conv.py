@@ -16,7 +16,7 @@ from torch import Tensor
 from tritonq.config import Epilogue, Window, cdiv
 from tritonq.kernels import launch
 from tritonq.kernels.epilogue import Pointers, Rows, arguments, store_tile
-from tritonq.kernels.tiles import aligned, dot, launch_options, row_pointers, tile_corner, upright, zeros
+from tritonq.kernels.tiles import aligned, dot, launch_options, tile_corner, upright, weight_rows, zeros
 from tritonq.tuning import keys, rules
 from tritonq.tuning.configs import MatmulConfig
 
@@ -25,7 +25,7 @@ from tritonq.tuning.configs import MatmulConfig
 def _locate(
     offs_m: tl.tensor,
     group: tl.tensor,
-    sizes: tuple[tl.tensor, ...],
+    sizes: tl.tuple,
     STRIDE_H: tl.constexpr,
     STRIDE_W: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -70,8 +70,7 @@ def conv_kernel(
     offs_m, sizes = start_m + tl.arange(0, BLOCK_M), (H, W, OW, PIXELS)
     _, _, corners = _locate(tl.minimum(offs_m, M - 1), group, sizes, STRIDE_H, STRIDE_W, GROUPS)
     x_rows = x_ptr + corners[:, None] * C
-    w_rows, in_n = row_pointers(w_ptr + group.to(tl.int64) * N * K, start_n, N, K, BLOCK_N)
-    in_n |= N % BLOCK_N == 0
+    w_rows, in_n = weight_rows(w_ptr + group.to(tl.int64) * N * K, start_n, N, K, BLOCK_N)
 
     acc = zeros(BLOCK_M, BLOCK_N)
     for k in range(0, K, BLOCK_K):

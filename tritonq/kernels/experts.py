@@ -16,7 +16,7 @@ from torch import Tensor
 from tritonq.config import Epilogue, cdiv, next_power_of_2
 from tritonq.kernels import launch
 from tritonq.kernels.epilogue import Pointers, Rows, arguments, store_tile
-from tritonq.kernels.tiles import accumulate, aligned, launch_options, tile_corner
+from tritonq.kernels.tiles import accumulate, aligned, launch_options, tile_corner, weight_rows
 from tritonq.tuning import keys, rules
 from tritonq.tuning.configs import MatmulConfig
 
@@ -116,7 +116,8 @@ def experts_kernel(
         tl.store(ptrs.out + rows.out[:, None] + offs_n, 0.0, mask=valid[:, None] & (offs_n < N))
         return
     x_rows = x_ptr + rows.x.to(tl.int64)[:, None] * K
-    acc = accumulate(x_rows, valid[:, None], w_ptr + expert.to(tl.int64) * N * K, start_n, 0, N, K, BLOCK_N, BLOCK_K, 1)
+    w_rows, in_n = weight_rows(w_ptr + expert.to(tl.int64) * N * K, start_n, N, K, BLOCK_N)
+    acc = accumulate(x_rows, valid[:, None], w_rows, in_n, 0, K, BLOCK_K, 1)
     store_tile(acc, rows, start_n, expert * N, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
 
 

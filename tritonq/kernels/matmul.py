@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tritonq.config import Epilogue, cdiv
 from tritonq.kernels import launch
 from tritonq.kernels.epilogue import Pointers, arguments, packed_rows, store_tile
-from tritonq.kernels.tiles import accumulate, aligned, launch_options, row_pointers, tile_corner
+from tritonq.kernels.tiles import accumulate, aligned, launch_options, row_pointers, tile_corner, weight_rows
 from tritonq.tuning import keys, rules
 from tritonq.tuning.configs import MatmulConfig
 
@@ -38,7 +38,8 @@ def grouped_kernel(
 ) -> None:
     start_m, start_n = tile_corner(tl.program_id(0), M, N, BLOCK_M, BLOCK_N, GROUP_M)
     x_rows, in_m = row_pointers(x_ptr, start_m, M, K, BLOCK_M)
-    acc = accumulate(x_rows, in_m, w_ptr, start_n, 0, N, K, BLOCK_N, BLOCK_K, 1)
+    w_rows, in_n = weight_rows(w_ptr, start_n, N, K, BLOCK_N)
+    acc = accumulate(x_rows, in_m, w_rows, in_n, 0, K, BLOCK_K, 1)
     store_tile(acc, packed_rows(start_m, M, N, BLOCK_M), start_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
 
 
@@ -89,7 +90,8 @@ def decode_kernel(
     start_n = tl.program_id(0) * BLOCK_N
     start_k = 0 if SPLIT_K == 1 else tl.program_id(1) * BLOCK_K
     x_rows, in_m = row_pointers(x_ptr, 0, M, K, BLOCK_M)
-    acc = accumulate(x_rows, in_m, w_ptr, start_n, start_k, N, K, BLOCK_N, BLOCK_K, SPLIT_K)
+    w_rows, in_n = weight_rows(w_ptr, start_n, N, K, BLOCK_N)
+    acc = accumulate(x_rows, in_m, w_rows, in_n, start_k, K, BLOCK_K, SPLIT_K)
     if SPLIT_K == 1:
         store_tile(acc, packed_rows(0, M, N, BLOCK_M), start_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
     else:

@@ -25,18 +25,17 @@ _SIZES = ["H", "W", "PADDED_H", "PADDED_W"]
 
 
 class _Plane(NamedTuple):
+    """Where one starts. The kernels' `images` are x and its four strides."""
+
     x_ptr: Any
-    multiplier_ptr: Any
-    stride_c: Any
-    stride_h: Any
-    stride_w: Any
+    first_channel: Any
 
 
 @triton.jit
-def _plane(images: tuple[tl.tensor, ...], number: tl.tensor, C: tl.constexpr, GROUPS: tl.constexpr) -> _Plane:
+def _plane(images: tl.tuple, number: tl.tensor, C: tl.constexpr, GROUPS: tl.constexpr) -> _Plane:
     first = number % GROUPS * C
-    x_ptr = images[0] + (number // GROUPS).to(tl.int64) * images[2] + first.to(tl.int64) * images[3]
-    return _Plane(x_ptr, None if images[1] is None else images[1] + first, images[3], images[4], images[5])
+    x_ptr = images[0] + (number // GROUPS).to(tl.int64) * images[1] + first.to(tl.int64) * images[2]
+    return _Plane(x_ptr, first)
 
 
 @triton.jit
@@ -53,7 +52,9 @@ def _source(at: tl.tensor, size: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load(
+    images: tl.tuple,
     plane: _Plane,
+    multiplier_ptr: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     real: tl.tensor,
@@ -64,23 +65,27 @@ def _load(
     PLANAR: tl.constexpr,
 ) -> tl.tensor:
     """[pixels, channels], smoothed and rotated. Threads follow the last dimension, so planar input loads transposed."""
-    pixel_ptrs = plane.x_ptr + rows.to(tl.int64) * plane.stride_h + columns.to(tl.int64) * plane.stride_w
-    offsets, in_c = offs_c.to(tl.int64) * plane.stride_c, offs_c < C
+    pixel_ptrs = plane.x_ptr + rows.to(tl.int64) * images[3] + columns.to(tl.int64) * images[4]
+    offsets, in_c = offs_c.to(tl.int64) * images[2], offs_c < C
     if PLANAR:
         v = tl.trans(tl.load(pixel_ptrs[None, :] + offsets[:, None], real[None, :] & in_c[:, None], other=fill))
     else:
         v = tl.load(pixel_ptrs[:, None] + offsets[None, :], real[:, None] & in_c[None, :], other=fill)
     if v.dtype != tl.int8:
         v = v.to(tl.float32)
-        if plane.multiplier_ptr is not None:
-            v *= tl.load(plane.multiplier_ptr + offs_c[None, :], in_c[None, :], other=0.0)
+        if multiplier_ptr is not None:
+            v *= tl.load(multiplier_ptr + plane.first_channel + offs_c[None, :], in_c[None, :], other=0.0)
+        if ROTATE:  # `reference.flip`
+            pairs = offs_c & (offs_c >> 1)
+            v *= (1 - 2 * ((pairs ^ (pairs >> 2) ^ (pairs >> 4)) & 1)).to(tl.float32)[None, :]
         v = rotate(v, ROTATE)
     return v
 
 
 @triton.jit(do_not_specialize=["H", "W", "SHARES"])
 def peaks_kernel(
-    images: tuple[tl.tensor, ...],
+    images: tl.tuple,
+    multiplier_ptr: tl.tensor,
     peaks_ptr: tl.tensor,
     H: tl.tensor,
     W: tl.tensor,
@@ -99,7 +104,9 @@ def peaks_kernel(
     for tile in range(tl.program_id(0) % SHARES, tl.cdiv(H * W, BLOCK_P) * CHUNKS, SHARES):
         offs_p = tile // CHUNKS * BLOCK_P + tl.arange(0, BLOCK_P)
         offs_c = tile % CHUNKS * BLOCK_C + tl.arange(0, BLOCK_C)
-        v = _load(plane, offs_p // W, offs_p % W, offs_p < H * W, offs_c, 0.0, C, ROTATE, PLANAR)
+        v = _load(
+            images, plane, multiplier_ptr, offs_p // W, offs_p % W, offs_p < H * W, offs_c, 0.0, C, ROTATE, PLANAR
+        )
         peaks = tl.maximum(peaks, magnitude(v))
     tl.store(peaks_ptr + tl.program_id(0), tl.max(peaks))
 
@@ -111,7 +118,8 @@ def fill_kernel(scales_ptr: tl.tensor, static_scale_ptr: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=[*_SIZES, "SHARES"])
 def pixels_kernel(
-    images: tuple[tl.tensor, ...],
+    images: tl.tuple,
+    multiplier_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     peaks_ptr: tl.tensor,
@@ -151,7 +159,7 @@ def pixels_kernel(
     if PER_PIXEL:
         peaks = tl.zeros((BLOCK_P, BLOCK_C), tl.int32)
         for i in range(CHUNKS):
-            v = _load(plane, rows, columns, real, first_c + i * BLOCK_C, 0.0, C, ROTATE, PLANAR)
+            v = _load(images, plane, multiplier_ptr, rows, columns, real, first_c + i * BLOCK_C, 0.0, C, ROTATE, PLANAR)
             peaks = tl.maximum(peaks, magnitude(v))
         scale, inverse = scale_of(tl.max(peaks, axis=1), static_scale_ptr, ROTATE)
         tl.store(scales_ptr + places, scale, offs_p < area)
@@ -165,9 +173,9 @@ def pixels_kernel(
     for i in range(OWN):
         offs_c = first_c + i * BLOCK_C
         if scales_ptr is None:
-            codes = _load(plane, rows, columns, real, offs_c, fill, C, ROTATE, PLANAR)
+            codes = _load(images, plane, multiplier_ptr, rows, columns, real, offs_c, fill, C, ROTATE, PLANAR)
         else:
-            v = _load(plane, rows, columns, real, offs_c, 0.0, C, ROTATE, PLANAR)
+            v = _load(images, plane, multiplier_ptr, rows, columns, real, offs_c, 0.0, C, ROTATE, PLANAR)
             if static_scale_ptr is None:
                 codes = round_to_int8(v * inverse[:, None], 0)
             elif PER_PIXEL:
@@ -191,7 +199,7 @@ def pixels(
     block_c = min(next_power_of_2(quantizer.width), BLOCK)
     block_p = rules.pixels_in_a_tile(gpu, planes, padded[0] * padded[1], block_c, per_pixel)
     chunks = cdiv(quantizer.width, block_c)
-    images = (x, quantizer.multiplier, *x.stride())
+    images = (x, *x.stride()), quantizer.multiplier
     shared = (channels, groups, quantizer.rotate, x.stride(1) != 1, block_p, block_c)
     options = {"num_warps": 4, "enable_fp_fusion": False}
 
@@ -205,13 +213,13 @@ def pixels(
             shares = rules.shares_of_a_plane(gpu, planes, cdiv(height * width, block_p) * chunks)
             peaks = runner.empty((planes, shares), torch.int32, device)
             runner.launch(
-                peaks_kernel, (peaks.numel(),), device, images, peaks, height, width, shares, *shared, **options
+                peaks_kernel, (peaks.numel(),), device, *images, peaks, height, width, shares, *shared, **options
             )
     runner.launch(
         pixels_kernel,
         (planes * cdiv(padded[0] * padded[1], block_p) * (1 if per_pixel else chunks),),
         device,
-        *(images, codes, scales, peaks, quantizer.scale, quantizer.zero_point, float(fill), height, width, *padded),
+        *(*images, codes, scales, peaks, quantizer.scale, quantizer.zero_point, float(fill), height, width, *padded),
         *(shares, *window.before, window.mode, quantizer.width, per_pixel, rules.MOST_SHARES, *shared),
         **options,
     )

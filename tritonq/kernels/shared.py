@@ -19,24 +19,18 @@ from tritonq.tuning.configs import MatmulConfig
 
 
 @triton.jit
-def _part(
-    x_ptr: tl.tensor,
-    w_ptr: tl.tensor,
+def _store(
+    acc: tl.tensor,
     ptrs: Pointers,
     start_m: tl.tensor,
     start_n: tl.tensor,
     M: tl.tensor,
     EARLIER: tl.constexpr,
     N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
-    """A tile of the matmul whose output follows those with EARLIER columns in all."""
-    x_rows, in_m = row_pointers(x_ptr, start_m, M, K, BLOCK_M)
-    acc = accumulate(x_rows, in_m, w_ptr, start_n, 0, N, K, BLOCK_N, BLOCK_K, 1)
-    rows = packed_rows(start_m, M, N, BLOCK_M, tl.cast(M, tl.int64) * EARLIER)
+    """A tile of the output that follows those with EARLIER columns in all."""
+    rows = packed_rows(start_m, M, N, acc.shape[0], tl.cast(M, tl.int64) * EARLIER)
     store_tile(acc, rows, start_n, 0, N, N % BLOCK_N == 0, ptrs, None, 0.0)
 
 
@@ -62,12 +56,21 @@ def shared_kernel(
     END0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N * BLOCK_N
     END1: tl.constexpr = END0 + (N1 + BLOCK_N - 1) // BLOCK_N * BLOCK_N
     start_m, start_n = tile_corner(tl.program_id(0), M, END1 + N2, BLOCK_M, BLOCK_N, GROUP_M)
+    # One loop serves all three. A loop in each branch would have shared memory of its own.
+    w_rows, in_n = row_pointers(w0_ptr, start_n, N0, K, BLOCK_N)
+    if start_n >= END0:
+        w_rows, in_n = row_pointers(w1_ptr, start_n - END0, N1, K, BLOCK_N)
+    if N2 > 0:
+        if start_n >= END1:
+            w_rows, in_n = row_pointers(w2_ptr, start_n - END1, N2, K, BLOCK_N)
+    x_rows, in_m = row_pointers(x_ptr, start_m, M, K, BLOCK_M)
+    acc = accumulate(x_rows, in_m, w_rows, in_n, 0, K, BLOCK_K, 1)
     if start_n < END0:
-        _part(x_ptr, w0_ptr, ptrs0, start_m, start_n, M, 0, N0, K, BLOCK_M, BLOCK_N, BLOCK_K)
+        _store(acc, ptrs0, start_m, start_n, M, 0, N0, BLOCK_N)
     elif start_n < END1:
-        _part(x_ptr, w1_ptr, ptrs1, start_m, start_n - END0, M, N0, N1, K, BLOCK_M, BLOCK_N, BLOCK_K)
+        _store(acc, ptrs1, start_m, start_n - END0, M, N0, N1, BLOCK_N)
     elif N2 > 0:
-        _part(x_ptr, w2_ptr, ptrs2, start_m, start_n - END1, M, N0 + N1, N2, K, BLOCK_M, BLOCK_N, BLOCK_K)
+        _store(acc, ptrs2, start_m, start_n - END1, M, N0 + N1, N2, BLOCK_N)
 
 
 def shared(

@@ -60,27 +60,33 @@ def upright(acc: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def weight_rows(
+    w_ptr: tl.tensor, start_n: tl.tensor, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`row_pointers`, with a mask that the compiler drops if the tiles fit N."""
+    w_rows, in_n = row_pointers(w_ptr, start_n, N, K, BLOCK_N)
+    return w_rows, in_n | (N % BLOCK_N == 0)
+
+
+@triton.jit
 def accumulate(
     x_rows: tl.tensor,
     in_m: tl.tensor,
-    w_ptr: tl.tensor,
-    start_n: tl.tensor,
+    w_rows: tl.tensor,
+    in_n: tl.tensor,
     start_k: tl.tensor,
-    N: tl.constexpr,
     K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT_K: tl.constexpr,
 ) -> tl.tensor:
     """A [BLOCK_M, BLOCK_N] tile of x @ weight.T, over every SPLIT_K-th block of K from start_k on.
 
-    `x_rows` [BLOCK_M, 1] points to the rows of x, which may lie anywhere.
+    `x_rows` [BLOCK_M, 1] and `w_rows` [BLOCK_N, 1] point to the rows, which may lie anywhere.
     """
     BLOCK_M: tl.constexpr = x_rows.shape[0]
+    BLOCK_N: tl.constexpr = w_rows.shape[0]
     STEP: tl.constexpr = BLOCK_K * SPLIT_K
     offs_k = start_k + tl.arange(0, BLOCK_K)[None, :]
-    w_rows, in_n = row_pointers(w_ptr, start_n, N, K, BLOCK_N)
-    in_n |= N % BLOCK_N == 0
     x_ptrs, w_ptrs = x_rows + offs_k, w_rows + offs_k
 
     acc = zeros(BLOCK_M, BLOCK_N)

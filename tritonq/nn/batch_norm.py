@@ -33,6 +33,9 @@ class Folded(nn.Module):
         if prefix + "running_mean" in state_dict:  # a float state dict gives the convolution its unfolded weights
             state_dict.setdefault(prefix + "folded", torch.eye(2, 1).expand_as(self.folded).to(self.folded).clone())
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._compare()
+
+    def _compare(self) -> None:
         if not self.folded.is_meta:
             affine, tolerance = affine_of(self), 8 * torch.finfo(self.running_var.dtype).eps  # type: ignore[arg-type]
             sizes = torch.stack([affine[0].abs(), affine[1].abs() + (affine[0] * self.running_mean).abs()])

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tritonq import reference
 from tritonq.config import BLOCK, Window, group_width
 from tritonq.errors import InputError
 from tritonq.nn.layer import Int8Layer, Scaling, quantize_weight
@@ -106,6 +107,7 @@ class _Int8Conv(SingleLayer):
             multiplier = multiplier.view(self.groups, -1)
             multiplier = F.pad(multiplier, (0, self._width - multiplier.shape[1]), value=1).repeat(1, self._window.taps)
         matrices = self._laid_out(weight).unflatten(0, (self.groups, -1))
+        matrices = reference.flip(matrices) if rotate else matrices
         codes, scales = quantize_weight(matrices, multiplier, rotate, self._depth())
         return codes.flatten(0, 1).detach(), scales.flatten().detach()
 

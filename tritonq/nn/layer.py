@@ -1,7 +1,7 @@
 """What every layer with int8 weights shares: its buffers, and how they behave under casts, copies and loads."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -20,7 +20,7 @@ MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
 #: Weights are quantized this many at a time, which bounds the fp32 scratch memory. A GPU takes more, to fill it.
 _CHUNK = 1 << 18
 
-_OPTIONAL = ("multiplier", "input_scale", "input_zero_point", "weight_sum", "weight_zero_point")
+OPTIONAL = ("multiplier", "input_scale", "input_zero_point", "weight_sum", "weight_zero_point")
 
 
 class Stored(NamedTuple):
@@ -108,6 +108,7 @@ class Int8Layer(nn.Module):
     _label: str
     _takes_codes = False
     _read_by_model = False
+    _is_hf_initialized = True  # keeps transformers from initialising its weight
     # The host's copies of what the buffers say, which `forward` reads without waiting for the device.
     _rotate: bool
     _input_grid: Grid | None = None  # if the input has a zero point
@@ -145,7 +146,7 @@ class Int8Layer(nn.Module):
         input_zero_point = None if scaling.input_zero_point is None else integers(scaling.input_zero_point)
         sums = codes.sum(dim=-1, dtype=torch.int32) if shifted else None
         self._set_optional(
-            dict(zip(_OPTIONAL, (multiplier, input_scale, input_zero_point, sums, zero_point), strict=True))
+            dict(zip(OPTIONAL, (multiplier, input_scale, input_zero_point, sums, zero_point), strict=True))
         )
         self.register_parameter("bias", bias)
         self._rotate = scaling.rotate
@@ -177,7 +178,7 @@ class Int8Layer(nn.Module):
         buffers: Any = self._buffers  # attribute access goes through Module.__getattr__, a microsecond each
         bias = self._parameters["bias"]
         bias = None if bias is None else bias.contiguous()
-        return Weights(buffers["codes"], buffers["weight_scale"], bias, *[buffers[name] for name in _OPTIONAL])
+        return Weights(buffers["codes"], buffers["weight_scale"], bias, *[buffers[name] for name in OPTIONAL])
 
     def _check_device(self, x: Tensor, codes: Tensor) -> None:
         if x.device != codes.device:
@@ -264,18 +265,38 @@ class Int8Layer(nn.Module):
             raise InputError(f"{prefix}rotation is {block}; this version of tritonq rotates in blocks of {BLOCK}")
         if prefix + "weight" in state_dict and prefix + "codes" not in state_dict:
             self._quantize_entries(state_dict, prefix)
-        for name in (name for name in _OPTIONAL if self._buffers[name] is None and prefix + name in state_dict):
-            value, per_output = state_dict[prefix + name], name.startswith("weight")
-            shapes = (
-                self._multiplier_shapes() if name == "multiplier" else [self.weight_scale.shape if per_output else (1,)]
-            )
-            if value.shape not in shapes:
-                raise InputError(f"{prefix}{name} has shape {list(value.shape)}, which {self._label} cannot take")
-            dtype = torch.float32 if name in ("multiplier", "input_scale") else torch.int32
-            self._set_optional({name: torch.ones_like(value, dtype=dtype, device=self.codes.device)})
+        for name in (name for name in OPTIONAL if self._buffers[name] is None and prefix + name in state_dict):
+            self._set_optional({name: self._blank(name, state_dict[prefix + name].shape, self.codes.device)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if block is not None:
             self._rotate = block > 0
+        self._mirror()
+
+    def _blank(self, name: str, shape: Sequence[int], device: torch.device | str) -> Tensor:
+        """For one of the optional buffers, if it can have that shape."""
+        own = self.weight_scale.shape if name.startswith("weight") else (1,)
+        if name not in OPTIONAL or tuple(shape) not in (self._multiplier_shapes() if name == "multiplier" else [own]):
+            raise InputError(f"{self._label} cannot take a {name} of shape {list(shape)}")
+        return torch.ones(shape, dtype=torch.float32 if name in OPTIONAL[:2] else torch.int32, device=device)
+
+    def _expect(self, optional: Mapping[str, Sequence[int]], bias: bool, dtype: torch.dtype) -> None:
+        """Have just these optional buffers, and a bias or none, for a checkpoint to fill. `_settle` follows that."""
+        device = self.codes.device
+        self._set_optional(
+            dict.fromkeys(OPTIONAL) | {name: self._blank(name, own, device) for name, own in optional.items()}
+        )
+        if self._like.is_meta:
+            self._like = self._like.to(dtype)
+        if bias != (self.bias is not None):
+            zeros = torch.zeros(self.weight_scale.shape, dtype=self._like.dtype, device=device)
+            self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False) if bias else None)
+
+    def _settle(self) -> None:
+        """After the buffers of the state dict have been assigned directly."""
+        for name in self._non_persistent_buffers_set:
+            self._buffers[name] = torch.zeros_like(self.get_buffer(name), device=self.codes.device)
+        if not self.rotation.is_meta:
+            self._rotate = bool(self.rotation)
         self._mirror()
 
     def _quantize_entries(self, state_dict: dict[str, Any], prefix: str) -> None:
@@ -287,7 +308,7 @@ class Int8Layer(nn.Module):
         weight = state_dict.pop(prefix + "weight").detach().to(self._like.device)
         weight = weight.T if getattr(self, "_transposed", False) else weight
         codes, scale = self._quantized(weight, self.multiplier, self._rotate)
-        own = {name: self._buffers[name] for name in (*_OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
+        own = {name: self._buffers[name] for name in (*OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
         own["weight_sum"] = None if self.weight_sum is None else codes.sum(dim=-1, dtype=torch.int32)
         state_dict.update({prefix + name: tensor for name, tensor in own.items() if tensor is not None})
         if vars(self).get("_bias_is_folded"):
@@ -298,7 +319,7 @@ class Int8Layer(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for name in _OPTIONAL:  # older pickles lack some
+        for name in OPTIONAL:  # older pickles lack some
             self._buffers.setdefault(name, None)
         if "_fingerprint" not in state:
             self._mirror()

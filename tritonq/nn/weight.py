@@ -36,6 +36,7 @@ class FloatWeight(Tensor):
     """
 
     layer: "Int8Layer"
+    _is_hf_initialized = True  # keeps transformers from initialising it
     like: Tensor
     values_of: Callable[[], Tensor]
     out_dim: int | None  # of the outputs, if this is the whole matrix of a linear layer

@@ -55,7 +55,7 @@ def float_weight(weights: Weights, rotate: bool, window: Window, channels: int) 
     """The fp32 filters [N, channels / groups, height, width] that the layer applies to its raw input."""
     groups = window.groups
     filters = weights.dequantized(rotate).view(groups, len(weights.codes) // groups, *window.kernel, -1)
-    filters = filters[..., : channels // groups]
+    filters = (reference.flip(filters) if rotate else filters)[..., : channels // groups]
     if weights.multiplier is not None:
         filters = filters * weights.multiplier.view(groups, 1, 1, 1, -1)
     return filters.flatten(0, 1).permute(0, 3, 1, 2)

@@ -10,7 +10,6 @@ from tritonq.calibration.batches import call, undisturbed
 from tritonq.config import MOST_SHARED
 from tritonq.fusion.owner import fusions_of, members_of
 from tritonq.nn.layer import Int8Layer
-from tritonq.ops.backend import uninterpreted
 from tritonq.tuning.problem import ConvProblem, LayerProblem, Problem, SharedProblem
 
 
@@ -62,7 +61,7 @@ def _calls(model: nn.Module, batch: Any) -> list[tuple[Any, Problem, int | None]
         if out.shape.numel():
             calls.append((layer, *layer._problem_of_call((*args, *kwargs.values())[0], out)))
 
-    with ExitStack() as stack, undisturbed(model), uninterpreted():
+    with ExitStack() as stack, undisturbed(model):
         for layer in (layer for layer in model.modules() if isinstance(layer, Int8Layer)):
             stack.enter_context(layer.register_forward_hook(note, with_kwargs=True))
         call(model, batch, "example_inputs")

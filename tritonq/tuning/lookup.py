@@ -36,6 +36,10 @@ def find(gpu: Gpu, key: Key) -> Entry | None:
     return _entries(gpu).get(key)
 
 
+def count(gpu: Gpu) -> int:
+    return len(_entries(gpu))
+
+
 def discard(gpu: Gpu, key: Key, cause: Exception) -> None:
     """Stop using an entry whose launch failed."""
     _entries(gpu).pop(key, None)

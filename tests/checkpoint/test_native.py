@@ -1,0 +1,278 @@
+import copy
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+
+import tritonq
+from tests import models
+from tests.support import ROOT, run_python
+from tritonq import TritonqError
+from tritonq.checkpoint import files
+
+VERSION_1 = Path(__file__).parent / "version-1"
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+class Zoo(nn.Module):
+    """Every kind of layer, a fold, a chain, a layer under two names, and modules that `convert` does not make."""
+
+    def __init__(self):
+        super().__init__()
+        self.image = nn.Sequential(nn.Conv2d(4, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1))
+        self.sound, self.attention = nn.Conv1d(8, 8, 2), nn.MultiheadAttention(8, 2, add_bias_kv=True)
+        self.norm, self.first, self.second = nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 8, bias=False)
+        self.again, self.codes = self.first, tritonq.nn.ELU(0.02, 3)
+        self.register_buffer("offset", torch.randn(8), persistent=False)
+        self.image[1].running_var.uniform_(0.5, 2)
+
+    def forward(self, x):
+        x = self.sound(self.image(x).flatten(2)).mT
+        h = self.norm(self.attention(x, x, x)[0] + x)
+        return self.codes(tritonq.QTensor.quantize(self.again(h) * self.second(h) + self.offset, 0.03)).dequantize()
+
+
+def zoo(**options):
+    x = torch.randn(3, 4, 5, 5)
+    return tritonq.convert(Zoo().eval(), calibration=[x], **options), x
+
+
+def saved(model, folder):
+    tritonq.save(model, folder)
+    return folder
+
+
+def same_report(one, other):
+    ours, theirs = tritonq.report(one), tritonq.report(other)
+    return ours.to_frame().equals(theirs.to_frame()) and ours.fusions == theirs.fusions
+
+
+@pytest.mark.parametrize("options", [{}, {"activations": "static"}, {"fuse": False, "rotate": False}], ids=str)
+@pytest.mark.parametrize("into", ["float", "meta", "converted"])
+def test_every_kind_of_layer_comes_back(tmp_path, options, into):
+    model, x = zoo(**options)
+    with torch.device("meta" if into == "meta" else "cpu"):
+        target = Zoo().eval()
+    target.codes.scale = 5
+    if into != "meta":
+        target.offset = model.offset
+    if into == "converted":
+        tritonq.convert(target, example_inputs=x, fuse=options.get("fuse", True))
+    assert tritonq.load(saved(model, tmp_path), target) is target
+    assert torch.equal(target(x), model(x))
+    assert target.again is target.first
+    assert same_report(target, model)
+
+
+def test_a_version_1_checkpoint():
+    with torch.device("meta"):
+        model = Zoo().eval()
+    expected = safetensors.torch.load_file(VERSION_1 / "expected.safetensors")
+    assert (tritonq.load(VERSION_1, model)(expected["input"]) - expected["output"]).abs().max() < 0.05
+    assert {"batch_norm+chain", "shared+norm"} <= set(tritonq.report(model).to_frame().fusions)
+
+
+CASES = {
+    "llama": lambda: models.causal("llama", tie_word_embeddings=True).bfloat16(),
+    "gpt2": models.gpt2,
+    "mixtral": lambda: models.causal("mixtral"),
+    "gpt_oss": lambda: models.causal("gpt_oss"),
+}
+
+
+def test_transformers_models_load_from_their_folder_alone_in_a_new_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SHARD_BYTES", 60_000)
+    ids, expected = models.tokens(), {}
+    for name, build in CASES.items():
+        model = tritonq.convert(build(), calibration=[ids], activations="static")
+        model.generation_config.max_new_tokens = 7
+        tritonq.save(model, tmp_path / name)
+        model.save_pretrained(tmp_path / f"{name}, by transformers")
+        expected[name] = model(ids).logits
+    assert len(list((tmp_path / "llama").glob("*.safetensors"))) > 1
+    torch.save((ids, expected), tmp_path / "expected")
+    script = f"""
+        import sys, torch, tritonq
+        assert "transformers" not in sys.modules
+        import transformers
+        ids, expected = torch.load("{tmp_path}/expected")
+        torch.set_grad_enabled(False)
+        for name, logits in expected.items():
+            for folder in (f"{tmp_path}/{{name}}", f"{tmp_path}/{{name}}, by transformers"):
+                for load in (tritonq.load, transformers.AutoModelForCausalLM.from_pretrained):
+                    model = load(folder)
+                    # Only our own files hold the rotary table, which the cast to bf16 has rounded.
+                    exact = name != "llama" or (load is tritonq.load and "," not in folder)
+                    torch.testing.assert_close(model(ids).logits, logits, rtol=0, atol=0 if exact else 0.03, msg=folder)
+                    assert tritonq.report(model).fusions and model.generation_config.max_new_tokens == 7
+                    assert name != "llama" or model.lm_head.weight is model.model.embed_tokens.weight
+        print("same")
+    """
+    assert run_python(script).strip() == "same"
+
+
+def test_a_converted_head_and_a_model_that_is_given(tmp_path):
+    model, ids = tritonq.convert(models.llama(tie_word_embeddings=True), include="*"), models.tokens()
+    saved(model, tmp_path)
+    with torch.device("meta"):
+        skeleton = models.llama(tie_word_embeddings=True)
+    for loaded in (tritonq.load(tmp_path, skeleton), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
+        assert torch.equal(loaded(ids).logits, model(ids).logits)
+
+
+def test_the_file_is_the_same_on_every_back_end(device, tmp_path):
+    model = models.mlp()
+    with tritonq.use_backend("reference"):
+        expected = saved(tritonq.convert(copy.deepcopy(model)), tmp_path / "expected")
+    actual = saved(tritonq.convert(model.to(device)), tmp_path / "actual")
+    assert next(actual.glob("*.safetensors")).read_bytes() == next(expected.glob("*.safetensors")).read_bytes()
+    assert tritonq.load(actual, models.mlp().to(device))[0].codes.device == device
+
+
+def edit(folder, change):
+    manifest = json.loads((folder / "tritonq.json").read_text())
+    change(manifest)
+    (folder / "tritonq.json").write_text(json.dumps(manifest))
+
+
+def shard(folder):
+    return next(folder.glob("*.safetensors"))
+
+
+def edit_tensors(folder, change):
+    tensors = {key: tensor.clone() for key, tensor in safetensors.torch.load_file(shard(folder)).items()}
+    change(tensors)
+    safetensors.torch.save_file(tensors, shard(folder))
+
+
+def declare_a_huge_tensor(folder):
+    header = json.dumps({"x": {"dtype": "I8", "shape": [2**50], "data_offsets": [0, 2**50]}}).encode()
+    shard(folder).write_bytes(len(header).to_bytes(8, "little") + header)
+
+
+FAULTS = {
+    "truncated": (lambda f: shard(f).write_bytes(shard(f).read_bytes()[:-9]), "is truncated"),
+    "missing shard": (lambda f: shard(f).unlink(), "safetensors is missing"),
+    "huge": (declare_a_huge_tensor, "not a safetensors file"),
+    "newer": (lambda f: edit(f, lambda m: m.update(version=2)), "format version 2.*upgrade"),
+    "outside": (lambda f: edit(f, lambda m: m.update(shards=["../" + m["shards"][0]])), "not one of that folder's"),
+    "absolute": (lambda f: edit(f, lambda m: m.update(shards=[str(shard(f))])), "not one of that folder's"),
+    "half a manifest": (lambda f: (f / "tritonq.json").write_text('{"version"'), "not valid JSON"),
+    "no structure": (lambda f: edit(f, lambda m: m.pop("structure")), "malformed.*structure"),
+    "odd fusion": (lambda f: edit(f, lambda m: m["structure"]["fusions"][""][0].update(kind="x")), "unknown kind"),
+    "huge multiplier": (
+        lambda f: edit(f, lambda m: m["structure"]["buffers"]["first"]["optional"].update(multiplier=[2**50])),
+        "cannot take a multiplier",
+    ),
+    "no multiplier": (lambda f: edit_tensors(f, lambda t: t.pop("second.multiplier")), "it lacks second.multiplier"),
+    "float codes": (
+        lambda f: edit_tensors(f, lambda t: t.update({"sound.codes": t["sound.codes"].float()})),
+        "not torch.int8",
+    ),
+    "empty": (lambda f: (f / "tritonq.json").unlink(), "has no tritonq.json"),
+    "gone": (shutil.rmtree, "there is no checkpoint"),
+}
+
+
+def assert_refused(folder, model, message):
+    before, kinds = copy.deepcopy(model.state_dict()), [type(module) for module in model.modules()]
+    with pytest.raises(TritonqError, match=message):
+        tritonq.load(folder, model)
+    assert [type(module) for module in model.modules()] == kinds
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("spoil", "message"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_named_and_the_model_is_unchanged(tmp_path, spoil, message):
+    spoil(saved(zoo()[0], tmp_path / "zoo"))
+    assert_refused(tmp_path / "zoo", Zoo(), message)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_hidden_layers": 1}, "it has the module 'model.layers.1"),
+        ({"num_hidden_layers": 3}, r"it lacks model\.layers\.2"),
+        ({"intermediate_size": 150}, r"is \[160, 64\] there and \[150, 64\] here"),
+        ({"tie_word_embeddings": True}, "the model ties"),
+    ],
+)
+def test_another_architecture_is_refused(tmp_path, options, message):
+    assert_refused(saved(tritonq.convert(models.llama()), tmp_path), models.llama(**options), message)
+
+
+def test_a_width_that_pads_to_the_same_codes_is_refused(tmp_path):
+    assert_refused(saved(tritonq.convert(nn.Linear(48, 8)), tmp_path), nn.Linear(50, 8), r"is \[8, 48\] there")
+
+
+def test_a_config_that_declares_too_much_is_refused(tmp_path):
+    saved(tritonq.convert(models.llama()), tmp_path)
+    edit(tmp_path, lambda manifest: manifest["configs"]["config.json"].update(num_hidden_layers=10**9))
+    with pytest.raises(TritonqError, match="declares num_hidden_layers"):
+        tritonq.load(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_how_the_json_is_saved_changes_nothing(tmp_path, encoding):
+    model, ids = tritonq.convert(models.llama()), models.tokens()
+    for path in saved(model, tmp_path).glob("*.json"):
+        path.write_bytes(json.dumps(json.loads(path.read_text()), indent="\t").replace("\n", "\r\n").encode(encoding))
+    assert torch.equal(tritonq.load(tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_saving_again_replaces_only_its_own_files(tmp_path):
+    (tmp_path / "notes.safetensors").write_text("mine")
+    first = set(saved(tritonq.convert(models.llama()), tmp_path).iterdir())
+    second = set(saved(model := tritonq.convert(models.llama()), tmp_path).iterdir())
+    assert len(first) == len(second)
+    assert (tmp_path / "notes.safetensors").read_text() == "mine"
+    assert torch.equal(tritonq.load(tmp_path).lm_head.weight, model.lm_head.weight)
+
+
+@pytest.mark.parametrize("failing", ["tensors", "json"])
+def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path, monkeypatch, failing):
+    before = {path: path.read_bytes() for path in saved(tritonq.convert(models.llama()), tmp_path).iterdir()}
+
+    def full(*args, **_):
+        next(arg for arg in args if isinstance(arg, Path)).write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(*((safetensors.torch, "save_file") if failing == "tensors" else (Path, "write_text")), full)
+    with pytest.raises(TritonqError, match="No space left"):
+        tritonq.save(tritonq.convert(models.llama()), tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_kill_leaves_the_earlier_checkpoint(tmp_path):
+    saved(model := tritonq.convert(nn.Linear(8, 8)), tmp_path)
+    script = "import os, pathlib, sys, torch, tritonq; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9); "
+    script += "tritonq.save(tritonq.convert(torch.nn.Linear(8, 8)), sys.argv[1])"
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, check=False).returncode == -signal.SIGKILL
+    assert torch.equal(tritonq.load(tmp_path, nn.Linear(8, 8)).codes, model.codes)
+
+
+def test_what_cannot_be_saved(tmp_path):
+    model = models.llama()
+    model.save_pretrained(tmp_path)
+    for arguments, message in [((tmp_path / "new",), "no int8 layer"), ((tmp_path, "gguf"), "unknown format 'gguf'")]:
+        with pytest.raises(TritonqError, match=message):
+            tritonq.save(model, *arguments)
+    with pytest.raises(TritonqError, match="holds a float model"):
+        tritonq.save(tritonq.convert(model), tmp_path)
+    with pytest.raises(TritonqError, match="for a float model, use tritonq"):
+        tritonq.load(tmp_path)
+    with pytest.raises(TritonqError, match="pass the model to load into"):
+        tritonq.load(saved(tritonq.convert(models.mlp()), tmp_path / "mlp"))

@@ -1,0 +1,60 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import tritonq
+from tests import models
+from tritonq.cli import main
+from tritonq.conversion import convert
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@torch.no_grad()
+def test_block_by_block_it_gives_what_convert_does(tmp_path, monkeypatch, kind):
+    (original := models.causal(kind, tie_word_embeddings=True, num_hidden_layers=3)).save_pretrained(tmp_path / "float")
+    loaded, in_memory, real = [], [], transformers.PreTrainedModel.from_pretrained.__func__
+
+    def load(*args, **options):
+        loaded.append(real(*args, **options))
+        return loaded[0]
+
+    def count(*args, replace=convert._replace):
+        layers = loaded[0].model.layers
+        in_memory.append(
+            sum(
+                any(own.dim() > 1 and own.numel() > 999 and not own.is_meta for own in block.parameters())
+                for block in layers
+            )
+        )
+        replace(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(load))
+        patch.setattr(convert, "_replace", count)
+        assert main(["convert", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
+    assert set(in_memory) == {1}
+    model, ids = tritonq.load(tmp_path / "int8"), models.tokens()
+    assert torch.equal(model(ids).logits, tritonq.convert(original)(ids).logits)
+    assert tritonq.report(model).fusions == tritonq.report(original).fusions
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert {path.name for path in tmp_path.iterdir()} == {"float", "int8"}
+
+
+def test_calibrated_for_servers_and_then_generate(model_folder, tmp_path, capsys):
+    out = str(tmp_path / "out")
+    assert (
+        main(["convert", model_folder, out, "--calibration", "self", "--format", "compressed-tensors", "--json"]) == 0
+    )
+    assert json.loads(capsys.readouterr().out)["coverage"] > 0.9
+    assert json.loads(Path(out, "config.json").read_text())["quantization_config"]["format"] == "int-quantized"
+    assert main(["convert", model_folder, out + "2"]) == 0
+    assert main(["generate", out + "2", "--prompt", "w5", "--max-new-tokens", "2"]) == 0
+    assert "tokens per second" in capsys.readouterr().out
+
+
+def test_it_will_not_write_over_its_source(model_folder, capsys):
+    assert main(["convert", model_folder, model_folder]) == 1
+    assert "holds a float model" in capsys.readouterr().err

@@ -1,0 +1,20 @@
+import json
+
+import torch
+
+from tritonq import cpu
+from tritonq.cli import main
+
+
+def test_it_names_what_is_in_use(device, capsys):
+    assert main(["doctor", "--json", "--device", str(device)]) == 0
+    facts = json.loads(capsys.readouterr().out)
+    assert torch.__version__.startswith(facts["torch"])
+    assert "tuning.json" in facts["tuning"]
+    assert facts["check"] == "quantize and matmul match the reference"
+
+
+def test_a_wrong_back_end_fails_it(monkeypatch, capsys):
+    monkeypatch.setattr(cpu, "route", lambda: ("off by one", lambda x, weight: x.int() @ weight.int().T + 1))
+    assert main(["doctor", "--device", "cpu"]) == 1
+    assert "FAILED at 3 rows and 130 rows" in capsys.readouterr().out

@@ -1,0 +1,151 @@
+"""Write compressed-tensors' W8A8, for vLLM and SGLang."""
+
+import copy
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.calibration.batches import call, map_tensors, undisturbed
+from tritonq.checkpoint import files, hub, native
+from tritonq.checkpoint.compressed_tensors import DYNAMIC, FORMAT, WEIGHTS
+from tritonq.checkpoint.structure import structure_of
+from tritonq.conversion.damage import typical_error
+from tritonq.conversion.dataflow import trace
+from tritonq.conversion.example import made_up
+from tritonq.conversion.portable import foldable
+from tritonq.errors import CheckpointError, InputError
+from tritonq.nn import Int8Experts, routing
+from tritonq.nn.layer import Int8Layer
+from tritonq.nn.linear import Int8Linear
+
+#: vLLM loads each of these sets as one layer.
+_STACKED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(f"{FORMAT} cannot hold this model: {cause}. Convert the float model with format={FORMAT!r}")
+
+
+def save(model: Any, folder: Path) -> None:
+    if not hub.is_pretrained(model):
+        raise InputError(f"{FORMAT} is for models from transformers, and {type(model).__name__} is not one")
+    structure_of(model)  # it refuses one that is sharded or offloaded
+    for name, module in model.named_modules():
+        if isinstance(module, Int8Experts) or next(routing.candidates(module), None):
+            raise InputError(f"the experts in {name!r} cannot be written as {FORMAT}; save it in tritonq's own format")
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, Int8Layer)}
+    for name, layer in layers.items():
+        parent = model.get_submodule(name.rpartition(".")[0])
+        if (
+            not isinstance(layer, Int8Linear)
+            or layer._transposed
+            or layer._takes_codes
+            or isinstance(parent, nn.MultiheadAttention)
+        ):
+            raise _refusal(f"{name!r} is int8, and only plain nn.Linear layers can be")
+        if layer._rotate or layer.weight_zero_point is not None:
+            raise _refusal(f"{name!r} {'is rotated' if layer._rotate else 'has asymmetric weights'}")
+    config = _quantization(model, layers)
+    hub.check_no_float_model(folder)
+    if (folder / native.MANIFEST).exists():
+        raise CheckpointError(f"{folder} holds a checkpoint in tritonq's format; choose another folder")
+    twin = _folded(model, layers)
+    tensors = _tensors(twin, layers)
+    configs = hub.configs_of(model)
+    obsolete = [*files.shards_in(folder), folder / files.INDEX] if (folder / files.CONFIG).exists() else []
+    with files.drafting(folder) as draft:
+        places = draft.write_tensors(_under_original_names(model, tensors), files.WEIGHTS)
+        if files.WEIGHTS not in places.values():
+            size = sum(tensor.nbytes for tensor in tensors.values())
+            draft.write_json({"metadata": {"total_size": size}, "weight_map": places}, ".index", files.INDEX)
+        for name, own in configs.items():
+            draft.write_json(
+                own | ({"quantization_config": config} if name == files.CONFIG else {}), f".{name}.draft", name
+            )
+        draft.commit(obsolete)
+
+
+def _quantization(model: nn.Module, layers: dict[str, Any]) -> dict[str, Any]:
+    def scheme(name: str) -> tuple[bool, bool] | None:
+        return (layers[name].input_scale is None, layers[name].input_zero_point is None) if name in layers else None
+
+    linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    for (parent, module), names in itertools.product(model.named_modules(), _STACKED):
+        members = [f"{parent}.{name}" for name in names if name in module._modules]
+        if len({(scheme(name), name in layers and layers[name]._fingerprint) for name in members}) > 1:
+            raise _refusal(f"vLLM needs {', '.join(members)} to be converted alike, or none of them")
+    groups, schemes = {}, list(dict.fromkeys(map(scheme, layers)))
+    for number, own in enumerate(schemes):
+        dynamic, symmetric = own or (True, True)
+        inputs = DYNAMIC if dynamic else WEIGHTS | {"strategy": "tensor", "symmetric": symmetric}
+        targets = ["Linear"] if len(schemes) == 1 else [name for name in layers if scheme(name) == own]
+        groups[f"group_{number}"] = {"targets": targets, "weights": WEIGHTS, "input_activations": inputs}
+    return {
+        "quant_method": FORMAT,
+        "format": "int-quantized",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": [name for name in linears if name not in layers],
+    }
+
+
+@torch.no_grad()
+def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
+    """A twin without multipliers. It shares the tensors that do not change."""
+    smoothed = {name for name, layer in layers.items() if layer.multiplier is not None}
+    if not smoothed:
+        return model
+    if (example := made_up(model)) is None:
+        raise _refusal("it is smoothed, and has no input on which its dataflow can be seen")
+    with example.subject(model) as subject:
+        folds = foldable(model, trace(subject, [], example.batches, example.label))
+    twin = copy.deepcopy(model, {id(each): each for each in itertools.chain(model.parameters(), model.buffers())})
+    for fold in folds:
+        if not smoothed >= set(fold.layers) or len({layers[name]._fingerprint for name in fold.layers}) > 1:
+            continue
+        multiplier, into = layers[fold.layers[0]].multiplier, twin.get_submodule(fold.into)
+        scaled = "weight_scale" if isinstance(into, Int8Layer) else "weight"
+        for name, offset in ((scaled, fold.offset or 0), ("bias", 0)):
+            if (own := getattr(into, name, None)) is not None:
+                new = ((own.float() + offset) * multiplier.view(-1, *[1] * (own.dim() - 1)) - offset).to(own.dtype)
+                setattr(into, name, nn.Parameter(new) if isinstance(own, nn.Parameter) else new)
+        for layer in map(twin.get_submodule, fold.layers):
+            layer._set_optional({"multiplier": None})  # type: ignore[operator]
+            layer._mirror()  # type: ignore[operator]
+        smoothed -= set(fold.layers)
+    if smoothed:
+        raise _refusal(f"the multiplier of {min(smoothed)!r} cannot be folded into the module before it")
+    outputs: list[list[Tensor]] = [[], []]
+    for each, found in zip((twin, model), outputs, strict=True):
+        with example.subject(each) as subject, undisturbed(subject):
+            map_tensors(found.append, call(subject, example.batches[0], example.label))
+    if not typical_error(outputs[0][0], outputs[1][0]) < 0.25:
+        raise InputError(
+            f"folding the multipliers changes this model's output; convert it for {FORMAT} without calibration"
+        )
+    return twin
+
+
+def _tensors(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
+    tensors = {key: own for key, own in native.distinct_tensors(model)[0].items() if key in model.state_dict()}
+    for name in layers:
+        layer, least = model.get_submodule(name), torch.finfo(layers[name]._like.dtype).tiny * 2**-10
+        for key in ("codes", "rotation", "weight_sum"):
+            tensors.pop(f"{name}.{key}", None)
+        tensors[f"{name}.weight"] = layer.codes[:, : layer.in_features]
+        tensors[f"{name}.weight_scale"] = layer.weight_scale[:, None].clamp(min=least).to(layer._like.dtype)
+        if layer.input_scale is not None:
+            tensors[f"{name}.input_scale"] = layer.input_scale.to(layer._like.dtype, copy=True)
+        if layer.input_zero_point is not None:
+            tensors[f"{name}.input_zero_point"] = layer.input_zero_point.to(torch.int8)
+    return tensors
+
+
+def _under_original_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers renames and merges the tensors of some models as it loads them, and servers expect the originals."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)

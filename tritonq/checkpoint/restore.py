@@ -1,0 +1,136 @@
+"""Make a model the one in a checkpoint, or leave it as it is."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.checkpoint import structure as structures
+from tritonq.errors import CheckpointError
+from tritonq.nn.layer import Int8Layer
+
+#: Before the names of the buffers that a state dict leaves out, and that a model on the meta device lacks.
+TRANSIENT = "_transient."
+
+
+class Contents(NamedTuple):
+    """A checkpoint of any format, in the terms of ours."""
+
+    structure: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+def transient_buffers(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        f"{path}.{name}".lstrip("."): buffer
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name in module._non_persistent_buffers_set and not isinstance(module, Int8Layer)
+    }
+
+
+@contextmanager
+def named(path: Path) -> Iterator[None]:
+    """Whatever is wrong with what a file declares becomes one kind of error."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (KeyError, TypeError, AttributeError, ValueError, IndexError, RuntimeError) as error:
+        cause = (
+            str(error) if isinstance(error, CheckpointError) else f"it is malformed ({type(error).__name__}: {error})"
+        )
+        raise CheckpointError(cause if str(path) in cause else f"cannot load {path}: {cause}") from error
+
+
+def rehearse(model: nn.Module, contents: Contents) -> nn.Module:
+    """Load into a twin that takes no memory, which raises whatever loading into `model` would."""
+    twin = structures.on_meta(model)
+    _fill(twin, contents, None)
+    return twin
+
+
+def restore(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
+    """A tensor of the model keeps its device and its dtype. One on the meta device becomes the checkpoint's."""
+    rehearse(model, contents)
+    for name, buffer in transient_buffers(model).items():
+        if buffer.is_meta and TRANSIENT + name not in contents.tensors:
+            raise CheckpointError(
+                f"the model's buffer {name!r} is on the meta device, and checkpoints like it lack that"
+            )
+    _fill(model, contents, device)
+    if device is not None:
+        model.to(device)
+
+
+@torch.no_grad()
+def _fill(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
+    homes = {name: next(model.get_submodule(name).parameters(), None) for name in _present(model, contents.structure)}
+    places = {name: (own.device, own.dtype) for name, own in homes.items() if own is not None and not own.is_meta}
+    del homes
+    structures.rebuild(model, contents.structure)
+    state = _checked(model, contents.tensors)
+
+    made: dict[int, Tensor] = {}  # by the tensor that each replaces, so that ties hold
+    replaced = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        place = places.get(path) or (places.get(path.rpartition(".")[0]) if isinstance(module, Int8Layer) else None)
+        for table in (module._parameters, module._buffers):
+            for name, own in table.items():
+                key = f"{path}.{name}".lstrip(".")
+                if (
+                    own is not None
+                    and own.is_meta
+                    and (value := state.get(key, contents.tensors.get(TRANSIENT + key))) is not None
+                ):
+                    value = value if place is None else value.to(place[0], place[1] if name == "bias" else None)
+                    wrapped = nn.Parameter(value, own.requires_grad) if isinstance(own, nn.Parameter) else value
+                    replaced.append(own)
+                    table[name] = state[key] = made.setdefault(id(own), wrapped)  # type: ignore[assignment]
+        if isinstance(module, Int8Layer) and place is not None:
+            module._like = module._like.to(place[1])
+    model.load_state_dict({key: state[key] for key in model.state_dict()})
+    structures.finish(model, contents.structure)
+
+
+def _present(model: nn.Module, structure: Mapping[str, Any]) -> list[str]:
+    modules = dict(model.named_modules())
+    return [name for name in structure["layers"] if name in modules and not isinstance(modules[name], Int8Layer)]
+
+
+def _checked(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A tensor for each entry of the model's state dict. A tied one may be stored under any one of its names."""
+    own, names = model.state_dict(keep_vars=True), {}  # type: ignore[var-annotated]
+    for key, tensor in own.items():
+        names.setdefault(id(tensor), []).append(key)
+    state, missing = {}, []
+    for keys in names.values():
+        stored = [tensors[key] for key in keys if key in tensors]
+        if not stored:
+            missing.append(keys[0])
+        elif not all(other is stored[0] or torch.equal(other, stored[0]) for other in stored):
+            raise CheckpointError(
+                f"the model ties {' to '.join(keys[:2])}, and the checkpoint has two different tensors"
+            )
+        state |= dict.fromkeys(keys, stored[0]) if stored else {}
+    unexpected = [key for key in tensors if key not in own and not key.startswith(TRANSIENT)]
+    misfits = [
+        f"{key} is {list(tensor.shape)} there and {list(own[key].shape)} here"
+        for key, tensor in state.items()
+        if tensor.shape != own[key].shape
+    ]
+    for path, layer in model.named_modules():
+        for name, buffer in layer.named_buffers() if isinstance(layer, Int8Layer) else ():
+            if (key := f"{path}.{name}".lstrip(".")) in state and state[key].dtype != buffer.dtype:
+                misfits.append(f"{key} is {state[key].dtype}, not {buffer.dtype}")
+    faults = [
+        f"{what} {', '.join(keys[:3])}" + f" and {len(keys) - 3} more" * (len(keys) > 3)
+        for what, keys in (("it lacks", missing), ("the model lacks", unexpected), ("sizes or types differ:", misfits))
+        if keys
+    ]
+    if faults:
+        raise CheckpointError(f"it is not a checkpoint of this {type(model).__name__}: {'; '.join(faults)}")
+    return state

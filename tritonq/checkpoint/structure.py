@@ -1,0 +1,163 @@
+"""What `convert` has done to a model, beside changing its tensors, as plain data; and how to do it again."""
+
+import copy
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.conversion import offload
+from tritonq.conversion.install import install
+from tritonq.conversion.notes import Note, get_note, set_note
+from tritonq.conversion.plan import Layer
+from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
+from tritonq.errors import CheckpointError, InputError
+from tritonq.fusion.kinds import KINDS, Fusion
+from tritonq.fusion.owner import fusions_of, own_class, set_all
+from tritonq.nn import Int8Experts, MultiheadAttention, routing
+from tritonq.nn.batch_norm import FOLDED, Folded, mark_folded
+from tritonq.nn.layer import OPTIONAL, Int8Layer, Scaling
+from tritonq.nn.linear import is_conv1d
+from tritonq.nn.sharded import ShardedLinear
+from tritonq.nn.single import SingleLayer
+
+
+def _kind(module: nn.Module) -> str | None:
+    """None for what `convert` does not make, and a model therefore has to bring along."""
+    if isinstance(module, SingleLayer) and not module._takes_codes:
+        return "linear" if isinstance(module, nn.Linear) else "conv"
+    if isinstance(module, MultiheadAttention) and "rounding" not in module._modules:
+        return "attention"
+    return "experts" if isinstance(module, Int8Experts) else None
+
+
+def structure_of(model: nn.Module) -> dict[str, Any]:
+    layers: dict[str, Any] = {}
+    found: dict[str, Any] = {"layers": layers, "buffers": {}, "folded": [], "fusions": {}, "notes": {}}
+    for name, module in model.named_modules():
+        if isinstance(module, ShardedLinear) or offload.is_offloaded(module):
+            how = "sharded over ranks" if isinstance(module, ShardedLinear) else "offloaded"
+            raise InputError(f"{name!r} is {how}; save the model while it is whole and in memory")
+        if (kind := _kind(module)) is not None and not (
+            name and name.rpartition(".")[0] in layers and kind == "linear"
+        ):
+            layers[name] = {"kind": kind}
+            if isinstance(module, Int8Experts):
+                layers[name]["transposed"] = module._layout.transposed
+            elif isinstance(module, MultiheadAttention):
+                layers[name]["int8_attention"] = module.int8_attention
+        if isinstance(module, Int8Layer):
+            optional = {key: list(module._buffers[key].shape) for key in OPTIONAL if module._buffers[key] is not None}  # type: ignore[union-attr]
+            own = {"dtype": str(module._like.dtype).removeprefix("torch."), "bias": module.bias is not None}
+            found["buffers"][name] = own | {"shape": list(module._shape()), "optional": optional}
+        if isinstance(module, Folded):
+            found["folded"].append(name)
+        if fusions_of(module):
+            found["fusions"][name] = [fusion._asdict() for fusion in fusions_of(module)]
+        note = {
+            key: value
+            for key, value in get_note(module)._asdict().items()
+            if key != "peaks" and value not in (None, "")
+        }
+        if "_tritonq_note" in vars(module):
+            found["notes"][name] = {key: value for key, value in note.items() if key != "sqnr" or math.isfinite(value)}
+    return found | {"remarks": vars(model).get("_tritonq_unfused", [])}
+
+
+def on_meta(model: nn.Module) -> Any:
+    """A twin whose tensors take no memory."""
+
+    def hollow(tensor: Tensor) -> Tensor:
+        empty = torch.empty_like(tensor, device="meta")
+        return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+
+    memo: dict[int, Any] = {id(each): hollow(each) for each in itertools.chain(model.parameters(), model.buffers())}
+    return copy.deepcopy(model, memo)
+
+
+def _module(model: nn.Module, name: str) -> nn.Module:
+    try:
+        return model.get_submodule(name)
+    except AttributeError as error:
+        raise CheckpointError(f"it has the module {name!r}, and {type(model).__name__} has none") from error
+
+
+def _source(name: str, module: Any, entry: Mapping[str, Any]) -> Convertible:
+    kind = entry["kind"]
+    if kind == "linear" and (isinstance(module, nn.Linear) or is_conv1d(module)):
+        return LinearSource(module)
+    if kind == "conv" and own_class(module) in (nn.Conv1d, nn.Conv2d):
+        return ConvSource(module)
+    if kind == "attention" and own_class(module) is nn.MultiheadAttention:
+        return AttentionSource(module)
+    for layout in routing.candidates(module) if kind == "experts" else ():
+        if layout.transposed == entry["transposed"]:
+            return ExpertsSource(module, layout)
+    raise CheckpointError(f"its {name!r} is an int8 {kind} layer, and the model's is a {type(module).__name__}")
+
+
+def rebuild(model: nn.Module, structure: Mapping[str, Any]) -> None:
+    """Put int8 layers of the right shapes, on the meta device, where `structure` has them."""
+    paths: dict[int, list[str]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        paths.setdefault(id(module), []).append(path)
+    for name, entry in structure["layers"].items():
+        module = _module(model, name)
+        if _kind(module) != entry["kind"]:
+            source = _source(name, _hollow(module), entry)
+            replacement = source.build(dict.fromkeys(source.weights(), Scaling()))
+            install(model, Layer(module, paths[id(module)]), replacement)
+        if "int8_attention" in entry:
+            vars(_module(model, name))["int8_attention"] = bool(entry["int8_attention"])
+    for name, entry in structure["buffers"].items():
+        layer = _module(model, name)
+        if not isinstance(layer, Int8Layer):
+            raise CheckpointError(f"its {name!r} is an int8 layer, and the model's is a {type(layer).__name__}")
+        if entry["shape"] != list(layer._shape()):
+            raise CheckpointError(f"the weight of {name!r} is {entry['shape']} there and {list(layer._shape())} here")
+        layer._expect(entry["optional"], entry["bias"], getattr(torch, entry["dtype"]))
+    for name in structure.get("biases", ()):  # that another tool has given a float layer
+        weight = _module(model, name).get_parameter("weight")
+        _module(model, name).bias = nn.Parameter(weight.new_zeros(len(weight)))
+    for name in structure["folded"]:
+        if not isinstance(norm := _module(model, name), tuple(FOLDED)):
+            raise CheckpointError(f"its {name!r} is a BatchNorm, and the model's is a {type(norm).__name__}")
+        mark_folded(norm)
+
+
+def _hollow(module: nn.Module) -> nn.Module:
+    """`module` with weights that need no quantizing. What else it holds, it shares."""
+    twin = copy.copy(module)
+    twin._parameters = {
+        name: nn.Parameter(torch.empty_like(own, device="meta"), own.requires_grad)
+        if own is not None and own.dim() > 1 and "bias" not in name
+        else own
+        for name, own in module._parameters.items()
+    }
+    if isinstance(twin, nn.MultiheadAttention):
+        twin._modules = {"out_proj": _hollow(twin.out_proj)}
+    return twin
+
+
+def finish(model: nn.Module, structure: Mapping[str, Any]) -> None:
+    """Once the tensors are in place."""
+    for module in model.modules():
+        if isinstance(module, Int8Layer):
+            module._settle()
+        elif isinstance(module, Folded):
+            module._compare()
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+    for name, note in structure["notes"].items():
+        set_note(_module(model, name), Note(**note))
+    fusions = {
+        name: [Fusion(**own | {key: tuple(own[key]) for key in ("members", "through")}) for own in entries]
+        for name, entries in structure["fusions"].items()
+    }
+    if unknown := {fusion.kind for own in fusions.values() for fusion in own} - set(KINDS):
+        raise CheckpointError(f"it has a fusion of the unknown kind {unknown.pop()!r}")
+    set_all(model, fusions)
+    vars(model)["_tritonq_unfused"] = list(structure["remarks"])

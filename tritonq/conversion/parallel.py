@@ -1,0 +1,99 @@
+"""Linear layers whose weights are DTensors.
+
+Calibration gathers each weight and each input in turn, so every rank sees what one process would, and decides alike.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tritonq.calibration.batches import Padding
+from tritonq.calibration.source import Input
+from tritonq.conversion.sources import Convertible
+from tritonq.errors import InputError
+from tritonq.nn.layer import Scaling
+from tritonq.nn.linear import Int8Linear
+from tritonq.nn.sharded import ShardedLinear, Split
+
+
+def _wrapped_forward(module: nn.Module) -> Any:
+    """The cell in which transformers' patch of `forward` keeps the layer's own, if it has that patch."""
+    patch = vars(module).get("forward")
+    if not getattr(patch, "__module__", "").startswith("transformers.") or not hasattr(patch, "__closure__"):
+        return None
+    cells = (cell for cell in patch.__closure__ or () if getattr(cell.cell_contents, "__self__", None) is module)  # type: ignore[union-attr]
+    return next(cells, None)
+
+
+def is_patched(module: nn.Module) -> bool:
+    return "forward" in vars(module) and _wrapped_forward(module) is None
+
+
+def rebind(module: nn.Module) -> None:
+    """Point that patch at the class that the module has now."""
+    if (cell := _wrapped_forward(module)) is not None:
+        cell.cell_contents = type(module).forward.__get__(module)
+
+
+def check_placement(name: str, module: Any, model: nn.Module) -> None:
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.tensor import Shard
+
+    weight = module.weight
+    split = [placement for placement in weight.placements if not placement.is_replicate()]
+    packed = _wrapped_forward(module) is not None and [getattr(each, "dim", None) for each in split] == [0]
+    if any(isinstance(part, FSDPModule) and any(own is module for own in part.modules()) for part in model.modules()):
+        cause = "is sharded by FSDP"
+    elif len(split) > 1 or not (packed or all(type(placement) is Shard for placement in split)):
+        cause = f"has the placements {weight.placements}"
+    elif 0 in Split.of(weight).sizes:
+        cause = "leaves a rank with no share"
+    else:
+        return
+    raise InputError(
+        f"the weight of layer {name!r} {cause}; only column-wise and row-wise tensor parallelism along one dimension "
+        "of the mesh is supported, and `exclude` keeps a layer float"
+    )
+
+
+class ShardedSource(Convertible):
+    module: Any
+    clips = False
+    in_place = True
+
+    @property
+    def _split(self) -> Split:
+        return Split.of(self.module.weight)
+
+    def weights(self) -> dict[str, Tensor]:
+        return {"": self.module.weight.detach().full_tensor()[None]}
+
+    def _whole(self, x: Any) -> Tensor:
+        from torch.distributed.tensor import DTensor, Replicate, Shard
+
+        if not isinstance(x, DTensor) and x.shape[-1] != self.module.in_features:
+            others, shape = [Replicate()] * self._split.mesh.ndim, (*x.shape[:-1], self.module.in_features)
+            x = self._split.joined(x.contiguous(), others, Shard(x.dim() - 1), shape)
+        return x.full_tensor() if isinstance(x, DTensor) else x
+
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
+        yield Input("", padding.rows(self._whole((*args, *kwargs.values())[0])))
+
+    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool) -> Tensor:
+        rows = rows.float() if multiplier is None else rows * multiplier.to(rows.device)
+        shares = rows.split(self._split.sizes, dim=1) if self._split.by_input else [rows]
+        return torch.cat([Convertible.transform(self, share, None, rotate) for share in shares], dim=1)
+
+    def compare(
+        self, scalings: Mapping[str, Scaling], args: Any, kwargs: Any, out: Any, padding: Padding
+    ) -> tuple[Tensor, Tensor]:
+        """As one layer, whose tokens have one scale where a row-wise layer's have one in each shard."""
+        (read,), whole = self.inputs(args, kwargs, padding), nn.Linear(1, 1, bias=False, device="meta")
+        whole.weight = nn.Parameter(self.weights()[""][0], requires_grad=False)
+        return Int8Linear._of(whole, scalings[""])(read.rows), F.linear(read.rows, whole.weight)
+
+    def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
+        return ShardedLinear(self.module, scalings[""])

@@ -1,0 +1,46 @@
+"""Where a multiplier can move into the module before it, for formats that have no place for one."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from tritonq.conversion import probing
+from tritonq.conversion.dataflow import Flow, Node, Value
+
+
+class Fold(NamedTuple):
+    """Scaling the outputs of `into` scales the input of `layers`, and nothing else."""
+
+    layers: tuple[str, ...]
+    into: str  # a norm; or a linear layer, whose output is only multiplied by something on its way
+    offset: float | None  # what the norm adds to its weight; None for a linear layer
+
+
+def foldable(model: nn.Module, flow: Flow) -> list[Fold]:
+    modules, calls = dict(model.named_modules()), flow.calls()
+    holders = [id(weight) for module in model.modules() for weight in module.parameters(recurse=False)]
+
+    def is_sole(node: Node | None) -> bool:
+        """A module that runs once, and shares no parameter."""
+        if node is None or node.module is None or not node.is_unary or len(calls[node.module]) != 1:
+            return False
+        return all(holders.count(id(weight)) == 1 for weight in modules[node.module].parameters())
+
+    def is_linear(node: Node | None) -> bool:
+        return is_sole(node) and isinstance(modules[node.module or "" if node else ""], nn.Linear)
+
+    def fold_of(value: Value) -> Fold | None:
+        source, layers = value.producer, tuple(use.module or "" for use in value.uses)
+        if source is None or value.escapes or not all(map(is_linear, value.uses)):
+            return None
+        if source.multiplies and source.inputs[0] is not source.inputs[1]:
+            for side in source.inputs:
+                if side.producer and is_linear(side.producer) and side.uses == [source] and not side.escapes:
+                    return Fold(layers, side.producer.module or "", None) if side.width == value.width else None
+        if is_sole(source) and "weight" in dict((norm := modules[source.module or ""]).named_parameters()):
+            found = probing.norm_in(norm, value.width)
+            return found and Fold(layers, source.module or "", found.offset)
+        return None
+
+    inputs = dict.fromkeys(node.inputs[0] for node in flow.nodes if is_linear(node))
+    return [fold for fold in map(fold_of, inputs) if fold is not None]
