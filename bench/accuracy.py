@@ -1,6 +1,7 @@
 """KL divergence from the float model for each recipe, on the first 8 windows of 512 tokens of a text."""
 
 import copy
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,16 +52,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         text, data = (
             read_windows(tokenizer, path, args.windows, args.length) for path in (args.text, args.calibration)
         )
+        text = [window.to(device) for window in text]
         if (tokens := min(torch.cat(text, 1).numel(), torch.cat(data, 1).numel())) < args.windows * args.length:
             sys.exit(f"a file has only {tokens} tokens, too few for {args.windows} windows of {args.length}")
-        rows = []
+        rows, floats = (
+            [],
+            torch.no_grad()(functools.cache(functools.partial(original, use_cache=False))),
+        )  # tensors hash by identity
         for recipe, calls in recipes(data, original.config.model_type).items():
             model = copy.deepcopy(original)
             for options in calls:
                 tritonq.convert(model, **options)
             layers = tritonq.report(model).to_frame().query("status == 'int8'")
             size = {"int8_layers": len(layers), "share_of_bf16_bytes": layers.bytes.sum() / (2 * layers.weights.sum())}
-            rows.append({"model": name, "recipe": recipe} | compare(model, original, text) | size)
+            rows.append({"model": name, "recipe": recipe} | compare(model, floats, text) | size)
         print(results.save("accuracy", rows, args, device, dtype)[list(rows[0])].to_string(index=False), flush=True)
     return 0
 

@@ -1,8 +1,9 @@
-"""Time and peak memory of `convert` on a stack of square layers, and on one with ten times as many."""
+"""Time and peak memory of `convert`, and of `load`, on a stack of square layers, and on ten times as many."""
 
 import multiprocessing
 import re
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -16,27 +17,37 @@ import tritonq
 from bench import results
 from tritonq.cli.loading import placement
 
-RECIPES = ("no data", "calibrated", "static")
+RECIPES = ("no data", "calibrated", "static", "load")
 
 
 def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def measure(recipe: str, layers: int, width: int, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def _stack(count: int, width: int, device: torch.device | str, dtype: torch.dtype) -> nn.Module:
+    with torch.device(device):
+        pairs = [(nn.Linear(width, width, dtype=dtype), nn.LayerNorm(width, dtype=dtype)) for _ in range(count)]
+    return nn.Sequential(*(module for pair in pairs for module in pair))
+
+
+def measure(
+    recipe: str, layers: int, width: int, device: torch.device, dtype: torch.dtype, folder: Path
+) -> dict[str, Any]:
     """It needs a process of its own, whose heap has no freed memory to hide a peak in."""
 
-    def build(count: int, width: int) -> tuple[nn.Module, dict[str, Any]]:
-        stack = [(nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(count)]
-        data = (torch.randn(64, width, device=device, dtype=dtype) for _ in range(4))
+    def build(count: int) -> tuple[nn.Module, dict[str, Any]]:
+        data = [torch.randn(64, width, device=device, dtype=dtype)]
         options = {"calibration": data, "activations": "static" if recipe == "static" else "dynamic"}
-        return nn.Sequential(*(module for pair in stack for module in pair)).to(device, dtype), options
+        return _stack(count, width, "meta" if recipe == "load" else device, dtype), options
 
     def convert(model: nn.Module, options: dict[str, Any]) -> None:
-        tritonq.convert(model, **({} if recipe == "no data" else options))
+        if recipe == "load":
+            tritonq.load(folder / str(len(model)), model, device=device)  # type: ignore[arg-type]
+        else:
+            tritonq.convert(model, **({} if recipe == "no data" else options))
 
-    convert(*build(2, 128))  # imports and one-off allocations
-    model, options = build(layers, width)
+    convert(*build(2))  # imports, and the libraries' own buffers
+    model, options = build(layers)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     else:
@@ -48,7 +59,10 @@ def measure(recipe: str, layers: int, width: int, device: torch.device, dtype: t
     seconds, weights = time.time() - start, layers * width**2
     extra = (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _resident("VmHWM")) - before
     figures = {"seconds": seconds, "ns_per_weight": 1e9 * seconds / weights}
-    figures |= {"extra_peak_layers": extra / (width**2 * dtype.itemsize)}
+    if recipe == "load":
+        figures["peak_over_checkpoint"] = extra / sum(path.stat().st_size for path in folder.glob(f"{2 * layers}/*"))
+    else:
+        figures["extra_peak_layers"] = extra / (width**2 * dtype.itemsize)
     return {"model": f"{layers} x Linear({width}, {width})", "recipe": recipe} | figures
 
 
@@ -59,10 +73,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     args = parser.parse_args(argv)
     device, dtype = placement(args)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        for count in (2, args.layers, 10 * args.layers) if "load" in args.recipes else ():
+            tritonq.save(tritonq.convert(_stack(count, args.width, device, dtype)), Path(folder, str(2 * count)))
         jobs = [(recipe, layers) for recipe in args.recipes for layers in (args.layers, 10 * args.layers)]
-        rows = [pool.submit(measure, *job, args.width, device, dtype).result() for job in jobs]
-    print(results.save("conversion", rows, args, device, dtype)[list(rows[0])].to_string(index=False))
+        rows = [pool.submit(measure, *job, args.width, device, dtype, Path(folder)).result() for job in jobs]
+    print(
+        results.save("conversion", rows, args, device, dtype)
+        .filter(regex="model|recipe|seconds|peak")
+        .to_string(index=False)
+    )
     return 0
 
 

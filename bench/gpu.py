@@ -1,4 +1,4 @@
-"""The one command for a GPU machine: run the GPU tests, then time the layers. It needs no network and no install.
+"""The one command for a GPU machine: the GPU tests, then benchmarks. It needs no network and no install.
 
 Each step is a process with a time limit, so a fault in one costs only its own share of the 8 minutes.
 """
@@ -20,6 +20,13 @@ from tritonq.cli.loading import placement
 _TOTAL_SECONDS = 460
 _TEST_SECONDS = 220
 _SLACK_SECONDS = 40  # for the benchmark to start, and to finish the shape that it is on
+
+#: The options of each benchmark on a GPU, and in a rehearsal.
+_STEPS: dict[str, tuple[list[str], list[str]]] = {
+    "layers": (["--models", "llama-3-8b"], ["--models", "tiny", "--rows", "1", "70"]),
+    "convolutions": ([], ["--models", "tiny"]),
+    "generation": ([], ["--model", "tiny", "--prefill", "16", "--tokens", "8", "4", "--batches", "2"]),
+}
 
 
 def step(name: str, arguments: list[str], seconds: float, log: Path) -> str:
@@ -45,6 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     deadline = time.monotonic() + _TOTAL_SECONDS
     parser = results.parser(__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run the same steps on the CPU, at tiny sizes")
+    parser.add_argument("--steps", nargs="+", choices=("tests", *_STEPS), default=["tests", "layers"])
     args = parser.parse_args(argv)
     if not args.rehearse and not torch.cuda.is_available():
         parser.error("there is no CUDA GPU here; --rehearse runs the steps on the CPU")
@@ -57,13 +65,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         tests += ["tests/kernels/test_matmul.py", "-k", "accumulators"]
     if importlib.util.find_spec("xdist"):  # most of the time goes to compiling
         tests += ["-n", "1" if args.rehearse else str(min(os.cpu_count() or 1, 12))]
-    outcomes = [step("tests", tests, _TEST_SECONDS, logs / "tests.log")]
+    outcomes = [step("tests", tests, _TEST_SECONDS, logs / "tests.log")] if "tests" in args.steps else []
 
-    left = deadline - time.monotonic()
-    layers = ["bench.layers", "--device", str(device), "--dtype", str(dtype).removeprefix("torch.")]
-    layers += ["--out", str(args.out.resolve()), "--commit", args.commit, "--seconds", str(left - _SLACK_SECONDS)]
-    layers += ["--models", "tiny", "--rows", "1", "70"] if args.rehearse else ["--models", "llama-3-8b"]
-    outcomes.append(step("layers", layers, left, logs / "layers.log"))
+    setting = ["--device", str(device), "--out", str(args.out.resolve()), "--commit", args.commit]
+    setting += ["--dtype", str(dtype).removeprefix("torch.")] if args.dtype else []
+    for name in (name for name in args.steps if name != "tests"):
+        left = deadline - time.monotonic()
+        own = _STEPS[name][args.rehearse] + ["--seconds", str(left - _SLACK_SECONDS)] * (name == "layers")
+        outcomes.append(step(name, [f"bench.{name}", *setting, *own], left, logs / f"{name}.log"))
     return int(set(outcomes) != {"passed"})
 
 

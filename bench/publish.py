@@ -1,6 +1,7 @@
 """Rebuild the tables in the docs, and the plots beside the results, from the CSV files in bench/results alone."""
 
 import re
+import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -41,8 +42,32 @@ def _accuracy(rows: pd.DataFrame) -> str:
 
 def _conversion(rows: pd.DataFrame) -> str:
     names = {"ns_per_weight": "ns per weight", "extra_peak_layers": "peak over the float model, in layers"}
+    names["peak_over_checkpoint"] = "peak over the checkpoint's size"
     shown = rows[["model", "recipe", "seconds", *names]].rename(columns=names)
-    return _markdown(shown, dict.fromkeys(["seconds", *names.values()], ".1f"))
+    return _markdown(shown, dict.fromkeys(["seconds", *names.values()], ".2f"))
+
+
+def _resnet(rows: pd.DataFrame) -> str:
+    same = rows.same_top1.astype(str) + " of " + rows.crops.astype(str)
+    columns = {"recipe": rows.recipe, "KL": rows.kl, "same top class": same, "norms folded": rows.folded}
+    return _markdown(pd.DataFrame(columns | {"layers handed int8": rows.chained}), {"KL": ".3f"})
+
+
+def _convolutions(rows: pd.DataFrame) -> str:
+    speeds = rows[rows.rival == "tritonq"].groupby("model").speedup
+    means = speeds.agg(shapes="count", lowest="min", highest="max", mean=statistics.geometric_mean).reset_index()
+    return _markdown(
+        means.rename(columns={"mean": "geometric mean"}), dict.fromkeys(("lowest", "highest", "geometric mean"), ".2f")
+    )
+
+
+def _blocks(rows: pd.DataFrame) -> str:
+    names = {"rival": "block", "bytes_per_token": "MB moved per token", "weight_share": "model's weights over bf16"}
+    names |= {"host_ms": "host ms per token"}
+    shown = rows.assign(bytes_per_token=rows.bytes_per_token / 1e6)[["tokens", "rival", "launches", *list(names)[1:]]]
+    return _markdown(
+        shown.rename(columns=names), dict(zip(list(names.values())[1:], (".3f", ".1%", ".1f"), strict=True))
+    )
 
 
 def _tasks(rows: pd.DataFrame) -> str:
@@ -97,6 +122,9 @@ _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "accuracy": _accuracy,
     "conversion": _conversion,
     "tasks": _tasks,
+    "resnet": _resnet,
+    "convolutions": _convolutions,
+    "blocks": _blocks,
     "host": _host,
     "layers": _layers,
     "models": _models,

@@ -68,7 +68,7 @@ class Epilogue(NamedTuple):
         """For a part of the output: `rows` indexes what goes with x, and `columns` what goes with the weights."""
         fields = dict.fromkeys(("x_scale", "x_zero_point", "x_sum"), rows)
         fields |= dict.fromkeys(("weight_scale", "bias", "weight_sum", "weight_zero_point"), columns)
-        own = {name: value[at] for name, at in fields.items() if isinstance(value := getattr(self, name), Tensor)}
+        own: Any = {name: value[at] for name, at in fields.items() if isinstance(value := getattr(self, name), Tensor)}
         return self._replace(**own)
 
 

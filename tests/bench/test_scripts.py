@@ -3,12 +3,14 @@
 import pandas as pd
 import pytest
 
-from bench import conversion, gpu, layers, models
+from bench import blocks, conversion, gpu, layers, models
 
 
 def test_the_gpu_command_rehearsed(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling the peer takes a minute
-    assert gpu.main(["--rehearse", "--out", str(tmp_path), "--commit", "abc"]) == 0, capsys.readouterr().out
+    steps = ["--steps", "tests", "layers", "convolutions", "generation"]
+    assert gpu.main(["--rehearse", *steps, "--out", str(tmp_path), "--commit", "abc"]) == 0, capsys.readouterr().out
+    assert [len(pd.read_csv(*tmp_path.glob(f"cpu-*/{name}.csv"))) for name in steps[3:]] == [4, 4]
     (rows,) = map(pd.read_csv, tmp_path.glob("cpu-*/layers.csv"))
     assert rows.error.isna().all()
     assert set(rows.commit) == {"abc"}
@@ -37,8 +39,14 @@ def test_a_rerun_replaces_its_own_rows(tmp_path):
 
 
 def test_conversion_is_measured_at_two_sizes(tmp_path):
-    options = ["--layers", "1", "--width", "64", "--recipes", "static", "--device", "cpu"]
+    options = ["--layers", "1", "--width", "64", "--recipes", "load", "--device", "cpu"]
     assert conversion.main([*options, "--out", str(tmp_path)]) == 0
     (rows,) = map(pd.read_csv, tmp_path.glob("cpu-*/conversion.csv"))
     assert rows.model.tolist() == ["1 x Linear(64, 64)", "10 x Linear(64, 64)"]
     assert (rows.seconds > 0).all()
+
+
+def test_a_blocks_work_is_counted_in_torch_and_in_triton():
+    rows = {row["rival"]: row for row in blocks.work("tiny", 1)}
+    assert [rows[rival]["launches"] for rival in ("float", "unfused", "fused")] == [7 + 2 * 8 + 2, 14 + 2 * 8 + 2, 8]
+    assert rows["fused"]["bytes_per_token"] < rows["unfused"]["bytes_per_token"] < rows["float"]["bytes_per_token"]

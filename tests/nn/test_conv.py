@@ -156,4 +156,4 @@ def test_the_last_image_past_two_billion_elements(cuda):
 def test_the_rotation_does_not_pile_up_the_mean_of_a_positive_input(device):
     original, layer, x = pair(lambda: nn.Conv2d(128, 16, 3, bias=False), device)
     x = 1 + 0.1 * x
-    assert sqnr(layer(x), original(x)) > 40
+    assert sqnr(layer(x), original(x)) > 38

@@ -115,7 +115,8 @@ class Draft:
     def write_tensors(self, tensors: Mapping[str, Tensor], lone_name: str | None = None) -> dict[str, str]:
         """Returns the file that each is in. Only one shard at a time is on the host."""
         shards: list[list[str]] = [[]]
-        size, places = 0, {}
+        places: dict[str, str] = {}
+        size = 0
         for name, tensor in tensors.items():
             if shards[-1] and size + tensor.nbytes > SHARD_BYTES:
                 shards, size = [*shards, []], 0

@@ -14,7 +14,8 @@ from tritonq.errors import CheckpointError
 
 class TritonqConfig(QuantizationConfigMixin):
     def __init__(self, **header: Any) -> None:
-        vars(self).update(header)
+        for name, value in header.items():
+            setattr(self, name, value)
 
 
 class TritonqQuantizer(HfQuantizer):

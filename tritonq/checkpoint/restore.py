@@ -103,10 +103,12 @@ def _present(model: nn.Module, structure: Mapping[str, Any]) -> list[str]:
 
 def _checked(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A tensor for each entry of the model's state dict. A tied one may be stored under any one of its names."""
-    own, names = model.state_dict(keep_vars=True), {}  # type: ignore[var-annotated]
+    own = model.state_dict(keep_vars=True)
+    names: dict[int, list[str]] = {}
     for key, tensor in own.items():
         names.setdefault(id(tensor), []).append(key)
-    state, missing = {}, []
+    state: dict[str, Tensor] = {}
+    missing = []
     for keys in names.values():
         stored = [tensors[key] for key in keys if key in tensors]
         if not stored:

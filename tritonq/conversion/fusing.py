@@ -104,7 +104,7 @@ class _Examiner:
             return False
         for ours, theirs in zip(actual, wanted, strict=True):
             # A residual would hide the error of the branch that is added to it.
-            bases = [0.0, *(x for x in inputs[:1] if x.shape == theirs.shape)]
+            bases: list[Any] = [0.0, *(x for x in inputs[:1] if x.shape == theirs.shape)]
             rounding = 4 * torch.finfo(theirs.dtype).eps
             error = max(typical_error(ours.float() - base, theirs.float() - base) for base in bases)
             if not (error <= _TOLERANCE or typical_error(ours, theirs) <= rounding):

@@ -75,7 +75,7 @@ class Patterns:
 
     def _activation(self, node: Node | None) -> Activation | None:
         if node is None or node.module is None:
-            return node and node.activation
+            return None if node is None else node.activation
         if node.module not in self._activations:
             module = self._probed(node)
             self._activations[node.module] = None if module is None else probing.activation_in(module)
@@ -162,7 +162,7 @@ class Patterns:
             prefix = f"{owner}." if owner else ""
             if all(name.startswith(prefix) for name in (*names, *through)):
                 paths = (tuple(name.removeprefix(prefix) for name in part) for part in (names, sorted(through)))
-                fusion = Fusion(match.kind, *paths, match.function, match.param, match.offset)  # type: ignore[call-arg]
+                fusion = Fusion._make((match.kind, *paths, match.function, match.param, match.offset))
                 hooked = any(is_hooked(self._modules[name]) for name in (*names, *through))
                 return None if hooked or "_hf_hook" in vars(self._modules[owner]) else (owner, fusion)
         return None

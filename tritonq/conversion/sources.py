@@ -143,7 +143,7 @@ class AttentionSource(Convertible):
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
         call, layers = Call(*args, **kwargs), projections(self.module)
-        for part, x in zip(INPUTS, call, strict=False):
+        for part, x in zip(INPUTS, call[:3], strict=True):
             yield Input(part, x.flatten(end_dim=-2), x)
         query, key, value = (layers[part](x) for part, x in zip(INPUTS, call, strict=False))
         mixed, _ = attend(self.module, call._replace(query=query, key=key, value=value, need_weights=False))

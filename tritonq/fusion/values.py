@@ -140,7 +140,7 @@ def run(layer: Any, x: Any, activation: Activation = NO_ACTIVATION, grid: Grid |
         while isinstance(source, Output | Prologued):
             source = source.x
         dtype = layer._out_dtype(source, layer.codes) if grid is None else torch.int8
-        return layer._run(run(x.layer, x.x, x.activation, own), Steps(dtype, False, *own, *activation, *out))
+        return layer._run(run(x.layer, x.x, x.activation, own), Steps._make((dtype, False, *own, *activation, *out)))
     prologued = pending and isinstance(x, Prologued) and takes_prologue(layer)
     tensor = x.x if prologued else real(x)
     dtype, rotate, _, zero_point = layer._steps(tensor)[:4]

@@ -166,7 +166,8 @@ def store_tile(
     the output, unless `stride_n` is given; then rows should be. A wide tile goes half by half, so that the values
     loaded for each column fit in registers.
     """
-    if acc.shape[0] < 64 or acc.shape[1] <= (64 if ptrs.weight_sum is None and ptrs.x_sum is None else 32):
+    WIDEST: tl.constexpr = 64 if ptrs.weight_sum is None and ptrs.x_sum is None and stride_n is None else 32
+    if acc.shape[0] < 64 or acc.shape[1] <= WIDEST:
         offs_n = start_n + tl.arange(0, acc.shape[1])
         in_n = (offs_n < N) | EVEN
         out = _finish(acc, rows, first_channel + offs_n, in_n, ptrs, ACTIVATION, PARAM)

@@ -19,6 +19,8 @@ class Folded(nn.Module):
     """
 
     folded: Tensor  # `affine_of` at the time
+    running_mean: Any
+    running_var: Any
     _is_current = True
 
     def forward(self, input: Any) -> Any:
@@ -37,7 +39,7 @@ class Folded(nn.Module):
 
     def _compare(self) -> None:
         if not self.folded.is_meta:
-            affine, tolerance = affine_of(self), 8 * torch.finfo(self.running_var.dtype).eps  # type: ignore[arg-type]
+            affine, tolerance = affine_of(self), 8 * torch.finfo(self.running_var.dtype).eps
             sizes = torch.stack([affine[0].abs(), affine[1].abs() + (affine[0] * self.running_mean).abs()])
             self._is_current = bool(((affine - self.folded).abs() <= tolerance * sizes).all())
 

@@ -126,13 +126,13 @@ class _Int8Conv(SingleLayer):
         return ", ".join([*(f"{name}={getattr(self, name)!r}" for name in _OPTIONS), self._options_repr()])
 
 
-class Int8Conv2d(_Int8Conv, nn.Conv2d):  # type: ignore[misc]
+class Int8Conv2d(_Int8Conv, nn.Conv2d):  # type: ignore[misc, override]
     """A 2-D convolution with int8 weights that quantizes its input on the fly. Make one with `from_float`."""
 
     _FLOAT = nn.Conv2d
 
 
-class Int8Conv1d(_Int8Conv, nn.Conv1d):  # type: ignore[misc]
+class Int8Conv1d(_Int8Conv, nn.Conv1d):  # type: ignore[misc, override]
     """`Int8Conv2d` on images that are one pixel high."""
 
     _FLOAT = nn.Conv1d

@@ -79,7 +79,7 @@ class CodesLinear(Requantizing, Int8Linear):
         )
 
     @classmethod
-    def _like_pair(cls, linear: nn.Linear, activation: Any) -> Self:
+    def _like_pair(cls, linear: Any, activation: Any) -> Self:
         return cls(linear.in_features, linear.out_features)
 
     @classmethod
@@ -88,7 +88,9 @@ class CodesLinear(Requantizing, Int8Linear):
 
         Pass the output's `scale` and `zero_point`, unless the module or its activation has an observer.
         """
-        linear, activation = module if isinstance(module, nn.Sequential) and len(module) == 2 else (module, None)
+        steps = [child for name, child in module.named_children() if name != "activation_post_process"]
+        is_pair = isinstance(module, nn.Sequential) and not isinstance(module, nn.Linear) and len(steps) == 2
+        linear, activation = steps if is_pair else (module, None)
         lone_ok = cls._ACTIVATION is None or type(module).__name__ == cls.__name__
         if not isinstance(linear, nn.Linear) or not (lone_ok if activation is None else type(activation) is cls._FLOAT):
             wanted = f"Sequential(Linear, {cls._FLOAT.__name__})"
@@ -135,5 +137,5 @@ class LinearLeakyReLU(CodesLinear):
         return float(self.negative_slope)
 
     @classmethod
-    def _like_pair(cls, linear: nn.Linear, activation: Any) -> Self:
+    def _like_pair(cls, linear: Any, activation: Any) -> Self:
         return cls(linear.in_features, linear.out_features, (activation or linear).negative_slope)

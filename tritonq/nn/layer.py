@@ -154,7 +154,7 @@ class Int8Layer(nn.Module):
 
     def _set_optional(self, buffers: dict[str, Tensor | None]) -> None:
         """Those that are None go last, as torch.export miscounts the buffers that follow one."""
-        every = self._buffers | buffers
+        every: Any = self._buffers | buffers
         self._buffers.clear()
         self._buffers.update(sorted(every.items(), key=lambda item: item[1] is None))
 
@@ -176,7 +176,7 @@ class Int8Layer(nn.Module):
 
     def _weights(self) -> Weights:
         buffers: Any = self._buffers  # attribute access goes through Module.__getattr__, a microsecond each
-        bias = self._parameters["bias"]
+        bias: Any = self._parameters["bias"]
         bias = None if bias is None else bias.contiguous()
         return Weights(buffers["codes"], buffers["weight_scale"], bias, *[buffers[name] for name in OPTIONAL])
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input
 
 from tritonq import reference
 from tritonq.config import Window
@@ -64,7 +65,7 @@ def float_weight(weights: Weights, rotate: bool, window: Window, channels: int) 
 def _input_gradient(grad: Tensor, x_shape: torch.Size, weights: Weights, steps: Steps, window: Window) -> Tensor:
     filters = float_weight(weights, steps.rotate, window, x_shape[1]).to(grad.dtype)
     padded = (*x_shape[:2], *window.padded(x_shape[2:]))
-    grad = torch.nn.grad.conv2d_input(padded, filters, grad, window.stride, 0, window.dilation, window.groups)
+    grad = conv2d_input(padded, filters, grad, window.stride, 0, window.dilation, window.groups)
     for i, size in enumerate(x_shape[2:]):
         inner = grad.narrow(2 + i, window.before[i], size)
         sources = reference.padding_sources(size, window.before[i], window.after[i], window.mode, grad.device)

@@ -49,9 +49,9 @@ class Steps(NamedTuple):
         assert scale is not None
         zero_point = None if weights.sums is None else self.x_zero_point
         sums = None if weights.zero_point is None else x_sum() - self.x_zero_point * weights.codes.shape[1]
-        out = (None, None) if self.out_scale is None else (self.out_scale, self.out_zero_point)
+        out = (self.out_scale, None if self.out_scale is None else self.out_zero_point)
         zero_points = (zero_point, weights.sums, weights.zero_point, sums)
-        return Epilogue(self.out_dtype, scale, weights.scale, weights.bias, *zero_points, *out, *self[4:6])
+        return Epilogue._make((self.out_dtype, scale, weights.scale, weights.bias, *zero_points, *out, *self[4:6]))
 
 
 _SCHEMA = (

@@ -89,7 +89,7 @@ def _grouped(gpu: Gpu, m: int, n: int, k: int, batch: int = 1) -> MatmulConfig:
     # So on Hopper two programs share an SM, and one multiplies while the other loads. Two 128x256 tiles do not fit.
     paired = gpu.arch == 90
     tiles = [(rows, min(columns, max(next_power_of_2(n), 32))) for rows, columns in (_TILES[1:] if paired else _TILES)]
-    block_m, block_n = min(tiles, key=lambda tile: wave_cost(gpu, m, n, *tile, batch))
+    block_m, block_n = min(tiles, key=lambda tile: wave_cost(gpu, m, n, tile[0], tile[1], batch))
     memory = gpu.shared_memory
     if paired and batch * cdiv(m, block_m) * cdiv(n, block_n) > gpu.sm_count:
         memory //= 2

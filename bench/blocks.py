@@ -1,0 +1,112 @@
+"""What fusion saves in a Llama block: launches, bytes moved, and the host's time. It needs no GPU, and uses none."""
+
+import copy
+import functools
+import sys
+import tempfile
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tritonq
+from bench import results, stub_driver
+from bench.shapes import MODELS
+from tritonq import timing
+from tritonq.cli.loading import random_model
+from tritonq.kernels import launch, replay
+from tritonq.measure.models import weight_bytes
+from tritonq.nn.weight import flatten
+from tritonq.tuning.gpu import KNOWN_GPUS
+
+_CPU = torch.device("cpu")
+
+
+def rivals(sizes: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    model = random_model(transformers.AutoConfig.for_model(**sizes), _CPU, dtype)
+    converted = {name: tritonq.convert(copy.deepcopy(model), fuse=name == "fused") for name in ("unfused", "fused")}
+    return {"float": model} | converted
+
+
+class _Tally(TorchDispatchMode):
+    """Each op that is a kernel on a GPU, with the bytes of its operands and results. It computes no matmul."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.moved: list[int] = []
+        self._counted = set(block.modules()) - {block, block.self_attn}  # so not attention itself, nor the residuals
+
+    def launch(self, kernel: Any, grid: Any, device: Any, *args: Any, **_: Any) -> None:
+        self.moved.append(sum({id(each): each.nbytes for each in flatten(args) if isinstance(each, Tensor)}.values()))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name == "mm":
+            out = args[0].new_zeros(len(args[0]), args[1].shape[1])
+        else:
+            out = (args[0].clone(), args[0][..., 0].float()) if "attention" in name else func(*args, **kwargs or {})
+        running = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        inside = next((each for each in running if isinstance(each, nn.Module)), None) in self._counted
+        if inside and not func.is_view and name not in ("empty", "_unsafe_view"):
+            self.launch(None, None, None, args, out)
+        return out
+
+
+@torch.no_grad()
+def work(name: str, *lengths: int) -> list[dict[str, Any]]:
+    """Of the two norms, the seven projections and the gating of one block in bf16, launched as for an H100."""
+    sizes, rows = MODELS[name], []
+    models = rivals(sizes | {"num_hidden_layers": 1, "vocab_size": 8}, torch.bfloat16)
+    rest = 2 * sizes["hidden_size"] * (2 * sizes["vocab_size"] + 1)  # the embeddings, the head and the last norm
+    totals = {
+        rival: rest + sizes["num_hidden_layers"] * weight_bytes(own.model.layers[0]) for rival, own in models.items()
+    }
+    for tokens, (rival, model) in ((tokens, pair) for tokens in lengths for pair in models.items()):
+        tally = _Tally(model.model.layers[0])
+        with mock.patch.object(launch, "launch", tally.launch), mock.patch.object(replay, "replays", {}):
+            with mock.patch.object(launch, "gpu_of", return_value=KNOWN_GPUS[90]), tritonq.use_backend("triton"), tally:
+                model(torch.zeros(1, tokens, dtype=torch.int64), use_cache=False)
+        figures = {"launches": len(tally.moved), "bytes_per_token": sum(tally.moved) / tokens}
+        rows.append(
+            {
+                "model": name,
+                "tokens": tokens,
+                "rival": rival,
+                **figures,
+                "weight_share": totals[rival] / totals["float"],
+            }
+        )
+    return rows
+
+
+@torch.no_grad()
+def host_times(name: str, folder: Path) -> dict[str, float]:
+    """Milliseconds for one token through a model as deep as `name`, and so narrow that its arithmetic takes no time."""
+    models = rivals(MODELS["tiny"] | {"num_hidden_layers": MODELS[name]["num_hidden_layers"]}, torch.float32)
+    stub_driver.install(folder)
+    step = {rival: [functools.partial(model, torch.zeros(1, 1, dtype=torch.int64))] for rival, model in models.items()}
+    with tritonq.use_backend("triton"):
+        times = timing.measure(step, _CPU, rounds=101)  # type: ignore[arg-type]
+    return {rival: time.median_us / 1e3 for rival, time in times.items()}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args, name = results.parser(__doc__).parse_args(argv), "llama-3-8b"
+    rows = work(name, 1, 4096)
+    with tempfile.TemporaryDirectory() as folder:
+        times = host_times(name, Path(folder))
+    described = {"backend": "triton (counted, and launched into a stub driver)"}
+    rows = [row | {"host_ms": times[row["rival"]] if row["tokens"] == 1 else None} for row in rows]
+    frame = results.save("blocks", [row | described for row in rows], args, _CPU, torch.bfloat16)
+    print(frame[list(rows[0])].to_string(index=False))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
