@@ -24,3 +24,11 @@ def test_imports_go_one_way_and_only_the_kernels_import_triton():
             assert package != "triton" or part == "kernels", path
             if package == "tritonq" and rest:
                 assert ORDER.index(rest[0]) <= ORDER.index(part), (path, rest[0])
+
+
+def test_only_one_guarded_place_imports_what_a_dependency_keeps_private():
+    def is_private(name):
+        return any(part.startswith("_") and not part.startswith("__") for part in name.split("."))
+
+    importers = {path.name for path in (ROOT / "tritonq").rglob("*.py") if any(map(is_private, imports(path)))}
+    assert importers == {"interpreter.py"}

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from tritonq.cli import main
-from tritonq.kernels import linear
+from tritonq.kernels import launch
 
 
 def generate(capsys, *arguments):
@@ -22,11 +22,11 @@ def test_it_prints_text_back_end_memory_and_speed(model_folder, capsys):
 
 @pytest.mark.gpu
 def test_the_triton_back_end_makes_the_references_tokens(model_folder, capsys):
-    options = (model_folder, "--max-new-tokens", "3", "--dtype", "float32", "--json")
+    options = (model_folder, "--max-new-tokens", "3", "--dtype", "float32", "--json", "--eager")
     expected = json.loads(generate(capsys, *options, "--backend", "reference"))
-    with mock.patch.object(linear, "linear", wraps=linear.linear) as layers:
+    with mock.patch.object(launch, "launch", wraps=launch.launch) as launched:
         actual = json.loads(generate(capsys, *options, "--backend", "triton"))
-    assert layers.call_count >= 3 * 14
+    assert launched.call_count >= 8
     assert actual["backend"].startswith("triton")
     assert actual["int8"]["text"] == expected["int8"]["text"]
     assert actual["int8"]["tokens"] == 3

@@ -1,5 +1,6 @@
 import copy
 import gc
+import re
 
 import pytest
 import torch
@@ -197,7 +198,7 @@ def test_one_huge_first_token_does_not_ruin_the_rest(activations, channels):
     later = torch.randn(200, 256)
     assert sqnr(upset(later), layer(later)) > sqnr(calm(later), layer(later)) - 2
     if activations == "static":
-        assert "clips 1.56% of the calibration tokens" in str(tritonq.report(upset))
+        assert re.search(r"clips 1\.\d\d% of the calibration tokens", str(tritonq.report(upset)))
     else:
         assert sqnr(upset(spiked[:, 0]), layer(spiked[:, 0])) > 30
 

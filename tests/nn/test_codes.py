@@ -87,16 +87,14 @@ def test_prelu_takes_its_scale_from_its_weight(ao, device, count):
         torch.quantize_per_tensor(torch.linspace(-6, 2, 256).view(2, 4, 32), 0.03, 190, torch.quint8),
         nn.PReLU(count),
     )
-    module.weight.data = torch.tensor([0.013, -0.3, 0.11, 0.52])[:count]
+    # torch's rounds the slope of the positive side, 1, to the weight's grid too, so that grid has to reach it.
+    module.weight.data = torch.tensor([1.275, -1.275, 0.11, 0.52])[:count]
     config = ao.QConfig(ao.default_observer, ao.MinMaxObserver.with_args(dtype=torch.quint8))
     module = observed(ao, module, x.dequantize(), qconfig=config)
     ours = qnn.PReLU.from_float(module).to(device)
     theirs = torch.ao.nn.quantized.PReLU.from_float(module)
     torch.testing.assert_close(ours.weight.cpu(), theirs.weight.dequantize())
-    # torch's vectorised kernel is tens of codes off its own float PReLU, so it gets a few values at a time.
-    pieces = [theirs(x[item : item + 1, :, place : place + 1].contiguous()) for item in range(2) for place in range(32)]
-    expected = torch.cat([piece.int_repr() for piece in pieces]).view(2, 32, 4).mT
-    assert (ours(as_ours(x, device)).codes.cpu().int() - expected).abs().max() <= 1
+    assert steps_apart(ours(as_ours(x, device)), theirs(x)) <= 1
     ours.set_weight(module.weight / 1000)
     assert sqnr(ours.weight, module.weight / 1000) > 40
 

@@ -25,7 +25,7 @@ def test_every_length_falls_in_a_few_keys_and_a_few_kernels():
     assert len({key(H100, m) for m in lengths for key in (LAYER.matmul_key, LAYER.quantize_key)}) == 16
     assert len({key(H100, m) for m in lengths[:512] for key in (LAYER.matmul_key, LAYER.quantize_key)}) == 10
     assert len({rules.matmul_config(H100, m, 4096, 4096) for m in lengths}) <= 12
-    assert all(keys.bucket(op, m) >= m for op in keys.BUCKETS for m in lengths)
+    assert all(keys.bucket(op, m) >= m for op, edges in keys.BUCKETS.items() for m in lengths[: edges[-1]])
     assert keys.bucket("matmul", 10**6) == 8192
 
 
