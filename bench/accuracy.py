@@ -42,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("text", type=Path, help="text to score: WikiText-2's raw test split")
     parser.add_argument("calibration", type=Path, help="text to calibrate on: its validation split")
     parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--recipes", nargs="+", choices=recipes([], "llama"), help="default: all")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--length", type=int, default=512)
     parser.set_defaults(dtype="float32")
@@ -60,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             torch.no_grad()(functools.cache(functools.partial(original, use_cache=False))),
         )  # tensors hash by identity
         for recipe, calls in recipes(data, original.config.model_type).items():
+            if args.recipes and recipe not in args.recipes:
+                continue
             model = copy.deepcopy(original)
             for options in calls:
                 tritonq.convert(model, **options)

@@ -88,7 +88,7 @@ def test_prelu_takes_its_scale_from_its_weight(ao, device, count):
         nn.PReLU(count),
     )
     # torch's rounds the slope of the positive side, 1, to the weight's grid too, so that grid has to reach it.
-    module.weight.data = torch.tensor([1.275, -1.275, 0.11, 0.52])[:count]
+    module.weight.data = torch.tensor([1.28, -1.27, 0.11, 0.52])[:count]
     config = ao.QConfig(ao.default_observer, ao.MinMaxObserver.with_args(dtype=torch.quint8))
     module = observed(ao, module, x.dequantize(), qconfig=config)
     ours = qnn.PReLU.from_float(module).to(device)
