@@ -58,3 +58,13 @@ def test_calibrated_for_servers_and_then_generate(model_folder, tmp_path, capsys
 def test_it_will_not_write_over_its_source(model_folder, capsys):
     assert main(["convert", model_folder, model_folder]) == 1
     assert "holds a float model" in capsys.readouterr().err
+
+
+def test_a_model_with_a_reparametrized_layer(tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
+    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(conv_dim=[16] * 7, **sizes)).save_pretrained(
+        tmp_path / "float"
+    )
+    with pytest.warns(tritonq.TritonqWarning, match="reparametrized"):
+        assert main(["convert", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
+    assert tritonq.load(tmp_path / "int8")(torch.randn(1, 4000)).last_hidden_state.isfinite().all()

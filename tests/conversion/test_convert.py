@@ -172,6 +172,7 @@ def tied():
         (lambda: Noisy(8, 8), "subclass of Linear"),
         (patched, "patched on the instance"),
         (lambda: prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.5), "pruned"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3)), "reparametrized"),
         (tied, "tied to 0.0"),
         (lambda: nn.Linear(8, 8, dtype=torch.float64), "torch.float64"),
         (lambda: nn.Linear(8, 8, device="meta"), "meta device"),

@@ -82,9 +82,9 @@ def _block_by_block(kind: Any, config: Any, args: argparse.Namespace, dtype: Any
 def _places(module: nn.Module, path: str) -> dict[str, str]:
     """A device map with the members of the outermost lists of modules on disk."""
     prefix = f"{path}." if path else ""
-    if isinstance(module, nn.ModuleList):
+    if type(module) is nn.ModuleList:  # a subclass, such as the list of a weight's parametrizations, holds tensors too
         return {prefix + name: "disk" for name, _ in module.named_children()}
-    if not any(isinstance(each, nn.ModuleList) for each in module.modules()):
+    if not any(type(each) is nn.ModuleList for each in module.modules()):
         return {path: "cpu"}
     places = {prefix + name: "cpu" for name in (*module._parameters, *module._buffers)}
     for name, child in module.named_children():

@@ -29,6 +29,8 @@ _PLAIN_ARITHMETIC = {"weight", "bias", "T", "t", "torch", "nn", "functional", "F
 
 def source_of(module: nn.Module) -> Convertible | str:
     """How `module` converts, or why an int8 layer would not behave as it does."""
+    if isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return "the weight of a reparametrized layer; remove_parametrizations lets that convert"
     kind = own_class(module)
     base = next((known for known in _SOURCES if isinstance(module, known)), kind if is_conv1d(module) else None)
     layout = None if base else next(routing.candidates(module), None)

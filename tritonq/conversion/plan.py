@@ -38,13 +38,17 @@ class Layer:
 
 
 def own_matrices(module: nn.Module) -> list[Tensor]:
-    """The float matrix and convolution weights that `module` itself holds. Embedding tables are not among them."""
+    """The float matrix and convolution weights that `module` itself holds. Embeddings and lone tokens are not."""
     if isinstance(module, nn.Embedding | nn.EmbeddingBag | Int8Layer):
         return []
     return [
         tensor
         for name, tensor in module.named_parameters(recurse=False)
-        if not nn.parameter.is_lazy(tensor) and tensor.dim() >= 2 and "embed" not in name and "bias" not in name
+        if not nn.parameter.is_lazy(tensor)
+        and (name == "weight" or tensor.squeeze().dim() >= 2)
+        and tensor.dim() >= 2
+        and "embed" not in name
+        and "bias" not in name
     ]
 
 
