@@ -16,7 +16,7 @@ from torch import Tensor
 from tritonq.config import Epilogue, Window, cdiv
 from tritonq.kernels import launch
 from tritonq.kernels.epilogue import Pointers, Rows, arguments, store_tile
-from tritonq.kernels.tiles import aligned, dot, launch_options, tile_corner, upright, weight_rows, zeros
+from tritonq.kernels.tiles import aligned, dot, launch_options, rolled, tile_corner, upright, weight_rows, zeros
 from tritonq.tuning import keys, rules
 from tritonq.tuning.configs import MatmulConfig
 
@@ -73,7 +73,7 @@ def conv_kernel(
     w_rows, in_n = weight_rows(w_ptr + group.to(tl.int64) * N * K, start_n, N, K, BLOCK_N)
 
     acc = zeros(BLOCK_M, BLOCK_N)
-    for k in range(0, K, BLOCK_K):
+    for k in range(0, rolled(K), BLOCK_K):
         offs_k = k + tl.arange(0, BLOCK_K)
         tap = offs_k // C
         # C is a multiple of 16, so no 16-byte copy straddles two taps.

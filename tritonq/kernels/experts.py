@@ -19,6 +19,7 @@ from tritonq.kernels.epilogue import Pointers, Rows, arguments, store_tile
 from tritonq.kernels.tiles import accumulate, aligned, launch_options, tile_corner, weight_rows
 from tritonq.tuning import keys, rules
 from tritonq.tuning.configs import MatmulConfig
+from tritonq.tuning.gpu import REGISTER_FILE
 
 _SORT_BLOCK = 2048
 
@@ -148,12 +149,15 @@ def experts(
             sort_kernel, (groups,), device, index, order, ends, slots, count, _SORT_BLOCK, enable_fp_fusion=False
         )
         tiles = min(slots, slots // config.block_m + groups)
+    options = launch_options(config, gpu)
+    if not gpu.mma_reads_shared_memory:  # with the operands in registers, gathered rows leave no room for two programs
+        options["maxnreg"] = min(REGISTER_FILE // (32 * config.num_warps), 255)
     runner.launch(
         experts_kernel,
         (tiles * cdiv(n, config.block_n),),
         device,
         *(x, weight, index, order, ends, slots, tiles, *arguments(out, epilogue), slots // len(x), count, n, k),
         *(next_power_of_2(groups), config.block_m, config.block_n, config.block_k, config.group_m),
-        **launch_options(config, gpu),
+        **options,
     )
     return out

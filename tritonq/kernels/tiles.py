@@ -60,6 +60,12 @@ def upright(acc: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rolled(K: tl.constexpr) -> tl.tensor:
+    """K, as a loop's bound that the compiler cannot see. It would unroll a short loop whole, and then spill."""
+    return K * tl.num_programs(2)
+
+
+@triton.jit
 def weight_rows(
     w_ptr: tl.tensor, start_n: tl.tensor, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -90,7 +96,7 @@ def accumulate(
     x_ptrs, w_ptrs = x_rows + offs_k, w_rows + offs_k
 
     acc = zeros(BLOCK_M, BLOCK_N)
-    for k in range(0, K, STEP):
+    for k in range(0, rolled(K), STEP):
         in_k = (offs_k < K - k) | (K % STEP == 0)
         x = tl.load(x_ptrs + k, mask=in_m & in_k, other=0)
         acc = dot(acc, x, tl.load(w_ptrs + k, mask=in_n & in_k, other=0))
