@@ -17,7 +17,7 @@ import tritonq
 from bench import results
 from tritonq.cli.loading import placement
 
-RECIPES = ("no data", "calibrated", "static", "load")
+RECIPES = ("no data", "calibrated", "load")
 
 
 def _resident(field: str) -> int:
@@ -37,7 +37,7 @@ def measure(
 
     def build(count: int) -> tuple[nn.Module, dict[str, Any]]:
         data = [torch.randn(64, width, device=device, dtype=dtype)]
-        options = {"calibration": data, "activations": "static" if recipe == "static" else "dynamic"}
+        options = {"calibration": data}
         return _stack(count, width, "meta" if recipe == "load" else device, dtype), options
 
     def convert(model: nn.Module, options: dict[str, Any]) -> None:

@@ -40,6 +40,10 @@ class Channels:
         self._squares += other._squares
         self._shares += other._shares
 
+    def keep_only_the_range(self) -> None:
+        """Free the rest, once the multipliers are made."""
+        self.peaks = self._squares = self._shares = torch.empty(0, device="cpu")
+
     def levels(self) -> Tensor:
         """Each channel's root mean square, up to a factor. Zero in a set that saw nothing.
 

@@ -80,6 +80,8 @@ class Calibrator(NamedTuple):
 
     def measured(self, found: Recipes, batches: Sequence[Any], fed: Collection[str] = ()) -> Recipes:
         """With each layer's error in its note. Those `fed` by a layer take codes from it, where that costs little."""
+        for group in self.groups:
+            group.channels.keep_only_the_range()
         meters = damage.measure(self.model, self.sources, _scalings(found), batches)
         chained: Recipes = {}
         for group in (group for group in self.groups if len(group.sites) == 1 and group.sites[0].layer in fed):

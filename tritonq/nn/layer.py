@@ -18,7 +18,7 @@ from tritonq.tuning.problem import Problem
 MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
 
 #: Weights are quantized this many at a time, which bounds the fp32 scratch memory. A GPU takes more, to fill it.
-_CHUNK = 1 << 18
+_CHUNK = 1 << 17
 
 OPTIONAL = ("multiplier", "input_scale", "input_zero_point", "weight_sum", "weight_zero_point")
 
@@ -72,7 +72,7 @@ def quantize_weight(weight: Tensor, multiplier: Tensor | None, rotate: bool, wid
     count, n, k = weight.shape
     codes = torch.empty((count, n, width), dtype=torch.int8, device=weight.device)
     scales = torch.empty((count, n), dtype=torch.float32, device=weight.device)
-    step = max(_CHUNK * (64 if weight.is_cuda else 1) // width, 1)
+    step = max(_CHUNK * (128 if weight.is_cuda else 1) // width, 1)
     for group in range(0 if weight.is_meta else count):
         inverse = None if multiplier is None else multiplier.expand(count, k)[group].reciprocal()
         for start in range(0, n, step):
