@@ -276,3 +276,11 @@ def test_what_cannot_be_saved(tmp_path):
         tritonq.load(tmp_path)
     with pytest.raises(TritonqError, match="pass the model to load into"):
         tritonq.load(saved(tritonq.convert(models.mlp()), tmp_path / "mlp"))
+
+
+def test_save_pretrained_leaves_a_float_model_with_the_same_config_alone(tmp_path):
+    original = models.llama()
+    model = tritonq.convert(type(original)(original.config))
+    model.save_pretrained(tmp_path)
+    assert not hasattr(original.config, "quantization_config")
+    assert model.model.layers[0].self_attn.config is model.config

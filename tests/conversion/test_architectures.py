@@ -107,3 +107,15 @@ def test_a_pickle_from_before_static_scales_runs():
     expected = layer(x)
     del layer._buffers["input_scale"]
     assert torch.equal(pickle.loads(pickle.dumps(layer))(x), expected)
+
+
+@torch.no_grad()
+def test_state_dicts_load_across_conversions_that_took_other_layers():
+    model, ids = models.causal("mixtral"), models.tokens()
+    attention_only = tritonq.convert(copy.deepcopy(model), include="*.self_attn")
+    with_head = tritonq.convert(copy.deepcopy(model), include=["*.self_attn", "*.experts", "lm_head"])
+    expected, other = tritonq.convert(model)(ids).logits, tritonq.convert(models.causal("mixtral"))
+    other.load_state_dict(attention_only.state_dict())
+    assert torch.equal(other(ids).logits, expected)
+    other.load_state_dict(with_head.state_dict())
+    assert sqnr(other(ids).logits, expected) > 38

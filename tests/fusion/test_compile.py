@@ -9,6 +9,8 @@ from tests import models
 from tests.fusion.test_fusion import Block
 from tests.support import sqnr
 
+ONE_BLOCK = {"num_hidden_layers": 1, "max_position_embeddings": 512}
+
 
 @pytest.fixture(autouse=True)
 def _fresh():
@@ -35,9 +37,9 @@ def compiled(model, graphs):
 @pytest.mark.parametrize(
     ("build", "block"),
     [
-        (lambda: models.causal("llama", max_position_embeddings=512), ["shared", "linear", "shared", "shared"]),
-        (lambda: models.causal("opt", max_position_embeddings=512), ["shared", "linear", "shared", "linear"]),
-        (lambda: models.causal("mixtral", max_position_embeddings=512), ["shared", "linear", "experts", "experts"]),
+        (lambda: models.causal("llama", **ONE_BLOCK), ["shared", "linear", "shared", "shared"]),
+        (lambda: models.causal("opt", **ONE_BLOCK), ["shared", "linear", "shared", "linear"]),
+        (lambda: models.causal("mixtral", **ONE_BLOCK), ["shared", "linear", "experts", "experts"]),
     ],
 )
 def test_one_fused_graph_serves_every_length(build, block):
@@ -45,7 +47,7 @@ def test_one_fused_graph_serves_every_length(build, block):
     fast = compiled(model, graphs)
     inputs = [models.tokens(3, length) for length in (5, 40, 300)]
     outputs = [fast(ids, use_cache=False).logits for ids in inputs]
-    assert [ours(graph) for graph in graphs] == [block * 2]
+    assert [ours(graph) for graph in graphs] == [block]
     assert all(sqnr(out, model(ids).logits) > 45 for out, ids in zip(outputs, inputs, strict=True))
 
 
@@ -90,7 +92,7 @@ def test_a_hook_that_is_added_later_is_not_lost_in_the_compiled_model():
 
 
 def test_generate_with_a_static_cache_compiles_its_step_once():
-    model, ids, graphs = tritonq.convert(models.causal("llama")), models.tokens(), []
+    model, ids, graphs = tritonq.convert(models.causal("llama", **ONE_BLOCK)), models.tokens(), []
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
     expected = model.generate(ids, **options)
     model.forward = compiled(model.forward, graphs)

@@ -12,6 +12,7 @@ from torch import nn
 import tritonq
 from tests import models
 from tests.support import kernels, sqnr
+from tritonq.conversion import fusing
 
 
 @pytest.fixture(autouse=True)
@@ -240,3 +241,19 @@ def test_copies_stay_fused_and_gradients_run_unfused():
     with torch.enable_grad():
         grads = (torch.autograd.grad(m(ids, labels=ids).loss, m.model.embed_tokens.weight)[0] for m in (fused, plain))
         assert torch.equal(*grads)
+
+
+def test_a_check_that_fails_leaves_the_model_converted_and_says_so(monkeypatch):
+    monkeypatch.setattr(fusing._Examiner, "survivors", lambda *_: 1 / 0)
+    with pytest.warns(tritonq.TritonqWarning, match="could not be checked: division"):
+        model = tritonq.convert(Block("gated"), example_inputs=torch.randn(2, 64))
+    assert (type(model), tritonq.report(model).coverage, tritonq.report(model).fusions) == (Block, 1, [])
+
+
+def test_tensors_that_are_plain_attributes_as_in_data_parallels_replicas():
+    x = torch.randn(2, 64)
+    model = tritonq.convert(Block("gated"), example_inputs=x)
+    expected = model(x)
+    for module, name in ((model.n, "weight"), (model.n, "bias"), (model.b, "bias")):
+        vars(module)[name] = module._parameters.pop(name).data
+    assert torch.equal(model(x), expected)

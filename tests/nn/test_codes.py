@@ -202,6 +202,8 @@ def test_batch_matmul_activation(device, mode, integer_bias):
     layer = qnn.BatchMatMulActivation(3, 21, 4, nonlinear_mode=mode).to(device)
     layer.set_weight_bias(weight, bias.int() if integer_bias else bias * 0.02 * 0.003)
     layer.scale = 0.03
+    state, layer = layer.state_dict(), qnn.BatchMatMulActivation(3, 21, 4, nonlinear_mode=mode).to(device)
+    layer.load_state_dict(state)
     y = (weight.codes.long() @ x.codes.long() + bias[:, None]).double() * 0.02 * 0.003
     y = {"identity": y, "relu": y.relu(), "sigmoid": y.sigmoid(), "h_swish": y * (y + 3).clamp(0, 6) / 6}[mode]
     assert (layer(x.to(device)).codes.cpu() - y.div(0.03).clamp(-128, 127)).abs().max() < 0.501

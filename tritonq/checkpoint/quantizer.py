@@ -1,10 +1,10 @@
-"""`from_pretrained` and `save_pretrained` for converted models. Only `registration` imports it, after transformers."""
+"""`from_pretrained` and `save_pretrained` for converted models. Importing this registers them."""
 
 import copy
 from pathlib import Path
 from typing import Any
 
-from transformers.quantizers import HfQuantizer
+from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritonq.checkpoint import files, native, structure
@@ -45,7 +45,9 @@ class TritonqQuantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
         """`save_pretrained` starts here, so the config describes the model as it is by then."""
-        model.config = copy.copy(model.config)  # a float model may share it
+        shared, own = model.config, copy.copy(model.config)  # a float model may have the same one
+        for module in (module for module in model.modules() if vars(module).get("config") is shared):
+            module.config = own
         model.config.quantization_config = self.quantization_config = TritonqConfig(**native.header_of(model))
         model._weight_conversions = []
         return None, {}
@@ -60,3 +62,8 @@ class TritonqQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+if native.FORMAT not in auto.AUTO_QUANTIZER_MAPPING:
+    auto.register_quantization_config(native.FORMAT)(TritonqConfig)
+    auto.register_quantizer(native.FORMAT)(TritonqQuantizer)

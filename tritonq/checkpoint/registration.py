@@ -1,7 +1,6 @@
 """Register with transformers when its quantizers are imported, and no sooner: that takes seconds."""
 
 import importlib.abc
-import importlib.util
 import sys
 from typing import Any
 
@@ -15,13 +14,7 @@ _MODULE = "transformers.quantizers"
 
 
 def _register() -> None:
-    from transformers.quantizers import auto
-
-    from tritonq.checkpoint.quantizer import TritonqConfig, TritonqQuantizer
-
-    if native.FORMAT not in auto.AUTO_QUANTIZER_MAPPING:
-        auto.register_quantization_config(native.FORMAT)(TritonqConfig)
-        auto.register_quantizer(native.FORMAT)(TritonqQuantizer)
+    importlib.import_module("tritonq.checkpoint.quantizer")
 
 
 class _Watcher(importlib.abc.MetaPathFinder):

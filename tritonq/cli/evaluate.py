@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tritonq
 from tritonq.cli import loading
+from tritonq.errors import InputError
 from tritonq.measure.accuracy import compare
 
 #: With fewer tokens than this, the figures are mostly chance.
@@ -29,6 +30,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"tritonq eval: warning: only {tokens} tokens are scored, too few for steady figures", file=sys.stderr)
 
     original = loading.load_model(args.model, device, dtype)
+    if tritonq.report(original).coverage:
+        raise InputError(f"{args.model} is converted already; name the float model, to have something to compare with")
     model = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})  # no second float copy
     tritonq.convert(model, **options)
     summary, figures = tritonq.report(model), compare(model, original, text)

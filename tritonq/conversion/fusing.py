@@ -1,6 +1,7 @@
 """Give a converted model its fusions, and keep those under which each owner still computes the same."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from tritonq.conversion.damage import typical_error
 from tritonq.conversion.dataflow import Flow
 from tritonq.conversion.example import Example, made_up
 from tritonq.conversion.patterns import Patterns
+from tritonq.errors import TritonqWarning
 from tritonq.fusion.kinds import Fusion
 from tritonq.fusion.owner import fusions_of, run_fused, set_all
 from tritonq.nn.roles import CURRENT
@@ -38,6 +40,10 @@ def fuse(model: nn.Module, example: Example | None, flow: Flow | None, wanted: b
             with example.subject(model) as subject:
                 set_all(subject, found)
                 kept = _Examiner(subject).survivors(example)
+    except Exception as error:  # the layers are swapped by now, so the conversion stands without its fusions
+        vars(model)["_tritonq_unfused"] = [message := f"nothing is fused, as the fusions could not be checked: {error}"]
+        warnings.warn(message, TritonqWarning, stacklevel=3)
+        return
     finally:
         set_all(model, kept)
     dropped = ((owner, fusion) for owner, fusions in found.items() for fusion in fusions if fusion not in kept[owner])

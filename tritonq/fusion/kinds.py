@@ -79,7 +79,7 @@ class Fusion(NamedTuple):
         ]
 
     def _norm(self, norm: Any, x: Any) -> Any:
-        x, weight, bias = real(x), norm._parameters.get("weight"), norm._parameters.get("bias")
+        x, weight, bias = real(x), getattr(norm, "weight", None), getattr(norm, "bias", None)
         if not is_plain(x) or not (_suits(weight, x) and _suits(bias, x)):
             return norm._own_forward(x)
         prologue = Prologue(None, weight, bias, self.function, self.param, self.offset)

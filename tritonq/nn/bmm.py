@@ -91,6 +91,13 @@ class BatchMatMulActivation(Requantizing, Int8Layer):
         )
         return QTensor._of(out.mT.contiguous(), target, dtype)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """An int32 bias and a float one are in different units, so one must not be cast to the other."""
+        bias = state_dict.get(prefix + "bias")
+        if bias is not None and self.bias is not None and bias.is_floating_point() != self.bias.is_floating_point():
+            self.bias = nn.Parameter(torch.zeros_like(self.bias, dtype=bias.dtype), requires_grad=False)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def _shape(self) -> tuple[int, ...]:
         return self.batch, self.out_features, self.in_features
 
