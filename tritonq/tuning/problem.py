@@ -116,7 +116,7 @@ class ConvProblem(NamedTuple):
         return [keys.conv_key(gpu, m, self.layer.n, depth, self.window, self.channels_last, self.layer.epilogue)]
 
     def by_rule(self, gpu: Gpu, key: Key) -> MatmulConfig:
-        return rules.batched_config(gpu, self.window.groups, key.m, key.n, key.k)
+        return rules.conv_config(gpu, self.window.groups, key.m, key.n, key.k, self.channels_last)
 
 
 Problem = LayerProblem | SharedProblem | ExpertsProblem | BmmProblem | ConvProblem

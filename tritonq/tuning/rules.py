@@ -72,6 +72,14 @@ def batched_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> MatmulConfig
     return config._replace(variant="grouped", split_k=1, block_n=min(config.block_n, max(next_power_of_2(n), 16)))
 
 
+def conv_config(gpu: Gpu, groups: int, m: int, n: int, k: int, channels_last: bool) -> MatmulConfig:
+    config = batched_config(gpu, groups, m, n, k)
+    if channels_last or gpu == INTERPRETER or gpu.mma_reads_shared_memory:
+        return config
+    # An NCHW tile is transposed as it is stored. With mma.sync's operands in registers too, a wider one spills.
+    return config._replace(block_n=min(config.block_n, 64), num_warps=min(config.num_warps, 4))
+
+
 def _decode(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
     """The widest tile that still gives nearly every SM a program, and about 16 KB of weights to a stage."""
     block_m = max(next_power_of_2(m), 16)
