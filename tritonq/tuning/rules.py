@@ -74,9 +74,9 @@ def batched_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> MatmulConfig
 
 def conv_config(gpu: Gpu, groups: int, m: int, n: int, k: int, channels_last: bool) -> MatmulConfig:
     config = batched_config(gpu, groups, m, n, k)
-    if channels_last or gpu == INTERPRETER or gpu.mma_reads_shared_memory:
+    if channels_last or gpu == INTERPRETER:
         return config
-    # An NCHW tile is transposed as it is stored. With mma.sync's operands in registers too, a wider one spills.
+    # An NCHW tile is transposed as it is stored, and on Triton 3.6 a wider one spills.
     return config._replace(block_n=min(config.block_n, 64), num_warps=min(config.num_warps, 4))
 
 
