@@ -250,6 +250,25 @@ def test_a_check_that_fails_leaves_the_model_converted_and_says_so(monkeypatch):
     assert (type(model), tritonq.report(model).coverage, tritonq.report(model).fusions) == (Block, 1, [])
 
 
+def test_checking_runs_a_deep_owner_no_more_often_than_a_shallow_one(monkeypatch):
+    monkeypatch.setattr("tritonq.conversion.fusing.typical_error", lambda *_: 1.0)  # every try fails
+
+    def runs(depth):
+        calls = []
+
+        class Stack(nn.Sequential):
+            def forward(self, x):
+                calls.append(None)
+                return super().forward(x)
+
+        model = Stack(*(layer for _ in range(depth) for layer in (nn.LayerNorm(64), nn.Linear(64, 64)))).eval()
+        tritonq.convert(model, example_inputs=torch.randn(4, 64))
+        assert not tritonq.report(model).fusions
+        return len(calls)
+
+    assert 12 < runs(12) == runs(48)
+
+
 def test_tensors_that_are_plain_attributes_as_in_data_parallels_replicas():
     x = torch.randn(2, 64)
     model = tritonq.convert(Block("gated"), example_inputs=x)

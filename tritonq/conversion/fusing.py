@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.calibration.batches import call, map_tensors, undisturbed
+from tritonq.config import cdiv
 from tritonq.conversion.damage import typical_error
 from tritonq.conversion.dataflow import Flow
 from tritonq.conversion.example import Example, made_up
@@ -21,6 +22,8 @@ from tritonq.nn.single import SingleLayer
 
 #: A fused norm rounds less than a 16-bit one, so many codes differ by a step. A wrong fusion is off by far more.
 _TOLERANCE = 0.1
+#: Each try runs the whole owner, which may be the whole model, so many fusions are tried in this many groups.
+_TRIES = 12
 
 
 def fuse(model: nn.Module, example: Example | None, flow: Flow | None, wanted: bool) -> None:
@@ -87,7 +90,9 @@ class _Examiner:
             return owner._own_forward(*args, **kwargs)
         out, fusions = owner._own_forward(*args, **kwargs), fusions_of(owner)
         if not self._holds(owner, fusions, before, out):
-            sound = tuple(fusion for fusion in fusions if self._holds(owner, [fusion], before, out))
+            size = cdiv(len(fusions), _TRIES)
+            groups = (fusions[start : start + size] for start in range(0, len(fusions), size))
+            sound = tuple(fusion for group in groups if self._holds(owner, group, before, out) for fusion in group)
             vars(owner)["_tritonq_fusions"] = sound if self._holds(owner, sound, before, out) else ()
         return out
 
