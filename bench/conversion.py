@@ -68,7 +68,7 @@ def measure(
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = results.parser(__doc__)
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     args = parser.parse_args(argv)
