@@ -12,10 +12,11 @@ from torch import Tensor
 
 import tritonq
 from bench import results
-from tritonq.cli import loading
-from tritonq.measure.accuracy import compare, read_windows
+from tritonq.cli import arguments, loading
+from tritonq.cli.text import read_windows
+from tritonq.measure.accuracy import compare
 
-MODELS = [loading.DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"]
+MODELS = [arguments.DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"]
 
 #: The layers that follow a norm, which are all that the original SmoothQuant can smooth.
 _AFTER_A_NORM = {"llama": ["*.[qkv]_proj", "*.gate_proj", "*.up_proj"], "gpt2": ["*.c_attn", "*.c_fc"]}
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--length", type=int, default=512)
     parser.set_defaults(dtype="float32")
     args = parser.parse_args(argv)
-    device, dtype = loading.placement(args)
+    device, dtype = arguments.placement(args)
     for name in args.models:
         original, tokenizer = loading.load_model(name, device, dtype), loading.load_tokenizer(name)
         text, data = (

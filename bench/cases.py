@@ -10,12 +10,13 @@ from bench.shapes import CONVOLUTIONS, Convolution, distinct_shapes
 from tritonq.config import Epilogue, Grid, Prologue, Window, group_width
 from tritonq.kernels.matmul import matmul
 from tritonq.ops import bmm
-from tritonq.ops.activation import activation, softmax
+from tritonq.ops.activation import activation
 from tritonq.ops.conv import conv
 from tritonq.ops.experts import experts
-from tritonq.ops.layers import Steps, Weights
+from tritonq.ops.layer import Steps, Weights
 from tritonq.ops.linear import linear
 from tritonq.ops.shared import shared
+from tritonq.ops.softmax import softmax
 from tritonq.tuning import rules
 from tritonq.tuning.configs import DECODE_ROWS, MatmulConfig
 from tritonq.tuning.gpu import Gpu

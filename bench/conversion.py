@@ -15,7 +15,7 @@ from torch import nn
 
 import tritonq
 from bench import results
-from tritonq.cli.loading import placement
+from tritonq.cli.arguments import placement
 
 RECIPES = ("no data", "calibrated", "load")
 

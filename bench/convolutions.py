@@ -1,57 +1,8 @@
-"""Time the 3x3 convolutions of ResNet-50 and of SDXL's UNet beside float, channels-last, quantization included."""
+"""Another name for `bench.conv`."""
 
-import functools
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
 
-import torch
-from torch import nn
-
-import tritonq
-from bench import results
-from bench.shapes import CONVOLUTIONS, Convolution
-from tritonq import timing
-from tritonq.cli.loading import placement
-from tritonq.measure.checking import checked_sqnr
-
-
-@torch.no_grad()
-def measure(shape: Convolution, device: torch.device, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
-    layer = nn.Conv2d(shape.channels, shape.n, 3, shape.stride, 1, device=device, dtype=dtype)
-    layer = layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    x = (
-        torch.randn(shape.batch, shape.side, shape.side, shape.channels, device=device)
-        .relu_()
-        .to(dtype)
-        .permute(0, 3, 1, 2)
-    )
-    rivals = {"float": layer, "tritonq": tritonq.nn.Int8Conv2d.from_float(layer)}
-    checked_sqnr("the int8 convolution", rivals["tritonq"](x), layer(x), at_least=25)
-    calls = {name: [functools.partial(module, x)] * (4 if x.is_cuda else 1) for name, module in rivals.items()}
-    times = timing.measure(calls, device, x.is_cuda, 9)  # type: ignore[arg-type]
-    for name, time in times.items():
-        yield (
-            shape._asdict() | {"rival": name} | time._asdict() | {"speedup": times["float"].median_us / time.median_us}
-        )
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = results.parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=CONVOLUTIONS, help="default: both; on a CPU, ResNet at batch 2")
-    args = parser.parse_args(argv)
-    device, dtype = placement(args)
-    on_gpu = device.type == "cuda"
-    dtype = torch.float16 if on_gpu and args.dtype is None else dtype
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        for name in args.models or ["resnet-50", "sdxl"][: 1 + on_gpu]:
-            shapes = [shape if on_gpu else shape._replace(batch=min(shape.batch, 2)) for shape in CONVOLUTIONS[name]]
-            rows = [{"model": name} | row for shape in shapes for row in measure(shape, device, dtype)]
-            print(
-                results.save("convolutions", rows, args, device, dtype)[list(rows[0])].round(2).to_string(index=False)
-            )
-    return 0
-
+from bench.conv import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -13,7 +13,8 @@ import tritonq
 from bench import results
 from bench.shapes import MODELS
 from tritonq import timing
-from tritonq.cli.loading import placement, random_model
+from tritonq.cli.arguments import placement
+from tritonq.cli.loading import random_model
 from tritonq.measure.checking import checked_sqnr
 
 

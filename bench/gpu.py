@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from bench import results
-from tritonq.cli.loading import placement
+from tritonq.cli.arguments import placement
 
 _TOTAL_SECONDS = 460
 _TEST_SECONDS = 220
@@ -23,8 +23,8 @@ _SLACK_SECONDS = 40  # for the benchmark to start, and to finish the shape that 
 
 #: The options of each benchmark on a GPU, and in a rehearsal.
 _STEPS: dict[str, tuple[list[str], list[str]]] = {
-    "layers": (["--models", "llama-3-8b"], ["--models", "tiny", "--rows", "1", "70"]),
-    "convolutions": ([], ["--models", "tiny"]),
+    "linear": (["--models", "llama-3-8b"], ["--models", "tiny", "--rows", "1", "70"]),
+    "conv": ([], ["--models", "tiny"]),
     "generation": ([], ["--model", "tiny", "--prefill", "16", "--tokens", "8", "4", "--batches", "2"]),
 }
 
@@ -48,11 +48,15 @@ def step(name: str, arguments: list[str], seconds: float, log: Path) -> str:
     return outcome
 
 
+def _step_name(name: str) -> str:
+    return {"layers": "linear", "convolutions": "conv"}.get(name, name)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     deadline = time.monotonic() + _TOTAL_SECONDS
     parser = results.parser(__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run the same steps on the CPU, at tiny sizes")
-    parser.add_argument("--steps", nargs="+", choices=("tests", *_STEPS), default=["tests", "layers"])
+    parser.add_argument("--steps", nargs="+", type=_step_name, choices=("tests", *_STEPS), default=["tests", "linear"])
     args = parser.parse_args(argv)
     if not args.rehearse and not torch.cuda.is_available():
         parser.error("there is no CUDA GPU here; --rehearse runs the steps on the CPU")
@@ -71,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     setting += ["--dtype", str(dtype).removeprefix("torch.")] if args.dtype else []
     for name in (name for name in args.steps if name != "tests"):
         left = deadline - time.monotonic()
-        own = _STEPS[name][args.rehearse] + ["--seconds", str(left - _SLACK_SECONDS)] * (name == "layers")
+        own = _STEPS[name][args.rehearse] + ["--seconds", str(left - _SLACK_SECONDS)] * (name == "linear")
         outcomes.append(step(name, [f"bench.{name}", *setting, *own], left, logs / f"{name}.log"))
     return int(set(outcomes) != {"passed"})
 

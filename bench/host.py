@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import tritonq
 from bench import results, stub_driver
 from tritonq import timing
-from tritonq.cli.loading import placement
+from tritonq.cli.arguments import placement
 from tritonq.config import Epilogue, Quantizer
 from tritonq.kernels import launch
 from tritonq.kernels.matmul import matmul

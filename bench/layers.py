@@ -1,65 +1,8 @@
-"""Time the projections of a transformer block beside float and the other int8 paths, quantization included."""
+"""Another name for `bench.linear`."""
 
 import sys
-import time
-from collections.abc import Sequence
-from typing import Any
 
-import pandas as pd
-from tqdm.auto import tqdm
-
-from bench import results
-from bench.shapes import MODELS, distinct_shapes
-from tritonq.cli.loading import placement
-from tritonq.measure import rivals
-from tritonq.measure.layers import measure_layer, measure_roofline
-
-#: The ends come first, so that a run which meets its deadline has the targets' shapes.
-_GPU_ROWS = (1, 4096, 16, 2048, 64, 256, 1024, 128, 512, 32, 8192)
-
-
-def block_speedups(rows: pd.DataFrame) -> pd.DataFrame:
-    """Float time over each rival's, summed over a block's seven projections. Partly measured blocks are left out."""
-    rows = rows.dropna(subset="median_us")
-    rows = rows.assign(block_us=rows.median_us * rows["count"])
-    sums = rows.groupby(["model", "mode", "m", "rival"])[["block_us", "count"]].sum()
-    times = sums.block_us.where(sums["count"] == 7).unstack("rival")
-    return times.rdiv(times["float"], axis=0).drop(columns="float").dropna(how="all")
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = results.parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, help="default: three large ones; on a CPU, a small one")
-    parser.add_argument("--rows", type=int, nargs="+", help="values of M (default: 1 to 8192; on a CPU, to 512)")
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no new shape after this long")
-    args = parser.parse_args(argv)
-    deadline = time.monotonic() + args.seconds
-    device, dtype = placement(args)
-    on_gpu = device.type == "cuda"
-    models = args.models or (["llama-3-8b", "llama-3-70b", "qwen2.5-7b"] if on_gpu else ["smollm2-135m"])
-    cases = [
-        (model, m, *shape, names)
-        for model in models
-        for m in args.rows or (_GPU_ROWS if on_gpu else (1, 16, 128, 512))
-        for shape, names in distinct_shapes(model).items()
-    ]
-
-    roofline, peers = measure_roofline(device, dtype), rivals.peers(device)
-    rows: list[dict[str, Any]] = []
-    for done, (model, m, n, k, names) in enumerate(tqdm(cases, desc="Layers", unit="shape", disable=None), start=1):
-        labels = {"model": model, "projections": "+".join(names), "count": len(names)}
-        rows += [labels | row | roofline._asdict() for row in measure_layer(m, n, k, device, dtype, roofline, peers)]
-        frame = results.save("layers", rows, args, device, dtype)  # a crash later loses nothing
-        if done < len(cases) and time.monotonic() > deadline:
-            print(f"Out of time: {len(cases) - done} of {len(cases)} shapes were not measured.")
-            break
-
-    for rival, errors in frame[frame.error != ""].groupby("rival").error:
-        print(f"{rival} failed on {len(errors)} shapes: {errors.iloc[0]}")
-    print(f"{frame.device.iloc[0]}: {roofline}\nSpeed over {frame.dtype.iloc[0]}, for a block's seven projections:")
-    print(block_speedups(frame).round(2).to_string())
-    return 0
-
+from bench.linear import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -7,7 +7,8 @@ import transformers
 
 from bench import results
 from bench.shapes import MODELS
-from tritonq.cli.loading import placement, random_model
+from tritonq.cli.arguments import placement
+from tritonq.cli.loading import random_model
 from tritonq.measure.models import measure_model
 
 

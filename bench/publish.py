@@ -4,24 +4,17 @@ import re
 import statistics
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import pandas as pd
 
-from bench.layers import block_speedups
+from bench.linear import block_speedups
+from bench.plot import plot
 from bench.results import RESULTS
 
 ROOT = RESULTS.parent.parent
 PAGE = ROOT / "docs" / "benchmarks.md"
 
 _REGION = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-_COLOURS = {
-    "tritonq": "#0072b2",
-    "tritonq matmul": "#56b4e9",
-    "int_mm": "#e69f00",
-    "torchao": "#009e73",
-    "gemlite": "#cc79a7",
-}
 
 
 def _markdown(frame: pd.DataFrame, formats: dict[str, str]) -> str:
@@ -53,7 +46,7 @@ def _resnet(rows: pd.DataFrame) -> str:
     return _markdown(pd.DataFrame(columns | {"layers handed int8": rows.chained}), {"KL": ".3f"})
 
 
-def _convolutions(rows: pd.DataFrame) -> str:
+def _conv(rows: pd.DataFrame) -> str:
     speeds = rows[rows.rival == "tritonq"].groupby("model").speedup
     means = speeds.agg(shapes="count", lowest="min", highest="max", mean=statistics.geometric_mean).reset_index()
     return _markdown(
@@ -82,7 +75,7 @@ def _host(rows: pd.DataFrame) -> str:
     return _markdown(times, {"plain, us": ".0f", "tritonq, us": ".0f", "share": ".0%"})
 
 
-def _layers(rows: pd.DataFrame) -> str:
+def _linear(rows: pd.DataFrame) -> str:
     blocks = block_speedups(rows)
     speeds = rows.pivot_table("speedup", ["model", "mode", "projections", "m"], "rival").drop(columns="float")
     ours = rows[rows.rival == "tritonq"].set_index(["model", "mode", "projections", "m"])
@@ -123,10 +116,10 @@ _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "conversion": _conversion,
     "tasks": _tasks,
     "resnet": _resnet,
-    "convolutions": _convolutions,
+    "conv": _conv,
     "blocks": _blocks,
     "host": _host,
-    "layers": _layers,
+    "linear": _linear,
     "models": _models,
 }
 
@@ -147,33 +140,9 @@ def updated() -> str:
     return _REGION.sub(lambda region: f"{region[1]}{table(region[2])}{region[3]}", PAGE.read_text(encoding="utf-8"))
 
 
-def plot(path: Path) -> None:
-    """A block's speed over float against M: a panel for each model and mode."""
-    from matplotlib.figure import Figure
-
-    rows = pd.read_csv(path)
-    panels = block_speedups(rows).groupby(["model", "mode"])
-    columns = rows["mode"].nunique()
-    figure = Figure(figsize=(6 * columns, 3.6 * len(panels) / columns), layout="constrained")
-    for number, ((model, mode), speeds) in enumerate(panels, start=1):
-        axes = figure.add_subplot(-(-len(panels) // columns), columns, number)
-        lengths = speeds.index.get_level_values("m")
-        axes.axhline(1, color="grey", linewidth=1)
-        for rival in speeds.columns:
-            axes.plot(lengths, speeds[rival], marker="o", label=rival, color=_COLOURS[rival])
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(lengths, map(str, lengths))
-        axes.set(
-            title=f"{model}, {mode}", xlabel="tokens (M)", ylabel=f"speed over {rows.dtype.iloc[0]}", ylim=(0, None)
-        )
-        axes.legend(frameon=False)
-    figure.suptitle(rows.device.iloc[0])
-    figure.savefig(path.with_suffix(".png"), dpi=110)
-
-
 def main() -> int:
     PAGE.write_text(updated(), encoding="utf-8")
-    for path in RESULTS.glob("*/layers.csv"):
+    for path in RESULTS.glob("*/linear.csv"):
         plot(path)
     return 0
 

@@ -11,7 +11,7 @@ import transformers
 
 import tritonq
 from bench import photos, results
-from tritonq.cli.loading import placement
+from tritonq.cli.arguments import placement
 
 MODEL = "microsoft/resnet-50"
 

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from tritonq.cli.loading import add_placement_arguments
+from tritonq.cli.arguments import add_placement_arguments
 from tritonq.measure.provenance import device_name, provenance
 
 RESULTS = Path(__file__).parent / "results"

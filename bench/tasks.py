@@ -13,7 +13,7 @@ import transformers
 
 import tritonq
 from bench import photos, results
-from tritonq.cli.loading import DEFAULT_MODEL, placement
+from tritonq.cli.arguments import DEFAULT_MODEL, placement
 
 _QUESTIONS = ["What is the capital of France?", "What is 2 + 3?", "Name the largest ocean.", "Who wrote Hamlet?"]
 _OPENINGS = ["One, two, three, four,", "Monday, Tuesday, Wednesday,", "The United States of", "Thank you very"]

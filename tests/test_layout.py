@@ -1,6 +1,10 @@
 import ast
 
+import pytest
+
 from tests.support import ROOT
+from tritonq import cpu, reference
+from tritonq.ops import backend
 
 #: Each may import only those before it.
 ORDER = "errors config reference timing tuning kernels cpu ops nn fusion calibration conversion".split()
@@ -32,3 +36,12 @@ def test_only_one_guarded_place_imports_what_a_dependency_keeps_private():
 
     importers = {path.name for path in (ROOT / "tritonq").rglob("*.py") if any(map(is_private, imports(path)))}
     assert importers == {"interpreter.py"}
+
+
+@pytest.mark.parametrize("op", backend.OPS)
+def test_an_op_has_one_name_everywhere(op):
+    assert callable(getattr(reference, op))
+    assert callable(getattr(cpu, op))
+    for folder in ["kernels", "ops"][: 1 if op == "pixels" else 2]:  # only `ops.conv` launches that one
+        assert f"\ndef {op}(" in (ROOT / "tritonq" / folder / f"{op}.py").read_text()
+    assert (ROOT / "tests" / "kernels" / f"test_{op}.py").exists()

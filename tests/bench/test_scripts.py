@@ -3,18 +3,18 @@
 import pandas as pd
 import pytest
 
-from bench import blocks, conversion, gpu, layers, models
+from bench import blocks, conversion, gpu, linear, models
 
 
 def test_the_gpu_command_rehearsed(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling the peer takes a minute
-    steps = ["--steps", "tests", "layers", "convolutions", "generation"]
+    steps = ["--steps", "tests", "linear", "conv", "generation"]
     assert gpu.main(["--rehearse", *steps, "--out", str(tmp_path), "--commit", "abc"]) == 0, capsys.readouterr().out
     assert [len(pd.read_csv(*tmp_path.glob(f"cpu-*/{name}.csv"))) for name in steps[3:]] == [4, 4]
-    (rows,) = map(pd.read_csv, tmp_path.glob("cpu-*/layers.csv"))
+    (rows,) = map(pd.read_csv, tmp_path.glob("cpu-*/linear.csv"))
     assert rows.error.isna().all()
     assert set(rows.commit) == {"abc"}
-    speedups = layers.block_speedups(rows)
+    speedups = linear.block_speedups(rows)
     assert {"tritonq", "int_mm"} <= set(speedups.dropna(axis=1))
     assert speedups.index.get_level_values("m").tolist() == [1, 70]
 
@@ -27,7 +27,7 @@ def test_a_step_that_fails_or_hangs_is_reported(tmp_path, code, outcome):
 def test_a_block_sums_its_seven_projections():
     times = [("float", 1, 6, 10), ("float", 1, 1, 60), ("ours", 1, 6, 5), ("ours", 1, 1, 10), ("float", 2, 6, 1)]
     rows = pd.DataFrame(times, columns=["rival", "m", "count", "median_us"]).assign(model="a", mode="eager")
-    assert layers.block_speedups(rows).ours.to_dict() == {("a", "eager", 1): 3}
+    assert linear.block_speedups(rows).ours.to_dict() == {("a", "eager", 1): 3}
 
 
 def test_a_rerun_replaces_its_own_rows(tmp_path):

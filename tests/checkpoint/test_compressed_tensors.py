@@ -10,7 +10,7 @@ import tritonq
 from tests import models
 from tests.support import sqnr
 from tritonq import TritonqError
-from tritonq.checkpoint import files
+from tritonq.checkpoint import draft
 
 library = pytest.importorskip("compressed_tensors")
 
@@ -137,7 +137,7 @@ def with_outliers(kind):
 @pytest.mark.parametrize(("kind", "smoothed"), [("llama", 12), ("gemma", 12), ("opt", 0)])
 @pytest.mark.parametrize("activations", [None, "dynamic", "static"])
 def test_an_export_runs_in_transformers(tmp_path, monkeypatch, kind, smoothed, activations):
-    monkeypatch.setattr(files, "SHARD_BYTES", 2**30 if activations else 60_000)
+    monkeypatch.setattr(draft, "SHARD_BYTES", 2**30 if activations else 60_000)
     model, ids = with_outliers(kind), models.tokens(4, 32)
     expected = model(ids).logits
     tritonq.convert(model, format=FORMAT, **{"calibration": [ids], "activations": activations} if activations else {})

@@ -16,7 +16,7 @@ import tritonq
 from tests import models
 from tests.support import ROOT, run_python
 from tritonq import TritonqError
-from tritonq.checkpoint import files
+from tritonq.checkpoint import draft
 
 VERSION_1 = Path(__file__).parent / "version-1"
 
@@ -94,7 +94,7 @@ CASES = {
 
 
 def test_transformers_models_load_from_their_folder_alone_in_a_new_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "SHARD_BYTES", 60_000)
+    monkeypatch.setattr(draft, "SHARD_BYTES", 60_000)
     ids, expected = models.tokens(), {}
     for name, build in CASES.items():
         model = tritonq.convert(build(), calibration=[ids], activations="static")

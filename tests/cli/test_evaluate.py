@@ -7,7 +7,7 @@ import transformers
 
 import tritonq
 from tritonq.cli import main
-from tritonq.measure.accuracy import read_text
+from tritonq.cli.text import read_text
 
 TEXT = "\n".join(" ".join(f"w{(7 * line + word**2) % 90}" for word in range(10)) for line in range(10)) + " é\n"
 

@@ -11,7 +11,7 @@ from torch import nn
 import tritonq
 from tests import models
 from tests.support import sqnr
-from tritonq.calibration.sampling import own_text
+from tritonq.calibration.own_text import own_text
 
 
 class Branches(nn.Module):

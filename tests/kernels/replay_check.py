@@ -14,7 +14,7 @@ import tritonq
 from bench import stub_driver
 from tritonq.config import Prologue
 from tritonq.kernels import launch, replay
-from tritonq.ops.layers import Steps
+from tritonq.ops.layer import Steps
 from tritonq.ops.shared import shared
 from tritonq.tuning import lookup, table
 from tritonq.tuning.configs import MatmulConfig

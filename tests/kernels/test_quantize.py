@@ -1,10 +1,12 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import assert_same_codes
 from tritonq import reference
-from tritonq.config import FLOAT_DTYPES, Quantizer, round_up
+from tritonq.config import FLOAT_DTYPES, Prologue, Quantizer, round_up
 from tritonq.kernels.quantize import quantize
 from tritonq.tuning import rules
 from tritonq.tuning.configs import QuantizeConfig
@@ -55,3 +57,27 @@ def test_the_tiles_that_a_gpu_gets(kernel_device, m, k):
 @given(m=st.integers(1, 70), k=st.integers(1, 400), dtype=st.sampled_from(FLOAT_DTYPES), rotate=st.booleans())
 def test_any_shape_and_dtype(kernel_device, m, k, dtype, rotate):
     check(torch.randn(m, k).to(dtype), Quantizer(round_up(k, 64) if rotate else k, rotate), kernel_device)
+
+
+@pytest.mark.parametrize("config", [QuantizeConfig(2, 128, 4), QuantizeConfig(1, 64, 2, resident=False)])
+@pytest.mark.parametrize("kind", ["rms", "gemma", "layer", "bare layer", "silu", "sigmoid"])
+def test_prologues_are_pytorchs(kernel_device, config, kind):
+    x, up = (torch.randn(7, 600, device=kernel_device) + 3).half().chunk(2, dim=1)
+    weight, bias = torch.randn(2, 300, device=kernel_device).half()
+    wide, w, b = x.float(), weight.float(), bias.float()
+    prologue, expected = {
+        "rms": (Prologue(None, weight, None, "rms", 0.1), F.rms_norm(wide, [300], w, 0.1)),
+        "gemma": (Prologue(None, weight, None, "rms", 0.1, 1.0), F.rms_norm(wide, [300], w + 1, 0.1)),
+        "layer": (Prologue(None, weight, bias, "layer", 0.1), F.layer_norm(wide, [300], w, b, 0.1)),
+        "bare layer": (Prologue(norm="layer", eps=0.1), F.layer_norm(wide, [300], eps=0.1)),
+        "silu": (Prologue(up, gate="silu"), F.silu(wide) * up),
+        "sigmoid": (Prologue(up, gate="sigmoid"), wide.sigmoid() * up),
+    }[kind]
+    plain = Quantizer(320, True, torch.rand(300, device=kernel_device) + 0.5)
+    wanted = reference.quantize(expected, plain)
+    for actual in (
+        quantize(x, plain._replace(prologue=prologue), config),
+        reference.quantize(x, plain._replace(prologue=prologue)),
+    ):
+        assert_same_codes(actual[0], wanted[0])
+        torch.testing.assert_close(actual[1], wanted[1], rtol=1e-5, atol=0)

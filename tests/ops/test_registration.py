@@ -12,7 +12,7 @@ from tritonq import QTensor, ops
 from tritonq import nn as qnn
 from tritonq.config import Prologue
 from tritonq.nn import Int8Linear
-from tritonq.ops.layers import Steps
+from tritonq.ops.layer import Steps
 from tritonq.ops.shared import shared
 
 

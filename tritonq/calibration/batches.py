@@ -1,7 +1,6 @@
-"""Batches of model inputs: reading them, running them without a trace, and keeping a few for later passes."""
+"""Run a model on batches of its inputs, and leave no trace on it."""
 
 import itertools
-import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,9 +11,6 @@ from torch import Tensor, nn
 
 from tritonq.errors import InputError
 from tritonq.ops.backend import uninterpreted
-
-_MOST_BATCHES = 32
-_MOST_BYTES = 64 << 20
 
 
 def batches_of(data: Any, option: str = "calibration") -> Iterable[Any]:
@@ -70,54 +66,3 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 def _uncompiled() -> AbstractContextManager[Any]:
     """A compiled model would compile anew for our hooks. Importing the compiler takes seconds, if nothing has."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
-class Padding:
-    """Tells the rows of a layer's input that are real tokens, from the attention masks of a batch."""
-
-    def __init__(self, batch: Any = None) -> None:
-        named = batch if isinstance(batch, Mapping) else {}
-        matrices = {key: value for key, value in named.items() if isinstance(value, Tensor) and value.dim() == 2}
-        self._masks = [mask != 0 for key, mask in matrices.items() if str(key).endswith("attention_mask")]
-        if "decoder_input_ids" in matrices and "decoder_attention_mask" not in matrices:
-            self._masks.append(torch.ones_like(matrices["decoder_input_ids"], dtype=torch.bool))
-
-    def rows(self, x: Tensor) -> Tensor:
-        """`x` [..., K] as [M, K], without the padding tokens."""
-        return (
-            torch.cat(x.unbind()).flatten(end_dim=-2) if x.is_nested else x.reshape(-1, x.shape[-1])[self.real_rows(x)]
-        )
-
-    def real_rows(self, x: Tensor) -> Tensor | slice:
-        """An index into the rows of `x` [..., K]. Where two masks fit, a row counts if it is real under either."""
-        fitting = [mask.flatten() for mask in self._masks if x.shape[:-1] in (mask.shape, (mask.numel(),))]
-        return torch.stack(fitting).any(dim=0).to(x.device) if fitting else slice(None)
-
-
-class Sample:
-    """Copies of a bounded, evenly drawn share of the batches, so that the data is read only once."""
-
-    def __init__(self) -> None:
-        self.firsts: list[Any] = []  # the first batch to reach each layer, which is never dropped
-        self._others: list[Any] = []
-        self._seen = 0
-        self._random = random.Random(0)
-
-    def offer(self, batch: Any, first_to_a_layer: bool) -> None:
-        def copy() -> Any:
-            return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), batch)
-
-        if first_to_a_layer:
-            self.firsts.append(copy())
-            return
-        self._seen += 1
-        sizes: list[int] = []
-        map_tensors(lambda tensor: sizes.append(tensor.nbytes), [batch, *self._others])
-        if len(self._others) + 1 < _MOST_BATCHES and sum(sizes) <= _MOST_BYTES:
-            self._others.append(copy())
-        elif (place := self._random.randrange(self._seen)) < len(self._others):
-            self._others[place] = copy()
-
-    @property
-    def batches(self) -> list[Any]:
-        return self.firsts + self._others

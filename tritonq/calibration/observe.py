@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from tritonq.calibration.batches import Padding, Sample, batches_of, call, undisturbed
+from tritonq.calibration.batches import batches_of, call, undisturbed
 from tritonq.calibration.channels import Channels
 from tritonq.calibration.heap import trim
+from tritonq.calibration.padding import Padding
+from tritonq.calibration.sample import Sample
 from tritonq.calibration.source import Input, Source
 from tritonq.errors import InputError
 from tritonq.reference import slots_by_expert

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tritonq import reference
-from tritonq.calibration.batches import Padding
+from tritonq.calibration.padding import Padding
 from tritonq.config import BLOCK, Quantizer, round_up
 
 

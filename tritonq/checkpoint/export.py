@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tritonq.calibration.batches import call, map_tensors, undisturbed
 from tritonq.checkpoint import files, hub, native
 from tritonq.checkpoint.compressed_tensors import DYNAMIC, FORMAT, WEIGHTS
+from tritonq.checkpoint.draft import drafting
 from tritonq.checkpoint.structure import structure_of
 from tritonq.conversion.damage import typical_error
 from tritonq.conversion.dataflow import trace
@@ -56,7 +57,7 @@ def save(model: Any, folder: Path) -> None:
     tensors = _tensors(twin, layers)
     configs = hub.configs_of(model)
     obsolete = [*files.shards_in(folder), folder / files.INDEX] if (folder / files.CONFIG).exists() else []
-    with files.drafting(folder) as draft:
+    with drafting(folder) as draft:
         places = draft.write_tensors(_under_original_names(model, tensors), files.WEIGHTS)
         if files.WEIGHTS not in places.values():
             size = sum(tensor.nbytes for tensor in tensors.values())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tritonq.checkpoint.restore import Contents
 from tritonq.checkpoint.structure import structure_of
 from tritonq.nn import Int8Conv1d, Int8Conv2d, Int8Linear
-from tritonq.nn.layer import Scaling
+from tritonq.nn.scaling import Scaling
 
 
 def contents_of(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.checkpoint import files, hub
+from tritonq.checkpoint.draft import drafting
 from tritonq.checkpoint.restore import TRANSIENT, Contents, transient_buffers
 from tritonq.checkpoint.structure import structure_of
 from tritonq.errors import CheckpointError, InputError
@@ -52,7 +53,7 @@ def save(model: nn.Module, folder: Path) -> None:
     if configs:
         hub.check_no_float_model(folder)
     obsolete = _files_in(folder)
-    with files.drafting(folder) as draft:
+    with drafting(folder) as draft:
         places = draft.write_tensors(tensors)
         own = {"shards": sorted(set(places.values())), "aliases": aliases, "configs": configs}
         if configs:

@@ -19,8 +19,9 @@ from tritonq.fusion.kinds import KINDS, Fusion
 from tritonq.fusion.owner import fusions_of, own_class, set_all
 from tritonq.nn import Int8Experts, MultiheadAttention, routing
 from tritonq.nn.batch_norm import FOLDED, Folded, mark_folded
-from tritonq.nn.layer import OPTIONAL, Int8Layer, Scaling
+from tritonq.nn.layer import OPTIONAL, Int8Layer
 from tritonq.nn.linear import is_conv1d
+from tritonq.nn.scaling import Scaling
 from tritonq.nn.sharded import ShardedLinear
 from tritonq.nn.single import SingleLayer
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from tritonq.cli import loading
+from tritonq.cli import arguments, loading
 from tritonq.errors import InputError
 from tritonq.measure.models import DECODE_TOKENS, measure_model
 from tritonq.measure.provenance import provenance
@@ -14,18 +14,18 @@ _SHOWN = ["batch", "prompt_tokens", "phase", "rival", "tokens_per_second", "spee
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", default=loading.DEFAULT_MODEL, help="hub name or folder (%(default)s)")
+    parser.add_argument("model", nargs="?", default=arguments.DEFAULT_MODEL, help="hub name or folder (%(default)s)")
     parser.add_argument("--random-weights", action="store_true", help="read only the config, which may be a file")
-    parser.add_argument("--batches", type=loading.positive_int, nargs="+", metavar="N", help="1 8 64; on a CPU, 1")
-    parser.add_argument("--prompt-tokens", type=loading.positive_int, default=512, metavar="N", help="%(default)s")
+    parser.add_argument("--batches", type=arguments.positive_int, nargs="+", metavar="N", help="1 8 64; on a CPU, 1")
+    parser.add_argument("--prompt-tokens", type=arguments.positive_int, default=512, metavar="N", help="%(default)s")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the rows, with quantiles and versions")
-    loading.add_common_arguments(parser)
+    arguments.add_common_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     import pandas as pd
 
-    device, dtype = loading.placement(args)
+    device, dtype = arguments.placement(args)
     if args.csv is not None and (args.csv.is_dir() or not args.csv.parent.is_dir()):
         raise InputError(f"cannot write {args.csv}: it is a folder, or its folder does not exist")
     config = loading.load_config(args.model)

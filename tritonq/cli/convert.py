@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 import tritonq
 from tritonq.checkpoint import hub
-from tritonq.cli import loading
+from tritonq.cli import arguments, loading
 from tritonq.conversion import offload
 from tritonq.errors import InputError
 
@@ -22,12 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="hub name or folder")
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--format", choices=("tritonq", "compressed-tensors"), default="tritonq", help="(%(default)s)")
-    loading.add_calibration_arguments(parser)
-    loading.add_common_arguments(parser, default_dtype="the checkpoint's")
+    arguments.add_calibration_arguments(parser)
+    arguments.add_common_arguments(parser, default_dtype="the checkpoint's")
 
 
 def run(args: argparse.Namespace) -> None:
-    device, dtype = loading.placement(args)
+    device, dtype = arguments.placement(args)
     if args.out.exists() and not args.out.is_dir():
         raise InputError(f"{args.out} is a file; name a folder to write")
     hub.check_no_float_model(args.out)
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         except Exception:  # a model may come without one
             processor = None
     if args.calibration is not None or args.activations == "static" or args.min_sqnr is not None:
-        options |= loading.calibration_options(args, config.get_text_config())
+        options |= arguments.calibration_options(args, config.get_text_config())
         with loading.loading(args.model):
             model = kind.from_pretrained(args.model, dtype=dtype if args.dtype else "auto").to(device)
         tritonq.convert(model, **options)

@@ -10,7 +10,7 @@ import torch
 
 import tritonq
 from tritonq import reference
-from tritonq.cli import loading
+from tritonq.cli import arguments
 from tritonq.config import Epilogue, Quantizer
 from tritonq.errors import BackendError
 from tritonq.measure.provenance import device_name
@@ -19,7 +19,7 @@ from tritonq.tuning import lookup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    loading.add_common_arguments(parser)
+    arguments.add_common_arguments(parser)
 
 
 def _version(package: str) -> str:
@@ -30,7 +30,7 @@ def _version(package: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    device, dtype = loading.placement(args)
+    device, dtype = arguments.placement(args)
     chosen, table = backend.select(device), lookup.user_table()
     facts: dict[str, Any] = {"tritonq": tritonq.__version__, "python": platform.python_version()}
     facts |= {package: _version(package) for package in ("torch", "triton", "transformers")}

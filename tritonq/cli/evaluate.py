@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import tritonq
-from tritonq.cli import loading
+from tritonq.cli import arguments, loading
 from tritonq.errors import InputError
 from tritonq.measure.accuracy import compare
 
@@ -16,16 +16,16 @@ _FEW_TOKENS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", default=loading.DEFAULT_MODEL, help="hub name or folder (%(default)s)")
+    parser.add_argument("model", nargs="?", default=arguments.DEFAULT_MODEL, help="hub name or folder (%(default)s)")
     parser.add_argument("text", type=Path, help="the text file to score")
-    loading.add_calibration_arguments(parser)
-    loading.add_common_arguments(parser)
+    arguments.add_calibration_arguments(parser)
+    arguments.add_common_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    device, dtype = loading.placement(args)
+    device, dtype = arguments.placement(args)
     config = loading.load_config(args.model).get_text_config()
-    text, options = loading.windows_of(args.text, args, config), loading.calibration_options(args, config)
+    text, options = arguments.windows_of(args.text, args, config), arguments.calibration_options(args, config)
     if (tokens := sum(window.shape[1] for window in text)) < _FEW_TOKENS:
         print(f"tritonq eval: warning: only {tokens} tokens are scored, too few for steady figures", file=sys.stderr)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import tritonq
-from tritonq.cli import loading
+from tritonq.cli import arguments, loading
 from tritonq.errors import InputError
 from tritonq.measure.models import weight_bytes
 from tritonq.ops import backend
@@ -31,21 +31,21 @@ class Run:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", default=loading.DEFAULT_MODEL, help="hub name or folder (%(default)s)")
+    parser.add_argument("model", nargs="?", default=arguments.DEFAULT_MODEL, help="hub name or folder (%(default)s)")
     parser.add_argument("--prompt", default="Why is the sky blue?", help="default: %(default)s")
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     parser.add_argument(
         "--max-new-tokens",
-        type=loading.positive_int,
+        type=arguments.positive_int,
         metavar="N",
         help=f"default: {_TOKENS}, or {_INTERPRETED_TOKENS} when the kernels are interpreted",
     )
     parser.add_argument("--eager", action="store_true", help="on a GPU, do without compiling and CUDA graphs")
-    loading.add_common_arguments(parser)
+    arguments.add_common_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    device, dtype = loading.placement(args)
+    device, dtype = arguments.placement(args)
     interpreted = backend.select(device).name == "triton" and device.type == "cpu"
     tokens = args.max_new_tokens or (_INTERPRETED_TOKENS if interpreted else _TOKENS)
     model, tokenizer = loading.load_model(args.model, device, dtype), loading.load_tokenizer(args.model)

@@ -1,6 +1,5 @@
-"""From command-line words to devices and transformers models, with a user's mistakes as one-line errors."""
+"""Load from transformers, with a user's mistakes as one-line errors."""
 
-import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,70 +8,6 @@ from typing import Any
 import torch
 
 from tritonq.errors import InputError
-from tritonq.measure.accuracy import read_windows
-from tritonq.ops.backend import BACKENDS
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-_USUAL_DTYPE = "16-bit on a GPU, else float32"
-_WINDOW = 512
-
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-
-
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def add_placement_arguments(parser: argparse.ArgumentParser, default_dtype: str = _USUAL_DTYPE) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    parser.add_argument("--dtype", choices=_DTYPES, help=f"of the float model (default: {default_dtype})")
-
-
-def add_common_arguments(parser: argparse.ArgumentParser, default_dtype: str = _USUAL_DTYPE) -> None:
-    add_placement_arguments(parser, default_dtype)
-    parser.add_argument("--backend", choices=BACKENDS, help="default: the fastest that works on the device")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
-def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--calibration", metavar="FILE", help="a text file, a .pt file of maxima, or 'self'")
-    parser.add_argument("--activations", choices=("dynamic", "static"), default="dynamic", help="default: %(default)s")
-    parser.add_argument("--min-sqnr", type=float, metavar="DB", help="keep layers with more noise than this in float")
-    parser.add_argument("--windows", type=positive_int, default=8, metavar="N", help="to take from a text file (8)")
-    parser.add_argument("--length", type=positive_int, metavar="N", help=f"tokens in a window ({_WINDOW})")
-    parser.add_argument("--encoding", help="of text files (default: what a byte order mark says, or UTF-8)")
-
-
-def windows_of(path: Path, args: argparse.Namespace, config: Any) -> list[torch.Tensor]:
-    length = args.length or min(_WINDOW, getattr(config, "max_position_embeddings", None) or _WINDOW)
-    if length < 2:
-        raise InputError("--length must be at least 2, for one token to predict another")
-    check_length(config, length, 0)
-    return read_windows(load_tokenizer(args.model), path, args.windows, length, args.encoding)
-
-
-def calibration_options(args: argparse.Namespace, config: Any) -> dict[str, Any]:
-    """For `convert`."""
-    data: Any = args.calibration
-    if data not in (None, "self") and not data.endswith((".pt", ".pth")):
-        data = windows_of(Path(data), args, config)
-    return {"calibration": data, "activations": args.activations, "min_sqnr": args.min_sqnr}
-
-
-def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
-    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"cannot use device {name!r}: {_first_line(error)}") from error
-    if args.dtype is not None:
-        return device, _DTYPES[args.dtype]
-    if device.type != "cuda":
-        return device, torch.float32
-    return device, torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
 
 
 @contextmanager
@@ -87,7 +22,7 @@ def loading(name: str) -> Iterator[Any]:
     try:
         yield transformers
     except Exception as error:  # the hub, json and safetensors each have error types of their own
-        raise InputError(f"cannot load {name!r}: {_first_line(error)}") from error
+        raise InputError(f"cannot load {name!r}: {first_line(error)}") from error
 
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
@@ -117,5 +52,5 @@ def check_length(config: Any, prompt_tokens: int, new_tokens: int) -> None:
         raise InputError(f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the model's {limit}")
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import tritonq
-from tritonq.cli import loading
+from tritonq.cli import arguments, loading
 from tritonq.errors import InputError
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.tuner.autotune import gpu_for, tune
-from tritonq.tuner.problems import problems_of
+from tritonq.tuner.survey import problems_of
 from tritonq.tuning import lookup
 from tritonq.tuning.problem import LayerProblem, Problem
 
@@ -26,15 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--shapes", type=_shape, nargs="+", metavar="NxK", help="layers, as outputs x inputs")
     parser.add_argument("--bias", action="store_true", help="the layers of --shapes have a bias")
     parser.add_argument("--calibrated", action="store_true", help="the model will be converted with calibration")
-    parser.add_argument("--rows", type=loading.positive_int, nargs="+", metavar="M", help="tokens per call (1 to 8192)")
+    parser.add_argument(
+        "--rows", type=arguments.positive_int, nargs="+", metavar="M", help="tokens per call (1 to 8192)"
+    )
     parser.add_argument("--budget", type=float, metavar="SECONDS", help="start no search after this; a rerun resumes")
     parser.add_argument("--retune", action="store_true", help="search again where a table has a result")
     parser.add_argument("--exhaustive", action="store_true", help="time all that can launch; many times slower")
-    loading.add_common_arguments(parser)
+    arguments.add_common_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    device, dtype = loading.placement(args)
+    device, dtype = arguments.placement(args)
     problems: Sequence[Problem]
     if args.shapes:
         problems = [LayerProblem(device, dtype, n, k, args.bias, args.calibrated) for n, k in args.shapes]

@@ -20,7 +20,8 @@ from tritonq.conversion.preparation import Findings, Options, prepare, sources_o
 from tritonq.conversion.recipes import Recipe, Recipes
 from tritonq.conversion.report import fold_numbers
 from tritonq.errors import InputError, TritonqWarning
-from tritonq.nn.layer import Int8Layer, Scaling, check_finite
+from tritonq.nn.layer import Int8Layer
+from tritonq.nn.scaling import Scaling, check_finite
 from tritonq.nn.sharded import ShardedLinear
 from tritonq.ops import backend
 

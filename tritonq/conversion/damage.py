@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from tritonq.calibration.batches import Padding, call, map_tensors, undisturbed
+from tritonq.calibration.batches import call, map_tensors, undisturbed
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
+from tritonq.calibration.padding import Padding
 from tritonq.conversion.sources import Convertible
-from tritonq.nn.layer import Scaling
+from tritonq.nn.scaling import Scaling
 from tritonq.reference import absmax
 
 #: A layer is measured until it has had this many rows or calls. Each call quantizes its weights anew, since keeping

@@ -175,3 +175,7 @@ def trace(model: nn.Module, layers: Iterable[str], batches: Iterable[Any], label
             tracer.end_of_batch()
             del out
     return tracer.flow
+
+
+def only_use(value: Value | None) -> Node | None:
+    return value.uses[0] if value is not None and len(value.uses) == 1 and not value.escapes else None

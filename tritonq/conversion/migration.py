@@ -7,7 +7,7 @@ from torch import nn
 
 from tritonq.nn.linear import float_matrix, is_conv1d
 from tritonq.ops.fused_linear import float_weight
-from tritonq.ops.layers import Weights
+from tritonq.ops.layer import Weights
 
 KEY = "tritonq"
 

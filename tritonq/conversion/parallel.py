@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.calibration.batches import Padding
+from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input
 from tritonq.conversion.sources import Convertible
 from tritonq.errors import InputError
-from tritonq.nn.layer import Scaling
 from tritonq.nn.linear import Int8Linear
+from tritonq.nn.scaling import Scaling
 from tritonq.nn.sharded import ShardedLinear, Split
 
 

@@ -1,6 +1,5 @@
-"""Find in a model's dataflow what can be folded or fused. Nothing here changes the model."""
+"""Find in a model's dataflow what can be fused. Nothing here changes the model."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,51 +7,10 @@ from typing import NamedTuple
 from torch import nn
 
 from tritonq.conversion import probing
-from tritonq.conversion.dataflow import Flow, Node, Value
+from tritonq.conversion.dataflow import Flow, Node, Value, only_use
 from tritonq.fusion.kinds import Fusion
 from tritonq.fusion.owner import is_hooked
 from tritonq.fusion.values import Activation, takes_prologue
-from tritonq.nn.batch_norm import FOLDED
-
-
-def _only_use(value: Value | None) -> Node | None:
-    return value.uses[0] if value is not None and len(value.uses) == 1 and not value.escapes else None
-
-
-def folds(model: nn.Module, flow: Flow, convolutions: Sequence[str]) -> dict[str, str]:
-    """The eval-mode BatchNorm of each convolution that has one: it alone reads the outputs, and only them."""
-    modules, calls, found = dict(model.named_modules()), flow.calls(), {}
-    for name in (name for name in convolutions if name in calls):
-        readers = [_only_use(node.output) for node in calls[name]]
-        other = readers[0] and readers[0].module
-        if not other or calls[other] != readers or type(norm := modules[other]) not in FOLDED:
-            continue
-        passed = {path for node in calls[name] if node.output for path in node.output.through}
-        watched = any(is_hooked(modules[path]) for path in (name, other, *passed))
-        droppers = any(isinstance(modules[path], nn.Dropout) for path in passed)
-        fits = norm.running_var is not None and isinstance(norm, nn.BatchNorm2d) == isinstance(modules[name], nn.Conv2d)
-        batched = all(node.output and node.output.dims == modules[name].weight.dim() for node in calls[name])  # type: ignore[operator]
-        if fits and batched and not (norm.training or watched or droppers):
-            found[name] = other
-    return found
-
-
-def without(flow: Flow, folded: dict[str, str]) -> Flow:
-    """The flow once those norms only hand on their input."""
-    nodes, calls = {node: copy.copy(node) for node in flow.nodes}, flow.calls()
-    values = {value: copy.copy(value) for node in flow.nodes for value in (*node.inputs, node.output) if value}
-    for node in nodes.values():
-        node.inputs, node.output = [values[value] for value in node.inputs], node.output and values[node.output]
-    for value in values.values():
-        value.uses, value.producer = [nodes[use] for use in value.uses], value.producer and nodes[value.producer]
-    for name, norm in folded.items():
-        for first, second in zip(map(nodes.__getitem__, calls[name]), map(nodes.pop, calls[norm]), strict=True):
-            assert first.output is not None
-            assert second.output is not None
-            second.output.through = second.output.through | first.output.through | {norm}
-            second.output.is_inspected |= first.output.is_inspected
-            first.output, second.output.producer = second.output, first
-    return Flow(list(nodes.values()), flow.read_directly)
 
 
 class Patterns:
@@ -85,7 +43,7 @@ class Patterns:
         """The activation that alone reads the layer's output, and the layer that alone reads what comes of that."""
 
         def reader(node: Node) -> Node | None:
-            return None if node.output is None or node.output.is_inspected else _only_use(node.output)
+            return None if node.output is None or node.output.is_inspected else only_use(node.output)
 
         first = reader(layer)
         activation = first if self._activation(first) else None
@@ -138,15 +96,15 @@ class Patterns:
 
     def _gates(self, value: Value) -> Iterator["_Match"]:
         product = value.producer
-        if product is None or not product.multiplies or not self._is_linear(_only_use(value)):
+        if product is None or not product.multiplies or not self._is_linear(only_use(value)):
             return
         for side in product.inputs:
             activation = side.producer
-            if activation and (function := self._activation(activation)) and _only_use(side) and not side.is_inspected:
+            if activation and (function := self._activation(activation)) and only_use(side) and not side.is_inspected:
                 gate = activation.inputs[0]
                 if activation.module is not None and not getattr(self._modules[activation.module], "inplace", False):
                     yield _Match("gate", [activation, value.uses[0]], [side, value], *function, 0.0, [activation])
-                elif activation.module is None and gate.producer and self._is_layer(gate.producer) and _only_use(gate):
+                elif activation.module is None and gate.producer and self._is_layer(gate.producer) and only_use(gate):
                     steps = [gate.producer, activation, value.uses[0]]
                     yield _Match("gate", steps, [gate, side, value], *function, 0.0, [activation])
                 return

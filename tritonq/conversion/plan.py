@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from tritonq.conversion import parallel, roles
+from tritonq.conversion import defaults, parallel
 from tritonq.conversion.obstacles import source_of
 from tritonq.conversion.sources import AttentionSource, Convertible, LinearSource
 from tritonq.errors import InputError, TritonqWarning
@@ -69,7 +69,7 @@ def plan(
     layers = find_layers(model)
     included = None if include is None else _matching(layers, "include", include)
     excluded = set() if exclude is None else _matching(layers, "exclude", exclude)
-    by_default, adapters = roles.float_by_default(model), roles.adapters(model)
+    by_default, adapters = defaults.float_by_default(model), defaults.adapters(model)
     attentions = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
     never_called = {id(attention.out_proj) for attention in attentions}
     holders = defaultdict(list)

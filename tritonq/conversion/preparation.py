@@ -6,8 +6,8 @@ from torch import nn
 
 from tritonq.calibration.maxima import as_maxima, groups_of
 from tritonq.calibration.observe import observe
-from tritonq.calibration.sampling import own_text
-from tritonq.conversion import patterns, portable
+from tritonq.calibration.own_text import own_text
+from tritonq.conversion import folding, patterns, portable
 from tritonq.conversion.dataflow import Flow
 from tritonq.conversion.example import Example, made_up
 from tritonq.conversion.plan import Layer
@@ -55,7 +55,7 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Findings
         flow = None if example is None else _traced(model, layers, example)
 
     convolutions = {layer.paths[0]: layer.source for layer in layers if isinstance(layer.source, ConvSource)}
-    folds = patterns.folds(model, flow, list(convolutions)) if options.fuse and flow is not None else {}
+    folds = folding.folds(model, flow, list(convolutions)) if options.fuse and flow is not None else {}
     for name, norm in folds.items():
         convolutions[name].norm = model.get_submodule(norm)
 
@@ -70,7 +70,7 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Findings
         fed: set[str] = set()
         if options.static and options.fuse and not options.portable and flow is not None:
             single = {layer.paths[0] for layer in layers if isinstance(layer.source, LinearSource | ConvSource)}
-            fed = patterns.Patterns(model, patterns.without(flow, folds), single.__contains__).chains()
+            fed = patterns.Patterns(model, folding.without(flow, folds), single.__contains__).chains()
         found = calibrator.measured(found, sample.batches, fed)
 
     sqnrs = {site.layer: recipe.note.sqnr for site, recipe in found.items()}
@@ -78,7 +78,7 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Findings
         if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < (options.min_sqnr or 0):
             layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
             folds.pop(layer.paths[0], None)
-    return Findings(found, example, None if flow is None else patterns.without(flow, folds))
+    return Findings(found, example, None if flow is None else folding.without(flow, folds))
 
 
 def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:

@@ -12,7 +12,7 @@ from tritonq.calibration.observe import Group, Site
 from tritonq.conversion import damage
 from tritonq.conversion.notes import Note
 from tritonq.conversion.sources import Convertible
-from tritonq.nn.layer import Scaling
+from tritonq.nn.scaling import Scaling
 
 #: A static scale is tried with these strengths, and with the multiplier that a dynamic one would get.
 _STATIC_ALPHAS = (0.5, 0.7, 0.9)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tritonq import reference
-from tritonq.calibration.batches import Padding, map_tensors
+from tritonq.calibration.batches import map_tensors
+from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input, Source
 from tritonq.config import BLOCK, group_width
 from tritonq.conversion import offload
@@ -20,8 +21,8 @@ from tritonq.nn.attention import INPUTS, MultiheadAttention, projections
 from tritonq.nn.batch_norm import affine_of
 from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
 from tritonq.nn.experts import Int8Experts
-from tritonq.nn.layer import Scaling
 from tritonq.nn.linear import Int8Linear, float_matrix
+from tritonq.nn.scaling import Scaling
 
 
 class Convertible(Source):

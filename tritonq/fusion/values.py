@@ -11,7 +11,7 @@ from torch import Tensor
 from tritonq.config import FLOAT_DTYPES, Grid, Prologue
 from tritonq.nn.deferred import Deferred, real
 from tritonq.nn.linear import Int8Linear
-from tritonq.ops.layers import Steps
+from tritonq.ops.layer import Steps
 from tritonq.ops.shared import shared
 
 #: An activation of the epilogue: its name and its parameter.

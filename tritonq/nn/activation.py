@@ -9,7 +9,8 @@ from tritonq.config import Grid
 from tritonq.errors import InputError
 from tritonq.nn.qtensor import QTensor, as_qtensor
 from tritonq.nn.requantizing import Requantizing, observed_weight, stored_weight
-from tritonq.ops.activation import activation, softmax
+from tritonq.ops.activation import activation
+from tritonq.ops.softmax import softmax
 
 
 def _result(x: Any, source: QTensor, codes: Tensor, target: Grid, dtype: torch.dtype, inplace: bool) -> Any:

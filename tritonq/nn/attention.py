@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from tritonq.errors import InputError
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.fused_linear import CodesLinear
-from tritonq.nn.layer import Scaling
 from tritonq.nn.linear import Int8Linear
 from tritonq.nn.qtensor import QTensor, as_qtensor, is_quantized
 from tritonq.nn.requantizing import Requantizing
+from tritonq.nn.scaling import Scaling
 from tritonq.nn.weight import FloatWeight
 
 INPUTS = ("q_proj", "k_proj", "v_proj")

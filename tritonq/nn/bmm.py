@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from tritonq.errors import InputError
 from tritonq.nn.fused_linear import checked_bias, checked_sizes
-from tritonq.nn.layer import Int8Layer, Stored
+from tritonq.nn.layer import Int8Layer
 from tritonq.nn.qtensor import QTensor, as_qtensor
 from tritonq.nn.requantizing import Requantizing, observed_weight, stored_weight
-from tritonq.ops.matmul import bmm
+from tritonq.nn.scaling import Stored
+from tritonq.ops.bmm import bmm
 from tritonq.tuning.problem import BmmProblem, Extras, LayerProblem
 
 _MODES = {"identity": None, "relu": "relu", "sigmoid": "sigmoid", "h_swish": "hardswish"}

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from tritonq.errors import InputError
 from tritonq.nn.conv import Int8Conv2d
-from tritonq.nn.layer import Scaling, Stored, check_finite
 from tritonq.nn.linear import Int8Linear, float_matrix
+from tritonq.nn.scaling import Scaling, Stored, check_finite
 
 
 def values(entry: Mapping[str, Any], key: str, count: int, axis: int | None = None) -> Tensor:

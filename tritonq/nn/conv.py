@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from tritonq import reference
 from tritonq.config import BLOCK, Window, group_width
 from tritonq.errors import InputError
-from tritonq.nn.layer import Int8Layer, Scaling, quantize_weight
+from tritonq.nn.layer import Int8Layer
+from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.nn.single import SingleLayer
 from tritonq.ops.conv import conv, float_weight
-from tritonq.ops.layers import Steps
+from tritonq.ops.layer import Steps
 from tritonq.tuning.problem import ConvProblem
 
 _OPTIONS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")

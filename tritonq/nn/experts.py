@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from tritonq import reference
 from tritonq.config import BLOCK, Quantizer, round_up
 from tritonq.errors import InputError
-from tritonq.nn.layer import Int8Layer, Scaling, quantize_weight
+from tritonq.nn.layer import Int8Layer
 from tritonq.nn.routing import Layout, find_layout, stand_in
+from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.ops.experts import experts
 from tritonq.tuning.problem import ExpertsProblem, LayerProblem
 

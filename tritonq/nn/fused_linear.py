@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from tritonq.config import round_up
 from tritonq.errors import InputError
-from tritonq.nn.layer import Stored
 from tritonq.nn.linear import Int8Linear
 from tritonq.nn.qtensor import QTensor, as_qtensor, code_dtype
 from tritonq.nn.requantizing import Requantizing, observed_weight, stored_weight
+from tritonq.nn.scaling import Stored
 from tritonq.ops.fused_linear import fused_linear
-from tritonq.ops.layers import Steps
+from tritonq.ops.layer import Steps
 from tritonq.tuning.problem import LayerProblem
 
 

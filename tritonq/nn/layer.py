@@ -2,83 +2,23 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from tritonq import reference
-from tritonq.config import BLOCK, FLOAT_DTYPES, Grid, Quantizer, max_depth
+from tritonq.config import BLOCK, FLOAT_DTYPES, Grid, max_depth
 from tritonq.errors import InputError
+from tritonq.nn.scaling import Scaling, Stored, check_finite, positive
 from tritonq.nn.weight import FloatWeight
-from tritonq.ops.layers import Weights
+from tritonq.ops.layer import Weights
 from tritonq.tuning.problem import Problem
 
 #: The widest input whose padded rows cannot overflow int32.
 MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
 
-#: Weights are quantized this many at a time, which bounds the fp32 scratch memory. A GPU takes more, to fill it.
-_CHUNK = 1 << 17
 
 OPTIONAL = ("multiplier", "input_scale", "input_zero_point", "weight_sum", "weight_zero_point")
-
-
-class Stored(NamedTuple):
-    """A weight that comes quantized: int8 codes in the float weight's shape, and a scale for each output."""
-
-    codes: Tensor
-    scale: Tensor
-    zero_point: Tensor | None = None
-
-    def to(self, device: torch.device) -> "Stored":
-        return Stored._make(None if tensor is None else tensor.to(device) for tensor in self)
-
-    def values(self) -> Tensor:
-        """Of a vector."""
-        return (self.codes.float() - (0 if self.zero_point is None else self.zero_point)) * self.scale.float()
-
-
-class Scaling(NamedTuple):
-    """How a layer quantizes its input and its weight."""
-
-    multiplier: Tensor | None = None
-    input_scale: Tensor | float | None = None
-    input_zero_point: int | None = None
-    rotate: bool = True
-    stored: Stored | None = None  # it is smoothed already, and is not rotated
-
-
-def check_finite(label: str, weight: Tensor) -> None:
-    if not weight.is_meta and not (weight.amin().isfinite() and weight.amax().isfinite()):
-        raise InputError(f"the weight of {label} holds NaN or infinity")
-
-
-def positive(label: str, value: Tensor | float | None, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
-    """An fp32 copy of a multiplier or a scale."""
-    if value is None:
-        return None
-    tensor = torch.as_tensor(value).detach().to(device, torch.float32, copy=True).contiguous()
-    tensor = tensor.reshape(shape) if shape == (1,) and tensor.numel() == 1 else tensor
-    if tensor.shape != shape or not (tensor.is_meta or ((tensor > 0) & tensor.isfinite()).all()):
-        raise InputError(f"{label} must be {'x'.join(map(str, shape))} positive finite values")
-    return tensor
-
-
-def quantize_weight(weight: Tensor, multiplier: Tensor | None, rotate: bool, width: int) -> tuple[Tensor, Tensor]:
-    """Codes and scales of `(weight / multiplier) @ H`, for matrices [G, N, K]: the input's quantizer, inverted.
-
-    It is the reference's, so that a model converts to the same codes on every device and back end.
-    """
-    count, n, k = weight.shape
-    codes = torch.empty((count, n, width), dtype=torch.int8, device=weight.device)
-    scales = torch.empty((count, n), dtype=torch.float32, device=weight.device)
-    step = max(_CHUNK * (128 if weight.is_cuda else 1) // width, 1)
-    for group in range(0 if weight.is_meta else count):
-        inverse = None if multiplier is None else multiplier.expand(count, k)[group].reciprocal()
-        for start in range(0, n, step):
-            rows = (group, slice(start, start + step))
-            codes[rows], scales[rows] = reference.quantize(weight[rows], Quantizer(width, rotate, inverse))
-    return codes, scales
 
 
 class Int8Layer(nn.Module):

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from tritonq.config import BLOCK, round_up
 from tritonq.errors import InputError
-from tritonq.nn.layer import Int8Layer, Scaling, quantize_weight
+from tritonq.nn.layer import Int8Layer
+from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.nn.single import SingleLayer
 from tritonq.nn.weight import FloatWeight
 from tritonq.ops.fused_linear import float_weight, fused_linear
-from tritonq.ops.layers import Steps
+from tritonq.ops.layer import Steps
 from tritonq.ops.linear import linear
 from tritonq.tuning.problem import LayerProblem
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from tritonq.config import Grid
 from tritonq.errors import InputError
-from tritonq.nn.layer import Stored, check_finite
 from tritonq.nn.qtensor import QTensor, checked_scale, checked_zero_point, code_dtype, signed_grid
+from tritonq.nn.scaling import Stored, check_finite
 
 _OUT_DTYPES = (None, torch.int8, torch.uint8)
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tritonq.nn.layer import Scaling
 from tritonq.nn.linear import Int8Linear
+from tritonq.nn.scaling import Scaling
 
 
 def is_dtensor(value: Any) -> bool:

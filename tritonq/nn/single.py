@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from tritonq.config import Grid
 from tritonq.nn.deferred import Deferred
-from tritonq.nn.layer import Int8Layer, Scaling
+from tritonq.nn.layer import Int8Layer
 from tritonq.nn.roles import role_of
-from tritonq.ops.layers import Steps
+from tritonq.nn.scaling import Scaling
+from tritonq.ops.layer import Steps
 from tritonq.tuning.problem import Extras, LayerProblem
 
 

@@ -19,7 +19,7 @@ from tritonq.tuning.gpu import Gpu
 
 BACKENDS = ("triton", "cpu", "reference")
 
-_OPS = ("quantize", "matmul", "shared", "bmm", "experts", "pixels", "conv", "activation", "softmax")
+OPS = ("quantize", "matmul", "shared", "bmm", "experts", "pixels", "conv", "activation", "softmax")
 
 _FAST = "triton on a GPU"
 
@@ -50,7 +50,7 @@ class Backend(NamedTuple):
             return call(self)
 
         def through(runner: Any) -> Tensor:
-            ops: dict[str, Any] = {op: functools.partial(getattr(self, op), runner=runner) for op in _OPS}
+            ops: dict[str, Any] = {op: functools.partial(getattr(self, op), runner=runner) for op in OPS}
             return call(self._replace(**ops))
 
         return self.cached(settings, inputs, through)
@@ -104,7 +104,7 @@ def _resolve(device: torch.device, name: str | None) -> Backend:
     if name == "reference":
         return _reference("plain PyTorch, as requested")
     if device.type == "cpu" and name != "triton":
-        return Backend("cpu", cpu.route()[0], *(getattr(cpu, op) for op in _OPS))
+        return Backend("cpu", cpu.route()[0], *(getattr(cpu, op) for op in OPS))
     if name == "cpu":
         raise BackendError(f"the cpu back end cannot run tensors on {device}; move the model or choose another")
     obstacle = _triton_obstacle(device)
@@ -118,7 +118,7 @@ def _resolve(device: torch.device, name: str | None) -> Backend:
 
 
 def _reference(detail: str) -> Backend:
-    return Backend("reference", detail, *(getattr(reference, op) for op in _OPS))
+    return Backend("reference", detail, *(getattr(reference, op) for op in OPS))
 
 
 def _triton(device: torch.device) -> Backend:
@@ -128,7 +128,7 @@ def _triton(device: torch.device) -> Backend:
     detail = f"{gpu.name}, sm_{gpu.arch}" if device.type == "cuda" else "interpreted on the CPU"
     if device.type == "cuda" and launch.TRITON not in replay.KNOWN_VERSIONS:
         detail += f"; slower plain launches, as Triton {gpu.triton_version} is new to this tritonq"
-    ops = (getattr(importlib.import_module(f"tritonq.kernels.{op}"), op) for op in _OPS)
+    ops = (getattr(importlib.import_module(f"tritonq.kernels.{op}"), op) for op in OPS)
     return Backend("triton", detail, *ops)._replace(linear=linear.linear, cached=replay.cached, gpu=gpu)
 
 

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonq.config import FLOAT_DTYPES
 from tritonq.errors import InputError
 
-FLOAT = FLOAT_DTYPES
-INTEGER = (torch.int32, torch.int64, torch.int16, torch.int8)
+INTEGER_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8)
 
 
 def check_tensor(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> None:

@@ -10,7 +10,7 @@ from tritonq import reference
 from tritonq.config import Window
 from tritonq.ops import backend
 from tritonq.ops.checks import needs_dispatcher
-from tritonq.ops.layers import Steps, Weights, register
+from tritonq.ops.layer import Steps, Weights, register
 
 
 def conv(x: Tensor, weights: Weights, steps: Steps, window: Window, channels_last: bool) -> Tensor:

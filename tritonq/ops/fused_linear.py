@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tritonq.ops import backend
 from tritonq.ops.checks import as_rows, needs_dispatcher
-from tritonq.ops.layers import Steps, Weights, register
+from tritonq.ops.layer import Steps, Weights, register
 
 
 def fused_linear(x: Tensor, weights: Weights, steps: Steps) -> Tensor:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from tritonq.config import BLOCK, Quantizer, round_up
+from tritonq.config import BLOCK, FLOAT_DTYPES, Quantizer, round_up
 from tritonq.errors import InputError
 from tritonq.ops import backend
-from tritonq.ops.checks import FLOAT, INTEGER, as_rows, check_input, optional_vector
+from tritonq.ops.checks import INTEGER_DTYPES, as_rows, check_input, optional_vector
 
 
 def quantize(
@@ -28,16 +28,16 @@ def quantize(
     Returns:
         The int8 codes [..., K] and an fp32 scale per row [...]. A row that holds NaN or infinity has a NaN scale.
     """
-    check_input(x, FLOAT)
+    check_input(x, FLOAT_DTYPES)
     if zero_point is not None and scale is None:
         raise InputError("zero_point needs a static scale; scales per row are symmetric")
     with torch.no_grad():
         codes, scales = _quantize(
             as_rows(x),
             rotate,
-            optional_vector("multiplier", multiplier, x.shape[-1:], FLOAT, x.device),
-            optional_vector("scale", scale, (1,), FLOAT, x.device),
-            optional_vector("zero_point", zero_point, (1,), INTEGER, x.device),
+            optional_vector("multiplier", multiplier, x.shape[-1:], FLOAT_DTYPES, x.device),
+            optional_vector("scale", scale, (1,), FLOAT_DTYPES, x.device),
+            optional_vector("zero_point", zero_point, (1,), INTEGER_DTYPES, x.device),
         )
     return codes.view(*x.shape[:-1], codes.shape[1]), scales.view(x.shape[:-1])
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tritonq.config import MOST_SHARED, Prologue
 from tritonq.ops import backend
 from tritonq.ops.checks import needs_dispatcher
-from tritonq.ops.layers import Steps, Weights
+from tritonq.ops.layer import Steps, Weights
 
 _SCHEMA = (
     "(Tensor x, Tensor? up, Tensor? norm_weight, Tensor? norm_bias, str? norm, float eps, float offset, str? gate, "

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from tritonq.errors import BackendError, InputError, TritonqWarning
 from tritonq.nn.layer import Int8Layer
 from tritonq.ops import backend
-from tritonq.tuner.problems import problems_of
+from tritonq.tuner.survey import problems_of
 from tritonq.tuning import keys, lookup, rules, table
 from tritonq.tuning.configs import MatmulConfig
 from tritonq.tuning.gpu import Gpu

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from tritonq import TritonqError, timing
-from tritonq.measure import layers, rivals
+from tritonq.measure import linear, rivals
 
 CPU = torch.device("cpu")
-ROOFLINE = layers.Roofline(copy_gbps=100, float_tops=1, int8_tops=2)
+ROOFLINE = linear.Roofline(copy_gbps=100, float_tops=1, int8_tops=2)
 
 
 def halving(layer, example):
@@ -18,7 +18,7 @@ def test_figures_follow_from_the_times_and_a_wrong_peer_is_not_timed(monkeypatch
 
     monkeypatch.setattr(timing, "measure", measure)
     rows = {
-        row["rival"]: row for row in layers.measure_layer(10, 100, 200, CPU, torch.float32, ROOFLINE, {"p": halving})
+        row["rival"]: row for row in linear.measure_layer(10, 100, 200, CPU, torch.float32, ROOFLINE, {"p": halving})
     }
     ours = [rows["tritonq"][name] for name in ("speedup", "tops", "gbps", "roofline_share")]
     assert ours == pytest.approx([2, 0.2, (8000 + 20_000 + 4000) / 2000, 0.16])
@@ -29,4 +29,4 @@ def test_figures_follow_from_the_times_and_a_wrong_peer_is_not_timed(monkeypatch
 def test_a_wrong_result_of_our_own_stops_the_benchmark(monkeypatch):
     monkeypatch.setitem(rivals.OWN, "tritonq", halving)
     with pytest.raises(TritonqError, match="not timed"):
-        layers.measure_layer(4, 8, 8, CPU, torch.float32, ROOFLINE, {})
+        linear.measure_layer(4, 8, 8, CPU, torch.float32, ROOFLINE, {})

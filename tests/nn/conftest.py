@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def ao():
+    return pytest.importorskip("torch.ao.quantization")

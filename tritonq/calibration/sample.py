@@ -1,0 +1,40 @@
+"""The few batches that are kept for the passes after the first."""
+
+import random
+from typing import Any
+
+from tritonq.calibration.batches import map_tensors
+
+_MOST_BATCHES = 32
+
+
+_MOST_BYTES = 64 << 20
+
+
+class Sample:
+    """Copies of a bounded, evenly drawn share of the batches, so that the data is read only once."""
+
+    def __init__(self) -> None:
+        self.firsts: list[Any] = []  # the first batch to reach each layer, which is never dropped
+        self._others: list[Any] = []
+        self._seen = 0
+        self._random = random.Random(0)
+
+    def offer(self, batch: Any, first_to_a_layer: bool) -> None:
+        def copy() -> Any:
+            return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), batch)
+
+        if first_to_a_layer:
+            self.firsts.append(copy())
+            return
+        self._seen += 1
+        sizes: list[int] = []
+        map_tensors(lambda tensor: sizes.append(tensor.nbytes), [batch, *self._others])
+        if len(self._others) + 1 < _MOST_BATCHES and sum(sizes) <= _MOST_BYTES:
+            self._others.append(copy())
+        elif (place := self._random.randrange(self._seen)) < len(self._others):
+            self._others[place] = copy()
+
+    @property
+    def batches(self) -> list[Any]:
+        return self.firsts + self._others

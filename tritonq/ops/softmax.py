@@ -1,0 +1,24 @@
+"""Softmax, from codes to codes. The module has checked the arguments."""
+
+import torch
+from torch import Tensor
+
+from tritonq.config import Grid
+from tritonq.ops import backend
+from tritonq.ops.activation import codes_like
+from tritonq.ops.checks import as_rows
+
+
+def softmax(x: Tensor, source: Grid, target: Grid, dim: int) -> Tensor:
+    return _softmax(x.movedim(dim, -1), source.scale, *target).movedim(-1, dim)
+
+
+@torch.library.custom_op("tritonq::softmax", mutates_args=())
+def _softmax(x: Tensor, x_scale: float, scale: float, zero_point: int) -> Tensor:
+    if x.numel() == 0:
+        return codes_like(x)
+    rows = as_rows(x).contiguous()
+    return backend.select(x.device).softmax(rows, Grid(x_scale), Grid(scale, zero_point)).view(x.shape)
+
+
+_softmax.register_fake(codes_like)
