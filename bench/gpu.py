@@ -16,6 +16,7 @@ import torch
 
 from bench import results
 from tritonq.cli.arguments import placement
+from tritonq.config import dtype_name
 
 _TOTAL_SECONDS = 460
 _TEST_SECONDS = 220
@@ -72,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     outcomes = [step("tests", tests, _TEST_SECONDS, logs / "tests.log")] if "tests" in args.steps else []
 
     setting = ["--device", str(device), "--out", str(args.out.resolve()), "--commit", args.commit]
-    setting += ["--dtype", str(dtype).removeprefix("torch.")] if args.dtype else []
+    setting += ["--dtype", dtype_name(dtype)] if args.dtype else []
     for name in (name for name in args.steps if name != "tests"):
         left = deadline - time.monotonic()
         own = _STEPS[name][args.rehearse] + ["--seconds", str(left - _SLACK_SECONDS)] * (name == "linear")

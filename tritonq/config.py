@@ -15,6 +15,9 @@ MIN_SCALE = 2.0**-100
 #: The layers that one matmul launch can serve.
 MOST_SHARED = 3
 
+#: What a model can be converted for and saved as.
+FORMATS = ("tritonq", "compressed-tensors")
+
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "tanh", "sigmoid", "hardswish", "elu", "gelu", "gelu_tanh", "silu")
@@ -107,6 +110,10 @@ class Window(NamedTuple):
 def group_width(channels: int) -> int:
     """What a convolution pads the channels of a group to. Half a block or less is not worth padding to a whole one."""
     return round_up(channels, BLOCK if channels > BLOCK // 2 else 16)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def cdiv(value: int, divisor: int) -> int:

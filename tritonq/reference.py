@@ -259,10 +259,3 @@ def activation(
 def softmax(x: Tensor, source: Grid, target: Grid) -> Tensor:
     """Over the rows of codes [M, K]."""
     return to_codes((x.float() * source.scale).softmax(dim=1), *target)
-
-
-def dequantize_weight(weight: Tensor, weight_scale: Tensor, quantizer: Quantizer, in_features: int) -> Tensor:
-    """The fp32 matrix [N, K] that a layer applies to its raw input, with rotation and smoothing undone."""
-    matrix = weight.float() * weight_scale[:, None]
-    matrix = (rotate(matrix) if quantizer.rotate else matrix)[:, :in_features]
-    return matrix if quantizer.multiplier is None else matrix * quantizer.multiplier

@@ -66,3 +66,9 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 def _uncompiled() -> AbstractContextManager[Any]:
     """A compiled model would compile anew for our hooks. Importing the compiler takes seconds, if nothing has."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found

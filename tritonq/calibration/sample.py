@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from tritonq.calibration.batches import map_tensors
+from tritonq.calibration.batches import map_tensors, tensors_in
 
 _MOST_BATCHES = 32
 
@@ -28,9 +28,8 @@ class Sample:
             self.firsts.append(copy())
             return
         self._seen += 1
-        sizes: list[int] = []
-        map_tensors(lambda tensor: sizes.append(tensor.nbytes), [batch, *self._others])
-        if len(self._others) + 1 < _MOST_BATCHES and sum(sizes) <= _MOST_BYTES:
+        size = sum(tensor.nbytes for tensor in tensors_in([batch, *self._others]))
+        if len(self._others) + 1 < _MOST_BATCHES and size <= _MOST_BYTES:
             self._others.append(copy())
         elif (place := self._random.randrange(self._seen)) < len(self._others):
             self._others[place] = copy()

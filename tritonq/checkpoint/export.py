@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.calibration.batches import call, map_tensors, undisturbed
+from tritonq.calibration.batches import call, tensors_in, undisturbed
 from tritonq.checkpoint import files, hub, native
 from tritonq.checkpoint.compressed_tensors import DYNAMIC, FORMAT, WEIGHTS
 from tritonq.checkpoint.draft import drafting
@@ -19,7 +19,7 @@ from tritonq.conversion.example import made_up
 from tritonq.conversion.portable import foldable
 from tritonq.errors import CheckpointError, InputError
 from tritonq.nn import Int8Experts, routing
-from tritonq.nn.layer import Int8Layer
+from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.nn.linear import Int8Linear
 
 #: vLLM loads each of these sets as one layer.
@@ -37,7 +37,7 @@ def save(model: Any, folder: Path) -> None:
     for name, module in model.named_modules():
         if isinstance(module, Int8Experts) or next(routing.candidates(module), None):
             raise InputError(f"the experts in {name!r} cannot be written as {FORMAT}; save it in tritonq's own format")
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, Int8Layer)}
+    layers = int8_layers(model)
     for name, layer in layers.items():
         parent = model.get_submodule(name.rpartition(".")[0])
         if (
@@ -119,11 +119,12 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
         smoothed -= set(fold.layers)
     if smoothed:
         raise _refusal(f"the multiplier of {min(smoothed)!r} cannot be folded into the module before it")
-    outputs: list[list[Tensor]] = [[], []]
-    for each, found in zip((twin, model), outputs, strict=True):
-        with example.subject(each) as subject, undisturbed(subject):
-            map_tensors(found.append, call(subject, example.batches[0], example.label))
-    if not typical_error(outputs[0][0], outputs[1][0]) < 0.25:
+
+    def output(of: nn.Module) -> Tensor:
+        with example.subject(of) as subject, undisturbed(subject):
+            return tensors_in(call(subject, example.batches[0], example.label))[0]
+
+    if not typical_error(output(twin), output(model)) < 0.25:
         raise InputError(
             f"folding the multipliers changes this model's output; convert it for {FORMAT} without calibration"
         )

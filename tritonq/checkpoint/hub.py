@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tritonq.checkpoint import files
 from tritonq.checkpoint.restore import TRANSIENT, Contents, rehearse, transient_buffers
+from tritonq.checkpoint.structure import hollow
 from tritonq.errors import CheckpointError
 
 GENERATION = "generation_config.json"
@@ -71,14 +72,13 @@ def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool =
     _check_depth(data, tensor_count)
     thread = threading.get_ident()
 
-    def hollow(module: nn.Module, name: str, parameter: Any) -> Any:
-        if parameter is not None and not parameter.is_meta and threading.get_ident() == thread:
-            return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-        return None
+    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
+        is_ours = parameter is not None and not parameter.is_meta and threading.get_ident() == thread
+        return hollow(parameter) if is_ours else None
 
     try:
         config = kind.config_class.from_dict(copy.deepcopy(data))  # type: ignore[attr-defined]
-        with nn.modules.module.register_module_parameter_registration_hook(hollow):
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
             with torch.device("cpu" if real_buffers else "meta"), torch.random.fork_rng([]):
                 model = kind._from_config(config).eval()  # type: ignore[attr-defined]
     except Exception as error:  # configs validate themselves, with error types of their own

@@ -9,9 +9,11 @@ from torch import nn
 
 from tritonq.checkpoint import brevitas, compressed_tensors, export, files, hub, native, registration
 from tritonq.checkpoint.restore import Contents, named, restore
+from tritonq.config import FORMATS
 from tritonq.conversion import fusing, offload
 from tritonq.errors import CheckpointError, InputError
-from tritonq.nn.layer import Int8Layer
+from tritonq.nn.layer import int8_layers
+from tritonq.ops.checks import check_module
 
 
 def save(
@@ -21,11 +23,10 @@ def save(
 
     "compressed-tensors" is for vLLM and SGLang, and takes a model that was converted with that `format`.
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"save takes a torch.nn.Module, not {type(model).__name__}")
-    if format not in (native.FORMAT, compressed_tensors.FORMAT):
-        raise InputError(f"unknown format {format!r}; choose from {native.FORMAT}, {compressed_tensors.FORMAT}")
-    if not any(isinstance(module, Int8Layer) for module in model.modules()):
+    check_module("save", model)
+    if format not in FORMATS:
+        raise InputError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
+    if not int8_layers(model):
         raise InputError(f"{type(model).__name__} has no int8 layer; call tritonq.convert on it first")
     (native.save if format == native.FORMAT else export.save)(model, Path(path))
 

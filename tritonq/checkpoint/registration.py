@@ -8,7 +8,7 @@ from torch import nn
 
 from tritonq.checkpoint import hub, native
 from tritonq.conversion import convert
-from tritonq.nn.layer import Int8Layer
+from tritonq.nn.layer import int8_layers
 
 _MODULE = "transformers.quantizers"
 
@@ -38,7 +38,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
 def attach(model: nn.Module) -> None:
     """Have `save_pretrained` of a converted model write a checkpoint that `from_pretrained` can read."""
     for part in filter(hub.is_pretrained, model.modules()):
-        if getattr(part, "hf_quantizer", None) is None and any(isinstance(each, Int8Layer) for each in part.modules()):
+        if getattr(part, "hf_quantizer", None) is None and int8_layers(part):
             from tritonq.checkpoint.quantizer import TritonqConfig, TritonqQuantizer
 
             vars(part)["hf_quantizer"] = TritonqQuantizer(TritonqConfig(quant_method=native.FORMAT))

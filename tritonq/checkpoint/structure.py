@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tritonq.config import dtype_name
 from tritonq.conversion import offload
-from tritonq.conversion.install import install
-from tritonq.conversion.notes import Note, get_note, set_note
+from tritonq.conversion.install import install, leave_float_fast_path
+from tritonq.conversion.notes import Note, get_note, get_remarks, set_note, set_remarks
 from tritonq.conversion.plan import Layer
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
 from tritonq.errors import CheckpointError, InputError
@@ -52,7 +53,7 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
                 layers[name]["int8_attention"] = module.int8_attention
         if isinstance(module, Int8Layer):
             optional = {key: list(module._buffers[key].shape) for key in OPTIONAL if module._buffers[key] is not None}  # type: ignore[union-attr]
-            own = {"dtype": str(module._like.dtype).removeprefix("torch."), "bias": module.bias is not None}
+            own = {"dtype": dtype_name(module._like.dtype), "bias": module.bias is not None}
             found["buffers"][name] = own | {"shape": list(module._shape()), "optional": optional}
         if isinstance(module, Folded):
             found["folded"].append(name)
@@ -65,16 +66,17 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
         }
         if "_tritonq_note" in vars(module):
             found["notes"][name] = {key: value for key, value in note.items() if key != "sqnr" or math.isfinite(value)}
-    return found | {"remarks": vars(model).get("_tritonq_unfused", [])}
+    return found | {"remarks": get_remarks(model)}
+
+
+def hollow(tensor: Tensor) -> Any:
+    """Its like on the meta device."""
+    empty = torch.empty_like(tensor, device="meta")
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
 def on_meta(model: nn.Module) -> Any:
     """A twin whose tensors take no memory."""
-
-    def hollow(tensor: Tensor) -> Tensor:
-        empty = torch.empty_like(tensor, device="meta")
-        return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
-
     memo: dict[int, Any] = {id(each): hollow(each) for each in itertools.chain(model.parameters(), model.buffers())}
     return copy.deepcopy(model, memo)
 
@@ -108,7 +110,7 @@ def rebuild(model: nn.Module, structure: Mapping[str, Any]) -> None:
     for name, entry in structure["layers"].items():
         module = _module(model, name)
         if _kind(module) != entry["kind"]:
-            source = _source(name, _hollow(module), entry)
+            source = _source(name, _weightless(module), entry)
             replacement = source.build(dict.fromkeys(source.weights(), Scaling()))
             install(model, Layer(module, paths[id(module)]), replacement)
         if "int8_attention" in entry:
@@ -129,17 +131,15 @@ def rebuild(model: nn.Module, structure: Mapping[str, Any]) -> None:
         mark_folded(norm)
 
 
-def _hollow(module: nn.Module) -> nn.Module:
+def _weightless(module: nn.Module) -> nn.Module:
     """`module` with weights that need no quantizing. What else it holds, it shares."""
     twin = copy.copy(module)
     twin._parameters = {
-        name: nn.Parameter(torch.empty_like(own, device="meta"), own.requires_grad)
-        if own is not None and own.dim() > 1 and "bias" not in name
-        else own
+        name: hollow(own) if own is not None and own.dim() > 1 and "bias" not in name else own
         for name, own in module._parameters.items()
     }
     if isinstance(twin, nn.MultiheadAttention):
-        twin._modules = {"out_proj": _hollow(twin.out_proj)}
+        twin._modules = {"out_proj": _weightless(twin.out_proj)}
     return twin
 
 
@@ -150,8 +150,7 @@ def finish(model: nn.Module, structure: Mapping[str, Any]) -> None:
             module._settle()
         elif isinstance(module, Folded):
             module._compare()
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
+    leave_float_fast_path(model)
     for name, note in structure["notes"].items():
         set_note(_module(model, name), Note(**note))
     fusions = {
@@ -161,4 +160,4 @@ def finish(model: nn.Module, structure: Mapping[str, Any]) -> None:
     if unknown := {fusion.kind for own in fusions.values() for fusion in own} - set(KINDS):
         raise CheckpointError(f"it has a fusion of the unknown kind {unknown.pop()!r}")
     set_all(model, fusions)
-    vars(model)["_tritonq_unfused"] = list(structure["remarks"])
+    set_remarks(model, structure["remarks"])

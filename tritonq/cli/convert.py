@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 import tritonq
 from tritonq.checkpoint import hub
 from tritonq.cli import arguments, loading
+from tritonq.config import FORMATS
 from tritonq.conversion import offload
 from tritonq.errors import InputError
 
@@ -21,7 +22,7 @@ from tritonq.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="hub name or folder")
     parser.add_argument("out", type=Path, help="the folder to write")
-    parser.add_argument("--format", choices=("tritonq", "compressed-tensors"), default="tritonq", help="(%(default)s)")
+    parser.add_argument("--format", choices=FORMATS, default="tritonq", help="(%(default)s)")
     arguments.add_calibration_arguments(parser)
     arguments.add_common_arguments(parser, default_dtype="the checkpoint's")
 

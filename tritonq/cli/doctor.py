@@ -1,7 +1,6 @@
 """Show the versions, the device, the back end and the tuning table in use, and check a small layer on them."""
 
 import argparse
-import importlib.metadata
 import json
 import platform
 from typing import Any
@@ -13,7 +12,7 @@ from tritonq import reference
 from tritonq.cli import arguments
 from tritonq.config import Epilogue, Quantizer
 from tritonq.errors import BackendError
-from tritonq.measure.provenance import device_name
+from tritonq.measure.provenance import device_name, version_of
 from tritonq.ops import backend
 from tritonq.tuning import lookup
 
@@ -22,18 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_common_arguments(parser)
 
 
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
     chosen, table = backend.select(device), lookup.user_table()
     facts: dict[str, Any] = {"tritonq": tritonq.__version__, "python": platform.python_version()}
-    facts |= {package: _version(package) for package in ("torch", "triton", "transformers")}
+    facts |= {package: version_of(package) for package in ("torch", "triton", "transformers")}
     why = f"; no GPU is used, as {_why_no_gpu()}" if device.type == "cpu" and args.device is None else ""
     facts |= {"device": f"{device}: {device_name(device)}", "backend": f"{chosen}{why}"}
     if chosen.gpu is None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tritonq
 from tritonq.cli import arguments, loading
+from tritonq.config import dtype_name
 from tritonq.errors import InputError
 from tritonq.measure.accuracy import compare
 
@@ -36,11 +37,12 @@ def run(args: argparse.Namespace) -> None:
     tritonq.convert(model, **options)
     summary, figures = tritonq.report(model), compare(model, original, text)
 
-    dtype_name = str(dtype).removeprefix("torch.")
     if args.json:
-        setting = {"model": args.model, "device": str(device), "dtype": dtype_name, "backend": summary.backend}
+        setting = {"model": args.model, "device": str(device), "dtype": dtype_name(dtype), "backend": summary.backend}
         print(json.dumps(setting | {"coverage": summary.coverage, "tokens": tokens} | figures))
         return
     print(f"{summary}\n\n{tokens} tokens of {args.text}, in windows of {text[0].shape[1]}")
-    print(f"perplexity        {figures['perplexity']:.3f} in int8, {figures['float_perplexity']:.3f} in {dtype_name}")
+    print(
+        f"perplexity        {figures['perplexity']:.3f} in int8, {figures['float_perplexity']:.3f} in {dtype_name(dtype)}"
+    )
     print(f"KL from float     {figures['kl']:.5f}\nsame top token    {figures['top1']:.1%}")

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 import tritonq
 from tritonq.cli import arguments, loading
+from tritonq.config import dtype_name
 from tritonq.errors import InputError
 from tritonq.measure.models import weight_bytes
 from tritonq.ops import backend
@@ -57,16 +58,15 @@ def run(args: argparse.Namespace) -> None:
     summary = tritonq.report(tritonq.convert(model) if is_float else model)
     after = _generate(model, tokenizer, prompt, tokens, "int8", not interpreted, graphed)
 
-    dtype_name = str(dtype).removeprefix("torch.")
     if args.json:
-        setting = {"model": args.model, "device": str(device), "dtype": dtype_name, "backend": summary.backend}
+        setting = {"model": args.model, "device": str(device), "dtype": dtype_name(dtype), "backend": summary.backend}
         print(
             json.dumps(
                 setting | {"coverage": summary.coverage, "float": before and asdict(before), "int8": asdict(after)}
             )
         )
         return
-    runs = {"int8": after} if before is None else {dtype_name: before, "int8": after}
+    runs = {"int8": after} if before is None else {dtype_name(dtype): before, "int8": after}
     print(f"{after.text}\n\nmodel:    {args.model}, {summary.coverage:.0%} of its matrix weights in int8")
     print(f"back end: {summary.backend}\n\n{_table(runs)}")
     if interpreted:

@@ -11,8 +11,9 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from tritonq.calibration.observe import Site
+from tritonq.config import FORMATS
 from tritonq.conversion import fusing
-from tritonq.conversion.install import install
+from tritonq.conversion.install import install, leave_float_fast_path
 from tritonq.conversion.migration import accept_codes
 from tritonq.conversion.notes import Note, set_note
 from tritonq.conversion.plan import Layer, absorbed, own_matrices, plan
@@ -20,10 +21,11 @@ from tritonq.conversion.preparation import Findings, Options, prepare, sources_o
 from tritonq.conversion.recipes import Recipe, Recipes
 from tritonq.conversion.report import fold_numbers
 from tritonq.errors import InputError, TritonqWarning
-from tritonq.nn.layer import Int8Layer
+from tritonq.nn.layer import int8_layers
 from tritonq.nn.scaling import Scaling, check_finite
 from tritonq.nn.sharded import ShardedLinear
 from tritonq.ops import backend
+from tritonq.ops.checks import check_module
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -71,12 +73,12 @@ def convert(
             layers other than nn.Linear, and the multipliers that cannot be folded into the module before them.
     """
     _check_options(model, calibration, activations, alpha, rotate, min_sqnr, fuse)
-    if format not in ("tritonq", "compressed-tensors"):
+    if format not in FORMATS:
         raise InputError(f"format must be 'tritonq' or 'compressed-tensors', not {format!r}")
     portable = format != "tritonq"
     rotate, layers = rotate and not portable, plan(model, include, exclude, portable)
     _check_weights(layers)
-    has_int8 = any(isinstance(module, Int8Layer) for module in model.modules())
+    has_int8 = bool(int8_layers(model))
     strength = None if isinstance(alpha, str) else float(alpha)
     options = Options(calibration, activations == "static", strength, rotate, min_sqnr, fuse, example_inputs, portable)
     found, example, flow = (
@@ -97,9 +99,7 @@ def convert(
         return model
     unreached = "not smoothed, with dynamic scales" if options.static else "not smoothed"
     note = Note("" if calibration is None else f"{unreached}: calibration never reached it")
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False  # that is for its float fast path
+    leave_float_fast_path(model)
     for _ in tqdm(range(len(layers)), desc="Converting", unit="layer", delay=2):
         # The list's is the last reference, so each float weight is freed as it goes.
         _replace(model, layers.pop(), found, Recipe(Scaling(rotate=rotate), note))
@@ -121,8 +121,7 @@ def _check_options(
     def is_number(value: object, least: float, most: float) -> bool:
         return isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= float(value) <= most
 
-    if not isinstance(model, nn.Module):
-        raise InputError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
+    check_module("convert", model)
     for name, flag in (("rotate", rotate), ("fuse", fuse)):
         if not isinstance(flag, bool):
             raise InputError(f"{name} must be True or False, not {flag!r}")

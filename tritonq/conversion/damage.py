@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from tritonq.calibration.batches import call, map_tensors, undisturbed
+from tritonq.calibration.batches import call, tensors_in, undisturbed
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
 from tritonq.calibration.padding import Padding
@@ -106,13 +106,12 @@ def at_the_output(
         return sources[name].in_int8(scalings, args, kwargs)
 
     def output(choice: Mapping[Site, Scaling]) -> Tensor | None:
-        found: list[Tensor] = []
         with ExitStack() as stack:
             stack.enter_context(undisturbed(model))
             for name, scalings in _by_layer(choice).items():
                 tap = functools.partial(hook, name, scalings)
                 stack.enter_context(sources[name].module.register_forward_hook(tap, prepend=True, with_kwargs=True))
-            map_tensors(found.append, call(model, batch, "a calibration batch"))
+            found = tensors_in(call(model, batch, "a calibration batch"))
         return next((Padding(batch).rows(out) for out in found if out.is_floating_point() and out.dim() > 1), None)
 
     expected = output({})

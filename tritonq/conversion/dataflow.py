@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tritonq.calibration.batches import call, map_tensors, undisturbed
+from tritonq.calibration.batches import call, tensors_in, undisturbed
 from tritonq.fusion.values import MULTIPLY, Activation, activation_of
 from tritonq.nn.batch_norm import Folded
 from tritonq.nn.weight import flatten, reads_values
@@ -61,6 +61,12 @@ class Flow:
         return found
 
 
+def tied_parameters(model: nn.Module) -> set[int]:
+    """Ids of those that several modules hold."""
+    holders = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    return {weight for weight, count in holders.items() if count > 1}
+
+
 class _Tracer(TorchFunctionMode):
     def __init__(self, model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
         super().__init__()
@@ -69,8 +75,7 @@ class _Tracer(TorchFunctionMode):
         self._stack: list[str] = []
         self._leaf: Node | None = None  # the one that is running
         self._is_recording = False
-        holders = [id(weight) for module in model.modules() for weight in module.parameters(recurse=False)]
-        tied = {weight for weight, count in Counter(holders).items() if count > 1}  # they stay for their other holder
+        tied = tied_parameters(model)  # they stay for their other holder
         # An offloaded layer's weight is a new tensor on each call. Holding the old one keeps its id from being reused.
         self._weights = {
             id(weight): (name, weight)
@@ -99,7 +104,7 @@ class _Tracer(TorchFunctionMode):
 
     def enter(self, name: str, is_leaf: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._is_recording = True
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         if self._leaf is None and is_leaf:
             node = self._node(name, inputs)
             node.is_unary = len(args) == len(inputs) == 1 and not kwargs and args[0] is inputs[0]
@@ -120,7 +125,7 @@ class _Tracer(TorchFunctionMode):
             else:
                 self._finish(node, out)
         elif self._leaf is None:
-            for tensor in _tensors(out):
+            for tensor in tensors_in(out):
                 self._value(tensor).through.add(name)
         self._is_recording = False
 
@@ -148,12 +153,6 @@ class _Tracer(TorchFunctionMode):
                 node.multiplies = len(read) == len(args) == 2 and not kwargs and func in MULTIPLY
                 self._finish(node, out)
         return out
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
 
 
 def trace(model: nn.Module, layers: Iterable[str], batches: Iterable[Any], label: str) -> Flow:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.calibration.batches import call, map_tensors, undisturbed
+from tritonq.calibration.batches import call, tensors_in, undisturbed
 from tritonq.config import cdiv
 from tritonq.conversion.damage import typical_error
 from tritonq.conversion.dataflow import Flow
 from tritonq.conversion.example import Example, made_up
+from tritonq.conversion.notes import get_remarks, set_remarks
 from tritonq.conversion.patterns import Patterns
 from tritonq.errors import TritonqWarning
 from tritonq.fusion.kinds import Fusion
@@ -33,7 +34,7 @@ def fuse(model: nn.Module, example: Example | None, flow: Flow | None, wanted: b
     if not wanted or example is None or flow is None:
         set_all(model, {})
         unseen = "nothing is fused, as `convert` could not see the dataflow; pass it `example_inputs`"
-        vars(model)["_tritonq_unfused"] = [unseen if wanted else "nothing is fused, as `fuse` is False"]
+        set_remarks(model, [unseen if wanted else "nothing is fused, as `fuse` is False"])
         return
     layers = {name for name, module in model.named_modules() if isinstance(module, SingleLayer)}
     found = Patterns(model, flow, layers.__contains__).fusions()
@@ -44,24 +45,25 @@ def fuse(model: nn.Module, example: Example | None, flow: Flow | None, wanted: b
                 set_all(subject, found)
                 kept = _Examiner(subject).survivors(example)
     except Exception as error:  # the layers are swapped by now, so the conversion stands without its fusions
-        vars(model)["_tritonq_unfused"] = [message := f"nothing is fused, as the fusions could not be checked: {error}"]
+        set_remarks(model, [message := f"nothing is fused, as the fusions could not be checked: {error}"])
         warnings.warn(message, TritonqWarning, stacklevel=3)
         return
     finally:
         set_all(model, kept)
     dropped = ((owner, fusion) for owner, fusions in found.items() for fusion in fusions if fusion not in kept[owner])
-    vars(model)["_tritonq_unfused"] = [
+    lines = (
         f"not fused in {owner or type(model).__name__}, as the result changes if {fusion.describe()}"
         for owner, fusion in dropped
-    ]
+    )
+    set_remarks(model, lines)
 
 
 def fuse_loaded(model: nn.Module) -> None:
     """For a model from another tool's checkpoint. What its loading remarked stays."""
-    remarks, example = vars(model).get("_tritonq_unfused", []), made_up(model)
+    remarks, example = get_remarks(model), made_up(model)
     if example is not None:
         fuse(model, example, example.trace(model, []), True)
-        vars(model)["_tritonq_unfused"] += remarks
+        set_remarks(model, get_remarks(model) + remarks)
 
 
 class _Examiner:
@@ -124,6 +126,6 @@ class _Examiner:
 
 
 def _floats(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return [tensor for tensor in found if tensor.is_floating_point() and tensor.numel() and not tensor.is_nested]
+    return [
+        tensor for tensor in tensors_in(value) if tensor.is_floating_point() and tensor.numel() and not tensor.is_nested
+    ]

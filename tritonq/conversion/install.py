@@ -44,3 +44,9 @@ def _swap(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
     for path in layer.paths:
         parent, _, name = path.rpartition(".")
         model.get_submodule(parent)._modules[name] = replacement
+
+
+def leave_float_fast_path(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False

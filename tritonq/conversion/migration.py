@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from tritonq.nn.linear import float_matrix, is_conv1d
-from tritonq.ops.fused_linear import float_weight
 from tritonq.ops.layer import Weights
 
 KEY = "tritonq"
@@ -25,5 +24,5 @@ def _dequantize_entries(in_features: int, transposed: bool, state_dict: dict[str
     if all(prefix + key in state_dict for key in ("codes", "weight_scale", "rotation")):
         codes, scale, multiplier, rotation, *_rest = (state_dict.pop(prefix + key, None) for key in _KEYS)
         weights = Weights(codes, scale, None, multiplier, zero_point=state_dict.pop(prefix + "weight_zero_point", None))
-        matrix = float_weight(weights, bool(rotation), in_features)
+        matrix = weights.matrix(bool(rotation), in_features)
         state_dict[prefix + "weight"] = matrix.T if transposed else matrix

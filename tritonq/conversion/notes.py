@@ -1,5 +1,6 @@
-"""What `convert` decided about a layer. It is kept on the module, so that it survives copies and pickles."""
+"""What `convert` decided about a layer or a model. It is kept on the module, so that it survives copies and pickles."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -20,3 +21,12 @@ def set_note(module: nn.Module, note: Note) -> None:
 
 def get_note(module: nn.Module) -> Note:
     return Note(**vars(module).get("_tritonq_note", {}))
+
+
+def set_remarks(model: nn.Module, remarks: Iterable[str]) -> None:
+    """Lines for `report` that belong to no one layer, such as what is not fused."""
+    vars(model)["_tritonq_unfused"] = list(remarks)
+
+
+def get_remarks(model: nn.Module) -> list[str]:
+    return list(vars(model).get("_tritonq_unfused", ()))

@@ -14,7 +14,7 @@ from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input
 from tritonq.conversion.sources import Convertible
 from tritonq.errors import InputError
-from tritonq.nn.linear import Int8Linear
+from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling
 from tritonq.nn.sharded import ShardedLinear, Split
 
@@ -91,8 +91,7 @@ class ShardedSource(Convertible):
         self, scalings: Mapping[str, Scaling], args: Any, kwargs: Any, out: Any, padding: Padding
     ) -> tuple[Tensor, Tensor]:
         """As one layer, whose tokens have one scale where a row-wise layer's have one in each shard."""
-        (read,), whole = self.inputs(args, kwargs, padding), nn.Linear(1, 1, bias=False, device="meta")
-        whole.weight = nn.Parameter(self.weights()[""][0], requires_grad=False)
+        (read,), whole = self.inputs(args, kwargs, padding), linear_around(self.weights()[""][0])
         return Int8Linear._of(whole, scalings[""])(read.rows), F.linear(read.rows, whole.weight)
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from tritonq.conversion import probing
-from tritonq.conversion.dataflow import Flow, Node, Value
+from tritonq.conversion.dataflow import Flow, Node, Value, tied_parameters
 
 
 class Fold(NamedTuple):
@@ -18,13 +18,13 @@ class Fold(NamedTuple):
 
 def foldable(model: nn.Module, flow: Flow) -> list[Fold]:
     modules, calls = dict(model.named_modules()), flow.calls()
-    holders = [id(weight) for module in model.modules() for weight in module.parameters(recurse=False)]
+    tied = tied_parameters(model)
 
     def is_sole(node: Node | None) -> bool:
         """A module that runs once, and shares no parameter."""
         if node is None or node.module is None or not node.is_unary or len(calls[node.module]) != 1:
             return False
-        return all(holders.count(id(weight)) == 1 for weight in modules[node.module].parameters())
+        return all(id(weight) not in tied for weight in modules[node.module].parameters())
 
     def is_linear(node: Node | None) -> bool:
         return is_sole(node) and isinstance(modules[node.module or "" if node else ""], nn.Linear)

@@ -57,9 +57,8 @@ def norm_in(module: nn.Module, width: int) -> Prologue | None:
     ):
         return None
     vectors = {name: _noise(width, seed=seed) for seed, name in enumerate(shapes, start=1)}
-    x = (_noise(2, 4, width) + 0.5) * torch.tensor([1e-8, 1e-3, 1, 300], device="cpu")[
-        :, None
-    ]  # small ones show epsilon
+    sizes = torch.tensor([1e-8, 1e-3, 1, 300], device="cpu")  # small ones show epsilon
+    x = (_noise(2, 4, width) + 0.5) * sizes[:, None]
     if (y := _outputs(module, vectors, x)) is None:
         return None
     epsilons = [value for value in vars(module).values() if isinstance(value, float) and 0 < value < 1]

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from tritonq.config import BLOCK
 from tritonq.conversion import plot
-from tritonq.conversion.notes import get_note
+from tritonq.conversion.notes import get_note, get_remarks
 from tritonq.conversion.plan import Layer, find_layers, own_matrices
 from tritonq.errors import InputError
-from tritonq.fusion.owner import fusions_of, members_of
+from tritonq.fusion.owner import fusions_of, members_in_force
 from tritonq.nn.layer import Int8Layer
 from tritonq.ops import backend
+from tritonq.ops.checks import check_module
 from tritonq.tuning import keys, lookup
 
 if TYPE_CHECKING:
@@ -133,21 +134,19 @@ class Report:
 
 def report(model: nn.Module) -> Report:
     """Describe `model` as it is now: each layer's status, and the back end for the device that it is on."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"report takes a torch.nn.Module, not {type(model).__name__}")
+    check_module("report", model)
     layers = find_layers(model)
     int8 = {layer.name: layer.module for layer in layers if isinstance(layer.module, Int8Layer)}
     backends = sorted({str(backend.select(module._like.device)) for module in int8.values()})
     peaks = {name: both for name, module in int8.items() if (both := get_note(module).peaks) is not None}
-    fusions, remarks = [], list(vars(model).get("_tritonq_unfused", ()))
+    fusions, remarks = [], get_remarks(model)
     kinds = {id(module): ["batch_norm"] * get_note(module).folded for module in int8.values()}
     for path, owner in model.named_modules():
         name = path or type(owner).__name__
         if get_note(owner).folded:
             fusions.append(f"{name}: the BatchNorm after it is folded into its weights")
         for fusion in fusions_of(owner):
-            members = members_of(owner, fusion)
-            if members is None or fusion.roles(members) is None or "_hf_hook" in vars(owner):
+            if (members := members_in_force(owner, fusion)) is None:
                 remarks.append(f"off in {name}, as a member is hooked, wrapped or changed: {fusion.describe()}")
                 continue
             fusions.append(f"{name}: {fusion.describe()}")

@@ -125,3 +125,9 @@ def _take_part(module: nn.Module) -> None:
     if not is_hooked(module):
         vars(module).pop("forward", None)  # what accelerate leaves behind, bound to the class's own
     module.__class__ = _subclass(own_class(module))
+
+
+def members_in_force(owner: nn.Module, fusion: Fusion) -> list[nn.Module] | None:
+    """None if a call of `owner` would now run without the fusion."""
+    members = members_of(owner, fusion)
+    return None if members is None or fusion.roles(members) is None or "_hf_hook" in vars(owner) else members

@@ -6,6 +6,7 @@ import importlib.metadata
 import torch
 
 import tritonq
+from tritonq.config import dtype_name
 from tritonq.ops import backend
 
 
@@ -21,16 +22,19 @@ def device_name(device: torch.device) -> str:
 
 
 def provenance(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-    try:
-        triton = importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        triton = "none"
     return {
         "device": device_name(device),
         "backend": str(backend.select(device)),
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": dtype_name(dtype),
         "tritonq": tritonq.__version__,
         "torch": str(torch.__version__),
-        "triton": triton,
+        "triton": version_of("triton"),
         "date": datetime.date.today().isoformat(),
     }
+
+
+def version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tritonq.config import Grid
 from tritonq.errors import InputError
 from tritonq.nn.qtensor import QTensor, as_qtensor
-from tritonq.nn.requantizing import Requantizing, observed_weight, stored_weight
+from tritonq.nn.requantizing import Requantizing, check_sizes, observed_weight, stored_weight
 from tritonq.ops.activation import activation
 from tritonq.ops.softmax import softmax
 
@@ -138,8 +138,7 @@ class PReLU(_Activation):
 
     def __init__(self, output_scale: float, output_zero_point: int, num_parameters: int = 1) -> None:
         super().__init__(output_scale, output_zero_point)
-        if not isinstance(num_parameters, int) or num_parameters < 1:
-            raise InputError(f"num_parameters is {num_parameters!r}; it must be a positive whole number")
+        check_sizes(num_parameters=num_parameters)
         self.num_parameters = num_parameters
         self.register_buffer("weight", torch.full((num_parameters,), 0.25, dtype=torch.float32))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tritonq.errors import InputError
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.fused_linear import CodesLinear
-from tritonq.nn.linear import Int8Linear
+from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.qtensor import QTensor, as_qtensor, is_quantized
 from tritonq.nn.requantizing import Requantizing
 from tritonq.nn.scaling import Scaling
@@ -26,8 +26,7 @@ def projections(module: Any) -> dict[str, nn.Linear]:
     weights = [getattr(module, f"{name}_weight") for name in INPUTS] if packed is None else packed.chunk(3)
     layers = {}
     for name, weight, own in zip(INPUTS, weights, [None] * 3 if bias is None else bias.chunk(3), strict=True):
-        layers[name] = layer = nn.Linear(1, 1, bias=False, device="meta").train(module.training)
-        layer.weight = nn.Parameter(weight.detach(), requires_grad=False)
+        layers[name] = layer = linear_around(weight, module.training)
         layer.register_parameter(
             "bias", None if own is None else nn.Parameter(own.detach().clone(), bias.requires_grad)
         )

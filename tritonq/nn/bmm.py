@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tritonq.errors import InputError
-from tritonq.nn.fused_linear import checked_bias, checked_sizes
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.qtensor import QTensor, as_qtensor
-from tritonq.nn.requantizing import Requantizing, observed_weight, stored_weight
+from tritonq.nn.requantizing import Requantizing, check_sizes, checked_bias, observed_weight, stored_weight
 from tritonq.nn.scaling import Stored
 from tritonq.ops.bmm import bmm
 from tritonq.tuning.problem import BmmProblem, Extras, LayerProblem
@@ -29,7 +28,7 @@ class BatchMatMulActivation(Requantizing, Int8Layer):
     def __init__(
         self, batch: int, in_features: int, out_features: int, bias: bool = True, nonlinear_mode: str = "identity"
     ) -> None:
-        checked_sizes(batch=batch, in_features=in_features, out_features=out_features)
+        check_sizes(batch=batch, in_features=in_features, out_features=out_features)
         if str(nonlinear_mode).lower() not in _MODES:
             raise InputError(f"unknown nonlinear_mode {nonlinear_mode!r}; choose from {', '.join(_MODES)}")
         super().__init__()

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq import reference
-from tritonq.config import BLOCK, Quantizer, round_up
+from tritonq.config import BLOCK, round_up
 from tritonq.errors import InputError
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.routing import Layout, find_layout, stand_in
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.ops.experts import experts
+from tritonq.ops.layer import Weights
 from tritonq.tuning.problem import ExpertsProblem, LayerProblem
 
 
@@ -69,9 +69,8 @@ class ExpertsProjection(Int8Layer):
         return ExpertsProblem(layer, self.count)
 
     def _dequantize(self) -> Tensor:
-        quantizer = Quantizer(self.codes.shape[2], self._rotate)
-        rows = self.codes.flatten(0, 1), self.weight_scale.flatten()
-        weight = reference.dequantize_weight(*rows, quantizer, self.in_features).reshape(self._shape())
+        rows = Weights(self.codes.flatten(0, 1), self.weight_scale.flatten())
+        weight = rows.matrix(self._rotate, self.in_features).reshape(self._shape())
         return (weight if self.multiplier is None else weight * self.multiplier[..., None, :]).to(self.dtype)
 
     def extra_repr(self) -> str:

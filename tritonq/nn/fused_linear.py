@@ -9,27 +9,11 @@ from tritonq.config import round_up
 from tritonq.errors import InputError
 from tritonq.nn.linear import Int8Linear
 from tritonq.nn.qtensor import QTensor, as_qtensor, code_dtype
-from tritonq.nn.requantizing import Requantizing, observed_weight, stored_weight
+from tritonq.nn.requantizing import Requantizing, check_sizes, checked_bias, observed_weight, stored_weight
 from tritonq.nn.scaling import Stored
 from tritonq.ops.fused_linear import fused_linear
 from tritonq.ops.layer import Steps
 from tritonq.tuning.problem import LayerProblem
-
-
-def checked_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise InputError(f"{name} is {size!r}; it must be a positive whole number")
-
-
-def checked_bias(label: str, bias: Any, size: int, device: torch.device, integer: bool = False) -> nn.Parameter | None:
-    if bias is None:
-        return None
-    if not isinstance(bias, Tensor) or not (bias.is_floating_point() or (integer and bias.dtype == torch.int32)):
-        raise InputError(f"the bias of {label} must be a tensor of floats{' or of int32' * integer}")
-    if bias.numel() != size:
-        raise InputError(f"the bias of {label} has shape {list(bias.shape)}; it must hold {size} values")
-    return nn.Parameter(bias.detach().flatten().to(device, copy=True), requires_grad=False)
 
 
 class CodesLinear(Requantizing, Int8Linear):
@@ -40,7 +24,7 @@ class CodesLinear(Requantizing, Int8Linear):
     _takes_codes = True
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True, dtype: torch.dtype = torch.int8) -> None:
-        checked_sizes(in_features=in_features, out_features=out_features)
+        check_sizes(in_features=in_features, out_features=out_features)
         if code_dtype(dtype) != torch.int8:
             raise InputError(f"dtype is {dtype}; the weights of {type(self).__name__} are int8")
         layer = nn.Linear(in_features, out_features, bias=False, device="meta")

@@ -267,3 +267,7 @@ class Int8Layer(nn.Module):
             self._buffers.setdefault(name, None)
         if "_fingerprint" not in state:
             self._mirror()
+
+
+def int8_layers(model: nn.Module) -> dict[str, Int8Layer]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Int8Layer)}

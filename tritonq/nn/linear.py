@@ -12,7 +12,7 @@ from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.nn.single import SingleLayer
 from tritonq.nn.weight import FloatWeight
-from tritonq.ops.fused_linear import float_weight, fused_linear
+from tritonq.ops.fused_linear import fused_linear
 from tritonq.ops.layer import Steps
 from tritonq.ops.linear import linear
 from tritonq.tuning.problem import LayerProblem
@@ -27,6 +27,13 @@ def float_matrix(layer: nn.Module) -> Tensor:
     """The weight of an nn.Linear or Conv1D, as [out, in]."""
     weight = layer.get_parameter("weight").detach()
     return weight.T if is_conv1d(layer) else weight
+
+
+def linear_around(weight: Tensor, training: bool = False) -> nn.Linear:
+    """A float layer without a bias that shares the memory of `weight`."""
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta").train(training)
+    layer.weight = nn.Parameter(weight.detach(), requires_grad=False)
+    return layer
 
 
 class Int8Linear(SingleLayer, nn.Linear):
@@ -106,7 +113,7 @@ class Int8Linear(SingleLayer, nn.Linear):
         weights = self._weights()
         zero_point = None if weights.zero_point is None else weights.zero_point[rows]
         part = weights._replace(codes=weights.codes[rows], scale=weights.scale[rows], zero_point=zero_point)
-        return float_weight(part, self._rotate, self.in_features)
+        return part.matrix(self._rotate, self.in_features)
 
     def _dequantize(self) -> Tensor:
         matrix = self._rows(slice(None))

@@ -138,3 +138,19 @@ def _stored(codes: Tensor, scale: Tensor, zero_point: Tensor) -> Stored:
     shift = 128 * (codes.dtype == torch.uint8)
     scale, zero_point = (each.to(codes.device).flatten().expand(len(codes)) for each in (scale, zero_point))
     return Stored((codes.short() - shift).to(torch.int8), scale, zero_point.int() - shift)
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise InputError(f"{name} is {size!r}; it must be a positive whole number")
+
+
+def checked_bias(label: str, bias: Any, size: int, device: torch.device, integer: bool = False) -> nn.Parameter | None:
+    if bias is None:
+        return None
+    if not isinstance(bias, Tensor) or not (bias.is_floating_point() or (integer and bias.dtype == torch.int32)):
+        raise InputError(f"the bias of {label} must be a tensor of floats{' or of int32' * integer}")
+    if bias.numel() != size:
+        raise InputError(f"the bias of {label} has shape {list(bias.shape)}; it must hold {size} values")
+    return nn.Parameter(bias.detach().flatten().to(device, copy=True), requires_grad=False)

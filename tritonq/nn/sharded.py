@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tritonq.nn.linear import Int8Linear
+from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling
 
 
@@ -56,9 +56,7 @@ class ShardedLinear(nn.Linear):
         self._split = split = Split.of(layer.weight)
         if split.by_input and scaling.multiplier is not None:
             scaling = scaling._replace(multiplier=scaling.multiplier.split(split.sizes)[split.rank])
-        shard = nn.Linear(1, 1, bias=False, device="meta").train(layer.training)
-        shard.weight = nn.Parameter(layer.weight.detach().to_local(), requires_grad=False)
-        self.local = Int8Linear._of(shard, scaling)
+        self.local = Int8Linear._of(linear_around(layer.weight.detach().to_local(), layer.training), scaling)
         self.register_parameter("bias", layer.bias)
 
     @property

@@ -71,3 +71,8 @@ def needs_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
         or torch.jit.is_tracing()
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
     )
+
+
+def check_module(taker: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"{taker} takes a torch.nn.Module, not {type(model).__name__}")

@@ -9,6 +9,7 @@ from tritonq import reference
 from tritonq.config import Epilogue, Quantizer
 from tritonq.ops import backend
 from tritonq.ops.checks import needs_dispatcher
+from tritonq.ops.layer import Weights
 
 
 def experts(
@@ -69,8 +70,7 @@ def _gradients(
     grad_slots, grad_bias = grad.new_zeros((len(grad), k)), grad.new_zeros(weight.shape[:2])
     for expert, slots in reference.slots_by_expert(index, len(weight)):
         own = None if multiplier is None else multiplier.expand(len(weight), k)[expert]
-        quantizer = Quantizer(weight.shape[2], rotate, own)
-        matrix = reference.dequantize_weight(weight[expert], weight_scale[expert], quantizer, k)
+        matrix = Weights(weight[expert], weight_scale[expert], None, own).matrix(rotate, k)
         grad_slots[slots], grad_bias[expert] = (grad[slots] @ matrix.to(grad)).to(grad), grad[slots].sum(dim=0)
     return grad_slots, grad_bias
 

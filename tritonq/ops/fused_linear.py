@@ -33,14 +33,8 @@ def _fake(x: Tensor, weights: Weights, steps: Steps) -> Tensor:
     return x.new_empty((*x.shape[:-1], weights.codes.shape[0]), dtype=steps.out_dtype)
 
 
-def float_weight(weights: Weights, rotate: bool, in_features: int) -> Tensor:
-    """The fp32 matrix [N, K] that the layer applies to its raw input."""
-    matrix = weights.dequantized(rotate)[:, :in_features]
-    return matrix if weights.multiplier is None else matrix * weights.multiplier
-
-
 def _input_gradient(grad: Tensor, x_shape: torch.Size, weights: Weights, steps: Steps) -> Tensor:
-    return grad @ float_weight(weights, steps.rotate, x_shape[-1]).to(grad.dtype)
+    return grad @ weights.matrix(steps.rotate, x_shape[-1]).to(grad.dtype)
 
 
 _op = register("fused_linear", "", _run, _fake, _input_gradient, -1)

@@ -1,4 +1,4 @@
-"""What the ops of whole layers share when they have more than `ops.linear` does: their arguments and registration."""
+"""What the ops of whole layers share: their arguments, and their registration."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,6 +29,11 @@ class Weights(NamedTuple):
         """fp32 [N, K], still smoothed. With zero points, the pads are not 0."""
         steps = self.codes.float() if self.zero_point is None else self.codes.float() - self.zero_point[:, None]
         return reference.rotate(steps * self.scale[:, None]) if rotate else steps * self.scale[:, None]
+
+    def matrix(self, rotate: bool, in_features: int) -> Tensor:
+        """The fp32 matrix [N, K] that a linear layer applies to its raw input."""
+        matrix = self.dequantized(rotate)[:, :in_features]
+        return matrix if self.multiplier is None else matrix * self.multiplier
 
 
 class Steps(NamedTuple):

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonq import reference
 from tritonq.config import Epilogue, Quantizer
 from tritonq.ops import backend
 from tritonq.ops.checks import as_rows, needs_dispatcher
+from tritonq.ops.layer import Weights
 
 
 def linear(
@@ -63,8 +63,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Rounding counts as the identity, so gradients reach the layers before this one. The codes are frozen."""
     weight, weight_scale, multiplier = ctx.saved_tensors
-    quantizer = Quantizer(weight.shape[1], ctx.rotate, multiplier)
-    grad_x = grad @ reference.dequantize_weight(weight, weight_scale, quantizer, ctx.in_features).to(grad.dtype)
+    grad_x = grad @ Weights(weight, weight_scale, None, multiplier).matrix(ctx.rotate, ctx.in_features).to(grad.dtype)
     grad_bias = as_rows(grad).sum(dim=0) if ctx.needs_input_grad[3] else None
     return grad_x, None, None, grad_bias, None, None, None, None
 

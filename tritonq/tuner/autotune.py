@@ -11,8 +11,9 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from tritonq.errors import BackendError, InputError, TritonqWarning
-from tritonq.nn.layer import Int8Layer
+from tritonq.nn.layer import int8_layers
 from tritonq.ops import backend
+from tritonq.ops.checks import check_module
 from tritonq.tuner.survey import problems_of
 from tritonq.tuning import keys, lookup, rules, table
 from tritonq.tuning.configs import MatmulConfig
@@ -51,12 +52,11 @@ def autotune(
         A row for each op, shape and bucket of M. `status` is "tuned", "known" or "skipped"; `gain` is the default's
         time over the best; `vs_float` is the float layer's time over the whole int8 layer's.
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"autotune takes a torch.nn.Module, not {type(model).__name__}")
+    check_module("autotune", model)
     if rows is not None and example_inputs is not None:
         raise InputError("pass `rows` or `example_inputs`, not both")
     _check(rows if isinstance(rows, Sequence) else None, budget)
-    if not any(isinstance(layer, Int8Layer) for layer in model.modules()):
+    if not int8_layers(model):
         raise InputError(f"{type(model).__name__} has no int8 layer to tune; call tritonq.convert on it first")
     return tune(problems_of(model, example_inputs), rows, budget, retune)
 

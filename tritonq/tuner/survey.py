@@ -8,19 +8,19 @@ from torch import nn
 
 from tritonq.calibration.batches import call, undisturbed
 from tritonq.config import MOST_SHARED
-from tritonq.fusion.owner import fusions_of, members_of
-from tritonq.nn.layer import Int8Layer
+from tritonq.fusion.owner import fusions_of, members_in_force
+from tritonq.nn.layer import int8_layers
 from tritonq.tuning.problem import ConvProblem, LayerProblem, Problem, SharedProblem
 
 
 def problems_of(model: nn.Module, example_inputs: Any = None) -> list[tuple[Problem, int | None]]:
     """Each with the rows that it gets from `example_inputs`, if there are any."""
-    layers = [layer for layer in model.modules() if isinstance(layer, Int8Layer)]
+    layers = int8_layers(model).values()
     extras: dict[nn.Module, dict[str, Any]] = {layer: {} for layer in layers}
     groups: dict[nn.Module, list[Any]] = {}
     for owner in model.modules():
         for fusion in fusions_of(owner):
-            if (members := members_of(owner, fusion)) is None or fusion.roles(members) is None:
+            if (members := members_in_force(owner, fusion)) is None:
                 continue
             if fusion.kind == "shared":
                 groups |= {member: [] for member in members} | {members[0]: members}
@@ -62,7 +62,7 @@ def _calls(model: nn.Module, batch: Any) -> list[tuple[Any, Problem, int | None]
             calls.append((layer, *layer._problem_of_call((*args, *kwargs.values())[0], out)))
 
     with ExitStack() as stack, undisturbed(model):
-        for layer in (layer for layer in model.modules() if isinstance(layer, Int8Layer)):
+        for layer in int8_layers(model).values():
             stack.enter_context(layer.register_forward_hook(note, with_kwargs=True))
         call(model, batch, "example_inputs")
     return calls

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from tritonq.config import Epilogue, Quantizer, Window, next_power_of_2
+from tritonq.config import Epilogue, Quantizer, Window, dtype_name, next_power_of_2
 from tritonq.tuning.gpu import Gpu
 
 #: A result measured at one of these M serves every M above the one before. The last also serves all beyond it.
@@ -88,6 +88,6 @@ def conv_key(gpu: Gpu, m: int, n: int, k: int, window: Window, channels_last: bo
 def _key(
     gpu: Gpu, op: str, source: torch.dtype, target: torch.dtype, steps: dict[str, bool], n: int, k: int, m: int
 ) -> Key:
-    dtypes = f"{source}->{target}".replace("torch.", "")
+    dtypes = f"{dtype_name(source)}->{dtype_name(target)}"
     epilogue = "+".join(name for name, present in steps.items() if present)
     return Key(gpu.name, gpu.triton_version, op, dtypes, epilogue, n, k, bucket(op, m))
