@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers.distributed import DistributedConfig
 
 import tritonq
 from tests import models
@@ -59,14 +60,16 @@ def check_sequence_parallel(mesh):
 @torch.no_grad()
 def check_transformers_plan(folder):
     ids = torch.arange(3, 27).view(2, 12)
+    plan = (
+        {"distributed_config": DistributedConfig(tp_size=2)}
+        if hasattr(DistributedConfig, "tp_size")
+        else {"tp_plan": "auto"}
+    )
     for options in ({}, {"calibration": [ids], "activations": "static"}):
         single = tritonq.convert(transformers.AutoModelForCausalLM.from_pretrained(folder), **options)
-        plan = transformers.distributed.DistributedConfig(tp_size=2)
-        model = tritonq.convert(
-            transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=plan), **options
-        )
+        model = tritonq.convert(transformers.AutoModelForCausalLM.from_pretrained(folder, **plan), **options)
         assert (tritonq.report(model).to_frame().status == "int8").sum() == 14
-        assert model.model.layers[0].mlp.down_proj.local.in_features == 80
+        assert tritonq.report(model).to_frame()["shape"][6] == "64x80"  # half of the first down projection
         assert sqnr(model(ids).logits, single(ids).logits) > 30
     assert model.generate(ids, max_new_tokens=3, min_new_tokens=3, pad_token_id=0).shape == (2, 15)
     with pytest.raises(tritonq.TritonqError, match="sharded over ranks"):

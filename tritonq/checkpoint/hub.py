@@ -81,6 +81,7 @@ def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool =
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):
             with torch.device("cpu" if real_buffers else "meta"), torch.random.fork_rng([]):
                 model = kind._from_config(config).eval()  # type: ignore[attr-defined]
+        model.tie_weights()  # early 5.x skips that on the meta device
     except Exception as error:  # configs validate themselves, with error types of their own
         raise CheckpointError(f"its config does not make a {name}: {error}") from error
     if GENERATION in configs and model.can_generate():

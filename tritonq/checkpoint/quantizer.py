@@ -33,7 +33,9 @@ class TritonqQuantizer(HfQuantizer):
         int8 = {f"{name}.weight" for name in header["structure"]["layers"]}  # a converted head is tied no longer
         tied = getattr(model, "all_tied_weights_keys", {})
         model.all_tied_weights_keys = {target: source for target, source in tied.items() if not {target, source} & int8}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), f"^{TRANSIENT}"}
+        ignored = model._keys_to_ignore_on_load_unexpected  # a set; in early 5.x, a list or None
+        container: Any = set if isinstance(ignored, set) else list
+        model._keys_to_ignore_on_load_unexpected = container([*(ignored or ()), f"^{TRANSIENT}"])
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         structure.finish(model, self.quantization_config.structure)

@@ -23,7 +23,7 @@ from tritonq.nn.batch_norm import FOLDED, Folded, mark_folded
 from tritonq.nn.layer import OPTIONAL, Int8Layer
 from tritonq.nn.linear import is_conv1d
 from tritonq.nn.scaling import Scaling
-from tritonq.nn.sharded import ShardedLinear
+from tritonq.nn.sharded import is_sharded
 from tritonq.nn.single import SingleLayer
 
 
@@ -40,8 +40,8 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
     layers: dict[str, Any] = {}
     found: dict[str, Any] = {"layers": layers, "buffers": {}, "folded": [], "fusions": {}, "notes": {}}
     for name, module in model.named_modules():
-        if isinstance(module, ShardedLinear) or offload.is_offloaded(module):
-            how = "sharded over ranks" if isinstance(module, ShardedLinear) else "offloaded"
+        if is_sharded(module) or offload.is_offloaded(module):
+            how = "sharded over ranks" if is_sharded(module) else "offloaded"
             raise InputError(f"{name!r} is {how}; save the model while it is whole and in memory")
         if (kind := _kind(module)) is not None and not (
             name and name.rpartition(".")[0] in layers and kind == "linear"

@@ -42,7 +42,6 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(setting | {"coverage": summary.coverage, "tokens": tokens} | figures))
         return
     print(f"{summary}\n\n{tokens} tokens of {args.text}, in windows of {text[0].shape[1]}")
-    print(
-        f"perplexity        {figures['perplexity']:.3f} in int8, {figures['float_perplexity']:.3f} in {dtype_name(dtype)}"
-    )
+    ours, theirs = figures["perplexity"], figures["float_perplexity"]
+    print(f"perplexity        {ours:.3f} in int8, {theirs:.3f} in {dtype_name(dtype)}")
     print(f"KL from float     {figures['kl']:.5f}\nsame top token    {figures['top1']:.1%}")

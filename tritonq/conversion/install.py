@@ -4,7 +4,7 @@ from torch import nn
 
 from tritonq.conversion import migration, offload, parallel
 from tritonq.conversion.plan import Layer
-from tritonq.conversion.sources import ConvSource
+from tritonq.conversion.sources import ConvSource, LinearSource
 from tritonq.nn.batch_norm import mark_folded
 from tritonq.nn.layer import Int8Layer
 
@@ -19,6 +19,10 @@ def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
         # The hook tables themselves move over, so that the handles to them still work. So do the owner's attributes.
         if key not in (*offload.ATTRIBUTES, "_compiled_call_impl") and ("hook" in key or key not in vars(replacement)):
             vars(replacement)[key] = value
+    if isinstance(layer.source, LinearSource):  # a hook may have moved the bias, even during calibration
+        replacement._parameters |= {
+            key: own for key, own in module._parameters.items() if key not in ("weight", "bias")
+        }
     replacement._load_state_dict_pre_hooks.pop(migration.KEY, None)  # type: ignore[call-overload]
     if module is model or (layer.source is not None and layer.source.in_place):  # it changes class
         original, patch = object.__new__(type(module)), vars(module).get("forward")

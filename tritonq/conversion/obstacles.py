@@ -15,7 +15,7 @@ from tritonq.fusion.owner import own_class
 from tritonq.nn import routing
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.nn.linear import is_conv1d
-from tritonq.nn.sharded import is_dtensor
+from tritonq.nn.sharded import is_dtensor, is_sharded
 
 _SOURCES: dict[Any, Any] = {nn.Linear: LinearSource, nn.MultiheadAttention: AttentionSource}
 _SOURCES |= {nn.Conv1d: ConvSource, nn.Conv2d: ConvSource}
@@ -72,6 +72,7 @@ def _is_plain(module: Any, layout: routing.Layout | None) -> bool:
         return plain >= set(layout.parts)
     if isinstance(module, nn.MultiheadAttention):
         return plain == dict(module.named_parameters()).keys() <= _ATTENTION_WEIGHTS and not list(module.buffers())
+    plain -= {"_bias"} if is_sharded(module) else set()  # transformers' hook adds it after the ranks' sum
     return plain == ({"weight"} if module.bias is None else {"bias", "weight"}) and not list(module.buffers())
 
 

@@ -23,11 +23,17 @@ from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
 from tritonq.nn.experts import Int8Experts
 from tritonq.nn.linear import Int8Linear, float_matrix
 from tritonq.nn.scaling import Scaling
+from tritonq.nn.sharded import is_sharded
 
 
 class Convertible(Source):
     #: Whether the float module itself becomes the replacement, because others hold on to it.
     in_place = False
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        if is_sharded(module):  # a trial on some ranks only would wait for the others for ever
+            self.clips = False
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
         """The replacement, from each projection's scaling. It needs `loaded`, and leaves the module as it is."""

@@ -84,7 +84,8 @@ class _Int8Conv(SingleLayer):
         if min(size) < 1 or min(window.output(window.padded(size))) < 1:
             raise InputError(f"{self._label} got shape {list(x.shape)}, which is smaller than its window")
         if window.mode in ("reflect", "circular"):
-            if any(max(window.before[i], window.after[i]) > size[i] - (window.mode == "reflect") for i in (0, 1)):
+            edge = 1 if window.mode == "reflect" else 0  # torch 2.11 cannot trace a symbolic size less a bool
+            if any(max(window.before[i], window.after[i]) > size[i] - edge for i in (0, 1)):
                 raise InputError(f"{self._label} got shape {list(x.shape)}, too small for its {window.mode} padding")
         channels_last = rank == 2 and (is_channels_last(images) or self._layout.stride(1) == 1)
         out = conv(images, self._weights(), steps, window, channels_last)

@@ -28,7 +28,7 @@ class ExpertsProjection(Int8Layer):
 
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
         buffers: Any = self._buffers
-        codes, multiplier, bias = buffers["codes"], buffers["multiplier"], self._bias()
+        codes, multiplier, bias = buffers["codes"], buffers["multiplier"], self._own_bias()
         rows, slots = x.shape[0], index.shape[0]
         if x.dim() != 2 or x.shape[1] != self.in_features:
             raise InputError(f"{self._label} takes {self.in_features} features, but got shape {list(x.shape)}")

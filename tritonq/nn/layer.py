@@ -114,13 +114,13 @@ class Int8Layer(nn.Module):
     def _scaling_of(stored: Stored) -> Scaling:
         return Scaling(rotate=False, stored=stored)
 
-    def _bias(self) -> Any:
+    def _own_bias(self) -> Any:
         """It is no parameter in a replica that DataParallel has made."""
         return self._parameters["bias"] if "bias" in self._parameters else self.bias
 
     def _weights(self) -> Weights:
         buffers: Any = self._buffers  # attribute access goes through Module.__getattr__, a microsecond each
-        bias = self._bias()
+        bias = self._own_bias()
         bias = None if bias is None else bias.contiguous()
         return Weights(buffers["codes"], buffers["weight_scale"], bias, *[buffers[name] for name in OPTIONAL])
 

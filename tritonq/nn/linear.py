@@ -54,7 +54,7 @@ class Int8Linear(SingleLayer, nn.Linear):
         self.train(layer.training)
 
     def _plainly(self, x: Tensor) -> Tensor:
-        return self._project(x, self._bias())
+        return self._project(x, self._own_bias())
 
     def _check_features(self, x: Tensor) -> None:
         if x.dim() == 0 or x.shape[-1] != self.in_features:

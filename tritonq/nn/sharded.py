@@ -15,6 +15,11 @@ def is_dtensor(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def is_sharded(module: nn.Module) -> bool:
+    """Some versions of transformers give each rank a plain layer with its shard, and join the results in hooks."""
+    return isinstance(module, ShardedLinear) or "_hf_device_mesh" in vars(module)
+
+
 class Split(NamedTuple):
     """How a weight [out, in] is sharded: along at most one dimension of its mesh."""
 
