@@ -276,3 +276,11 @@ def test_tensors_that_are_plain_attributes_as_in_data_parallels_replicas():
     for module, name in ((model.n, "weight"), (model.n, "bias"), (model.b, "bias")):
         vars(module)[name] = module._parameters.pop(name).data
     assert torch.equal(model(x), expected)
+
+
+def test_a_norm_that_is_reparametrized_later_runs_with_its_new_weight():
+    x = torch.randn(2, 64)
+    fused, plain = both(Block("gated"), example_inputs=x)
+    for model in (fused, plain):
+        nn.utils.parametrize.register_parametrization(model.n, "weight", nn.Softsign())
+    assert sqnr(fused(x) - x, plain(x) - x) > 45

@@ -48,8 +48,10 @@ def trace(layer, x):
         return allocated[-1]
 
     with mock.patch.object(launch, "launch", wraps=launch.launch) as plain, mock.patch.object(torch, "empty", keep):
-        out = layer(x)
-    known = {"x": x, "out": out, **dict(layer.named_buffers()), **dict(layer.named_parameters())}
+        result = layer(x)
+    outs = result if isinstance(result, list) else [result]
+    layouts = [(out.shape, out.stride(), out.dtype, out.data_ptr() - outs[0].data_ptr()) for out in outs]
+    known = {"x": x, "out": outs[0], **dict(layer.named_buffers()), **dict(layer.named_parameters())}
     names = {tensor.data_ptr(): name for name, tensor in known.items()}
     scratch = sorted({value for *_, values in seen for value in values if value >= 2**20 and value not in names})
     room = {}
@@ -62,7 +64,7 @@ def trace(layer, x):
         return names.setdefault(value, f"scratch {len(names)}") if value >= 2**20 else value
 
     launches = [(*head, [name(value) for value in values]) for *head, values in seen]
-    return launches, {names[address]: size for address, size in room.items()}, plain.call_count
+    return (launches, type(result), layouts), {names[address]: size for address, size in room.items()}, plain.call_count
 
 
 def check(make_layer, shape, kernels):
@@ -73,11 +75,11 @@ def check(make_layer, shape, kernels):
     assert plain_launches == 0
     with mock.patch.object(replay, "replays", {}):
         expected, needed, plain_launches = trace(layer, x)
-    assert [name for name, *_ in expected] == [f"{kernel}_kernel" for kernel in kernels]
+    assert [name for name, *_ in expected[0]] == [f"{kernel}_kernel" for kernel in kernels]
     assert plain_launches == len(kernels)
     assert replayed == expected
     assert all(room[name] >= size for name, size in needed.items())
-    assert {stream for *_, stream, _ in replayed} == {stub_driver.STREAM}
+    assert {stream for *_, stream, _ in replayed[0]} == {stub_driver.STREAM}
 
 
 def plain_layer():
@@ -89,15 +91,29 @@ def full_layer():
 
 
 class Fused(nn.Module):
-    """A norm and two layers that share it. It gives the start of their joint output."""
+    """A norm, and layers that share it."""
 
-    def __init__(self):
+    def __init__(self, count=2):
         super().__init__()
-        self.layers, self.gain = nn.ModuleList([plain_layer(), plain_layer()]), nn.Parameter(torch.ones(128))
+        self.layers, self.gain = nn.ModuleList([plain_layer() for _ in range(count)]), nn.Parameter(torch.ones(128))
 
     def forward(self, x):
         members = [layer._weights() for layer in self.layers]
-        return shared(x, Prologue(None, self.gain, None, "rms", 1e-5), members, Steps(x.dtype, True))[0]
+        return shared(x, Prologue(None, self.gain, None, "rms", 1e-5), members, Steps(x.dtype, True))
+
+
+class Gated(Fused):
+    """Its gate and its up are halves of one tensor, so neither is contiguous."""
+
+    def forward(self, x):
+        gate, up = x.chunk(2, dim=-1)
+        self.register_buffer("up", up)  # for `trace` to know its address
+        return shared(gate, Prologue(up, gate="silu"), [self.layers[0]._weights()], Steps(x.dtype, True))
+
+
+class Activating(Fused):
+    def forward(self, x):
+        return self.layers[0]._run(x, Steps(x.dtype, True, activation="relu"))
 
 
 def conv_layer(**options):
@@ -124,6 +140,13 @@ def main(folder):
     check(full_layer, (2, 50, 128), ["quantize", "grouped"])
 
     check(Fused, (1, 3, 128), ["quantize", "shared"])
+    check(Fused, (3, 1, 128), ["quantize", "shared"])
+    check(lambda: Fused(3), (2, 35, 128), ["quantize", "shared"])
+    check(lambda: Fused(1), (2, 3, 128), ["quantize", "decode"])
+    for shape in ((2, 3), (3, 2)):
+        check(Gated, (*shape, 256), ["quantize", "decode"])
+        check(Activating, (*shape, 128), ["quantize", "decode"])
+    check(lambda: conv_layer().to(memory_format=torch.channels_last), (2, 64, 9, 9), ["peaks", "pixels", "conv"])
     check(conv_layer, (2, 64, 9, 9), ["peaks", "pixels", "conv"])
     check(lambda: conv_layer(input_scale=0.1), (2, 64, 9, 9), ["fill", "pixels", "conv"])
 
@@ -132,7 +155,7 @@ def main(folder):
 
     # Code compiled for aligned addresses must never get others.
     aligned, shifted = (torch.randn(3 * 128 + 1).bfloat16()[start:][: 3 * 128].view(3, 128) for start in (0, 1))
-    assert trace(full_layer(), aligned)[0][0][1] != trace(full_layer(), shifted)[0][0][1]
+    assert trace(full_layer(), aligned)[0][0][0][1] != trace(full_layer(), shifted)[0][0][0][1]
 
     def plain_launches_of_second_call(x):
         with mock.patch.object(launch, "launch", wraps=launch.launch) as plain:

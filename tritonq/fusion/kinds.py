@@ -58,12 +58,16 @@ class Fusion(NamedTuple):
         """For one call of the owner. None if the members are no longer what the fusion needs."""
         first, last = members[0], members[-1]
         if self.kind == "shared":
-            if not all([takes_prologue(layer) and layer._fingerprint == first._fingerprint for layer in members]):  # noqa: C419
-                return None
-            sharing = _Sharing(members)
-            return [(layer, sharing.run) for layer in members]
+            for layer in members:
+                if not takes_prologue(layer) or layer._fingerprint != first._fingerprint:
+                    return None
+            run_shared = _Sharing(members).run
+            return [(layer, run_shared) for layer in members]
         if self.kind == "norm":
-            return [(first, self._norm)] if all([takes_prologue(layer) for layer in members[1:]]) else None  # noqa: C419
+            for layer in members[1:]:
+                if not takes_prologue(layer):
+                    return None
+            return [(first, self._norm)]
         if self.kind == "gate":
             return (
                 [(first, _gate if isinstance(first, SingleLayer) else self._gating)] if takes_prologue(last) else None
@@ -79,7 +83,7 @@ class Fusion(NamedTuple):
         ]
 
     def _norm(self, norm: Any, x: Any) -> Any:
-        x, weight, bias = real(x), getattr(norm, "weight", None), getattr(norm, "bias", None)
+        x, weight, bias = real(x), _vector(norm, "weight"), _vector(norm, "bias")
         if not is_plain(x) or not (_suits(weight, x) and _suits(bias, x)):
             return norm._own_forward(x)
         prologue = Prologue(None, weight, bias, self.function, self.param, self.offset)
@@ -95,6 +99,13 @@ class Fusion(NamedTuple):
         inplace = getattr(activation, "inplace", False)
         result = x.activated((self.function, self.param), inplace) if isinstance(x, Output) else None
         return activation._own_forward(real(x)) if result is None else result
+
+
+def _vector(norm: Any, name: str) -> Any:
+    """`getattr(norm, name, None)`, which is slow to find a parameter, and slower to find nothing."""
+    if name in norm._parameters:
+        return norm._parameters[name]
+    return getattr(norm, name) if name in norm.__dict__ or name in norm._buffers or hasattr(type(norm), name) else None
 
 
 def _suits(vector: Any, x: Any) -> bool:
@@ -132,7 +143,9 @@ class _Sharing:
         self.waiting: list[Any] = [None] * len(members)
 
     def run(self, layer: Any, x: Any) -> Any:
-        place = [member is layer for member in self.members].index(True)
+        place = 0
+        while self.members[place] is not layer:
+            place += 1
         if self.x is not x or self.waiting[place] is None:
             if place:  # this call goes another way than the one that was traced
                 return run(layer, x)

@@ -53,42 +53,34 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def members_of(owner: nn.Module, fusion: Fusion) -> list[nn.Module] | None:
-    """None if one is hooked or gone."""
-    found = []
+    """None if one is hooked or gone. It runs on every call of the owner."""
+    members = []
     for path in fusion.members + fusion.through:
-        module = _member(owner, path)
-        if module is None or is_hooked(module):
+        module: Any = owner
+        for name in path.split("."):
+            if (module := module._modules.get(name)) is None:
+                return None
+        if module._forward_hooks or module._forward_pre_hooks or ("forward" in module.__dict__ and is_hooked(module)):
             return None
-        found.append(module)
-    members = found[: len(fusion.members)]
-    for member in members:  # one that has been wrapped or replaced would not know its role
-        if not (isinstance(member, SingleLayer) or hasattr(member, "_own_forward")):
-            return None
+        if path in fusion.members:
+            if not (isinstance(module, SingleLayer) or hasattr(module, "_own_forward")):
+                return None  # it has been wrapped or replaced, and would not know its role
+            members.append(module)
     return members
 
 
-def roles_for(owner: nn.Module, fusions: Sequence[Fusion]) -> Roles:
+def run_fused(owner: Any, fusions: Sequence[Fusion], args: Any, kwargs: Any) -> Any:
     roles: Roles = []
     for fusion in fusions:
-        members = members_of(owner, fusion)
-        roles += (None if members is None else fusion.roles(members)) or []
-    return roles
-
-
-def run_fused(owner: Any, fusions: Sequence[Fusion], args: Any, kwargs: Any) -> Any:
+        if (members := members_of(owner, fusion)) is not None:
+            roles += fusion.roles(members) or ()
     outer = CURRENT.roles
-    CURRENT.roles = (*roles_for(owner, fusions), *outer)
+    CURRENT.roles = (*roles, *outer)
     try:
         out = owner._own_forward(*args, **kwargs)
     finally:
         CURRENT.roles = outer
     return out if outer or isinstance(out, Tensor) else real(out)
-
-
-def _member(owner: Any, path: str) -> Any:
-    for name in path.split("."):
-        owner = None if owner is None else owner._modules.get(name)
-    return owner
 
 
 def _forward(module: Any, args: Any, kwargs: Any) -> Any:

@@ -143,8 +143,10 @@ def run(layer: Any, x: Any, activation: Activation = NO_ACTIVATION, grid: Grid |
         return layer._run(run(x.layer, x.x, x.activation, own), Steps._make((dtype, False, *own, *activation, *out)))
     prologued = pending and isinstance(x, Prologued) and takes_prologue(layer)
     tensor = x.x if prologued else real(x)
-    dtype, rotate, _, zero_point = layer._steps(tensor)[:4]
-    steps = Steps(dtype if grid is None else torch.int8, rotate, None, zero_point, *activation, *out)
+    steps = layer._steps(tensor)
+    if activation[0] is not None or grid is not None:
+        dtype = steps.out_dtype if grid is None else torch.int8
+        steps = Steps(dtype, steps.rotate, None, steps.x_zero_point, *activation, *out)
     if not prologued:
         return layer._run(tensor, steps)
     layer._check_features(tensor)

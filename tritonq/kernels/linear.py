@@ -31,16 +31,12 @@ def linear(
         None if input_scale is None else (input_scale.dtype, static_at & 15),
     )
     if (again := replay.replays.get(key)) is not None:
-        return again(x_at, weight_at, scale_at, bias_at, multiplier_at, static_at)
+        return again((x_at, weight_at, scale_at, bias_at, multiplier_at, static_at))
 
-    rows = x.view(-1, x.shape[-1])
-    recorder = (
-        None if key in replay.replays else replay.Recorder((rows, weight, weight_scale, bias, multiplier, input_scale))
-    )
-    runner = recorder or launch.RUNNER
-    codes, x_scale = quantize(rows, Quantizer(weight.shape[1], rotate, multiplier, input_scale), runner=runner)
-    out = matmul(codes, weight, Epilogue(out_dtype, x_scale, weight_scale, bias), runner=runner)
-    shape = (*x.shape[:-1], weight.shape[0])
-    if recorder is not None:
-        replay.remember(key, recorder.replay(out, shape))
-    return out.view(shape)
+    def call(runner: launch.Runner) -> Tensor:
+        quantizer = Quantizer(weight.shape[1], rotate, multiplier, input_scale)
+        codes, x_scale = quantize(x.view(-1, x.shape[-1]), quantizer, runner=runner)
+        out = matmul(codes, weight, Epilogue(out_dtype, x_scale, weight_scale, bias), runner=runner)
+        return out.view(*x.shape[:-1], weight.shape[0])
+
+    return replay.first_time(key, (x, weight, weight_scale, bias, multiplier, input_scale), call)

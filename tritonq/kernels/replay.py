@@ -7,7 +7,7 @@ on a version not listed here every call takes the plain launch.
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -16,6 +16,9 @@ from torch import Tensor
 from tritonq.config import round_up
 from tritonq.kernels import launch
 from tritonq.tuning import lookup
+
+#: Views of one tensor that the call has allocated.
+Result = TypeVar("Result", Tensor, list[Tensor])
 
 KNOWN_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
 
@@ -26,27 +29,30 @@ replays: dict[Any, "Replay | None"] = {}
 lookup.on_reload.append(replays.clear)
 
 
-def remember(key: Any, replay: "Replay | None") -> None:
+def cached(settings: Any, inputs: Sequence[Tensor | None], call: Callable[[launch.Runner], Result]) -> Result:
+    """`call`, replayed from its second time on. `settings` is all that it depends on beside `inputs`."""
+    facts, addresses = [settings], []
+    for tensor in inputs:
+        if tensor is None:
+            addresses.append(0)
+            facts.append(None)
+        else:
+            addresses.append(at := tensor.data_ptr())
+            facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), at & 15
+    if (replay := replays.get(key := tuple(facts))) is not None:
+        return replay(addresses)
+    return first_time(key, inputs, call)
+
+
+def first_time(key: Any, inputs: Sequence[Tensor | None], call: Callable[[launch.Runner], Result]) -> Result:
+    """`call`, for a `key` that has no replay. It gets one if it can."""
+    if key in replays:
+        return call(launch.RUNNER)
+    result = call(recorder := Recorder(inputs))
     if len(replays) >= _MAX_REPLAYS:
         replays.clear()
-    replays[key] = replay
-
-
-def cached(settings: Any, inputs: Sequence[Tensor | None], call: Callable[[launch.Runner], Tensor]) -> Tensor:
-    """`call`, replayed from its second time on. `settings` is all that it depends on beside `inputs`."""
-    key, addresses = [settings], []
-    for tensor in inputs:
-        addresses.append(at := 0 if tensor is None else tensor.data_ptr())
-        key.append(
-            None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), at & 15)
-        )
-    if (replay := replays.get(frozen := tuple(key))) is not None:
-        return replay(*addresses)
-    if frozen in replays:
-        return call(launch.RUNNER)
-    out = call(recorder := Recorder(inputs))
-    remember(frozen, recorder.replay(out, out.shape))
-    return out
+    replays[key] = recorder.replay(result)
+    return result
 
 
 class Recorder(launch.Runner):
@@ -64,16 +70,21 @@ class Recorder(launch.Runner):
     def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
         self.launches.append((super().launch(kernel, grid, device, *args, **options), grid, args))
 
-    def replay(self, out: Tensor, out_shape: tuple[int, ...]) -> "Replay | None":
+    def replay(self, result: Tensor | list[Tensor]) -> "Replay | None":
         """None if the launches were interpreted, or took a TMA descriptor or a tensor that came from elsewhere."""
-        if not any(tensor is out for tensor in self.allocated):
-            return None
         if launch.TRITON not in KNOWN_VERSIONS or any(binary is None for binary, _, _ in self.launches):
             return None
         try:
-            return Replay(self, out, out_shape)
+            return Replay(self, result)
         except _UnknownArgumentError:
             return None
+
+    def owner(self, views: list[Tensor]) -> Tensor:
+        """The allocated tensor that holds all of `views`."""
+        for own in self.allocated:
+            if all(view.dtype == own.dtype and 0 <= view.data_ptr() - own.data_ptr() < own.nbytes for view in views):
+                return own
+        raise _UnknownArgumentError
 
 
 class _UnknownArgumentError(Exception):
@@ -87,8 +98,14 @@ class Replay:
     constants and, last to first, the tuples built from those. It keeps no tensor alive.
     """
 
-    def __init__(self, recorder: Recorder, out: Tensor, out_shape: tuple[int, ...]) -> None:
-        self._out_shape, self._out_dtype, self._device = out_shape, out.dtype, out.device
+    def __init__(self, recorder: Recorder, result: Tensor | list[Tensor]) -> None:
+        views = result if isinstance(result, list) else [result]
+        out = recorder.owner(views)
+        self._is_list, self._dtype, self._device = isinstance(result, list), out.dtype, out.device
+        self._views = [(tuple(v.shape), v.stride(), (v.data_ptr() - out.data_ptr()) // v.itemsize) for v in views]
+        self._layout: tuple[Any, Any] = (out.numel(),), (1,)
+        if len(views) == 1 and views[0].numel() == out.numel():  # it is allocated as it is wanted
+            self._layout, self._views = self._views[0][:2], []
         self._index = out.device.index or 0
         self._current_device = triton.runtime.driver.active.get_current_device
         self._current_stream = triton.runtime.driver.active.get_current_stream
@@ -100,8 +117,7 @@ class Replay:
             self._offsets.append(self._scratch_bytes)
             self._scratch_bytes += round_up(tensor.nbytes, 256)
 
-        stream = object()
-        variables = [stream, *recorder.inputs, out, *scratch]
+        variables = [None, *recorder.inputs, out, *scratch]  # the stream comes first
         self._constants: list[Any] = []
         self._tuples: list[Callable[[list[Any]], Any]] = []
 
@@ -112,7 +128,8 @@ class Replay:
         def scalar(value: Any) -> int:
             if isinstance(value, int | float | str | None):
                 return constant(value)
-            found = [i for i, variable in enumerate(variables) if variable is value]
+            at = value.data_ptr() if isinstance(value, Tensor) else None
+            found = [i for i, variable in enumerate(variables) if variable is not None and variable.data_ptr() == at]
             if len(found) != 1:
                 raise _UnknownArgumentError
             return found[0]
@@ -125,21 +142,25 @@ class Replay:
 
         self._launches = []
         for binary, grid, args in recorder.launches:
-            head = [*map(constant, (*grid, 1, 1)[:3]), scalar(stream), constant(binary.function)]
+            head = [*map(constant, (*grid, 1, 1)[:3]), 0, constant(binary.function)]
             head += map(constant, (binary.packed_metadata, None, None, None))  # no launch metadata and no hooks
             self._launches.append((binary.run, itemgetter(*head, *map(argument, args))))
 
-    def __call__(self, *addresses: int) -> Tensor:
+    def __call__(self, addresses: Sequence[int]) -> Any:
         if self._current_device() != self._index:
             with torch.cuda.device(self._index):
-                return self(*addresses)
-        out = torch.empty(self._out_shape, dtype=self._out_dtype, device=self._device)
+                return self(addresses)
+        out = torch.empty_strided(*self._layout, dtype=self._dtype, device=self._device)  # half of `empty`'s time
         scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
         base = scratch.data_ptr()
         values = [self._current_stream(self._index), *addresses, out.data_ptr()]
-        values += [base + offset for offset in self._offsets]
+        for offset in self._offsets:
+            values.append(base + offset)
         values += self._constants
         values += [build(values) for build in self._tuples]
         for run, arguments in self._launches:
             run(*arguments(values))
-        return out
+        if self._views:
+            views = [out.as_strided(*view) for view in self._views]
+            return views if self._is_list else views[0]
+        return [out] if self._is_list else out

@@ -122,19 +122,21 @@ class Int8Layer(nn.Module):
         buffers: Any = self._buffers  # attribute access goes through Module.__getattr__, a microsecond each
         bias = self._own_bias()
         bias = None if bias is None else bias.contiguous()
-        return Weights(buffers["codes"], buffers["weight_scale"], bias, *[buffers[name] for name in OPTIONAL])
+        optional = buffers["multiplier"], buffers["input_scale"], buffers["input_zero_point"]
+        sums = buffers["weight_sum"], buffers["weight_zero_point"]
+        return Weights(buffers["codes"], buffers["weight_scale"], bias, *optional, *sums)
 
     def _check_device(self, x: Tensor, codes: Tensor) -> None:
         if x.device != codes.device:
             raise InputError(f"{self._label} is on {codes.device}, but its input is on {x.device}")
 
-    def _out_dtype(self, x: Tensor, codes: Tensor) -> torch.dtype:
+    def _out_dtype(self, x: Tensor, codes: Any) -> torch.dtype:
         """The input's, or autocast's. It checks that the layer can take the input's dtype and device."""
         if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
             found = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
             raise InputError(f"{self._label} takes float32, float16 or bfloat16, but got {found}")
         self._check_device(x, codes)
-        kind = x.device.type
+        kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
         return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
 
     def _depth(self) -> int:

@@ -59,7 +59,7 @@ class SingleLayer(Int8Layer):
     def _steps(self, x: Tensor) -> Steps:
         """For floats in and floats out."""
         zero_point = 0 if self._input_grid is None else self._input_grid.zero_point
-        return Steps(self._out_dtype(x, self.codes), self._rotate, None, zero_point)
+        return Steps(self._out_dtype(x, self._buffers["codes"]), self._rotate, None, zero_point)
 
     def forward(self, input: Tensor) -> Tensor:
         if self._is_fused and (role := role_of(self)) is not None:

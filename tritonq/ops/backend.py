@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from tritonq import cpu, reference
 from tritonq.config import Epilogue, Grid, Quantizer, Window
 from tritonq.errors import BackendError, InputError, TritonqWarning
 from tritonq.tuning.gpu import Gpu
+
+Result = TypeVar("Result")
 
 BACKENDS = ("triton", "cpu", "reference")
 
@@ -41,15 +43,15 @@ class Backend(NamedTuple):
     activation: Callable[[Tensor, Grid, Grid, str | None, float, Tensor | None], Tensor]
     softmax: Callable[[Tensor, Grid, Grid], Tensor]
     linear: Callable[..., Tensor] | None = None  # a faster way to run quantize and matmul in turn
-    cached: Callable[..., Tensor] | None = None  # `replay.cached`
+    cached: Callable[..., Any] | None = None  # `replay.cached`
     gpu: Gpu | None = None  # what tuning results are filed under
 
-    def run(self, settings: Any, inputs: Sequence[Tensor | None], call: Callable[["Backend"], Tensor]) -> Tensor:
-        """`call(self)`, on the cached launch path if there is one. It must return the last op's output as it is."""
+    def run(self, settings: Any, inputs: Sequence[Tensor | None], call: Callable[["Backend"], Result]) -> Result:
+        """`call(self)`, on the cached launch path if there is one. It gives views of the last op's output."""
         if self.cached is None:
             return call(self)
 
-        def through(runner: Any) -> Tensor:
+        def through(runner: Any) -> Result:
             ops: dict[str, Any] = {op: functools.partial(getattr(self, op), runner=runner) for op in OPS}
             return call(self._replace(**ops))
 

@@ -40,10 +40,10 @@ def _run(x: Tensor, weights: Weights, steps: Steps, window: Window, channels_las
         quantizer = weights.quantizer(width, steps.rotate)
         codes, scale = (source, None) if laid_out else ops.pixels(source, quantizer, window, steps.x_zero_point)
         epilogue = steps.epilogue(weights, scale, lambda: reference.window_sums(codes, window))
-        return ops.conv(codes, weights.codes, window, epilogue, channels_last)
+        out = ops.conv(codes, weights.codes, window, epilogue, channels_last)
+        return out.permute(0, 3, 1, 2) if channels_last else out
 
-    out = backend.select(x.device).run((steps, window, channels_last), (source, *weights), call)
-    return out.permute(0, 3, 1, 2) if channels_last else out
+    return backend.select(x.device).run((steps, window, channels_last), (source, *weights), call)
 
 
 def _fake(x: Tensor, weights: Weights, steps: Steps, window: Window, channels_last: bool) -> Tensor:

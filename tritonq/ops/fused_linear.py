@@ -24,9 +24,9 @@ def _run(x: Tensor, weights: Weights, steps: Steps) -> Tensor:
     def call(ops: backend.Backend) -> Tensor:
         codes, scale = (rows, None) if steps.x_scale else ops.quantize(rows, weights.quantizer(width, steps.rotate))
         epilogue = steps.epilogue(weights, scale, lambda: codes.sum(dim=1, dtype=torch.int32))
-        return ops.matmul(codes, weights.codes, epilogue)
+        return ops.matmul(codes, weights.codes, epilogue).view(*x.shape[:-1], n)
 
-    return backend.select(x.device).run(steps, (rows, *weights), call).view(*x.shape[:-1], n)
+    return backend.select(x.device).run((x.shape, steps), (rows, *weights), call)
 
 
 def _fake(x: Tensor, weights: Weights, steps: Steps) -> Tensor:

@@ -55,8 +55,9 @@ class Steps(NamedTuple):
         zero_point = None if weights.sums is None else self.x_zero_point
         sums = None if weights.zero_point is None else x_sum() - self.x_zero_point * weights.codes.shape[1]
         out = (self.out_scale, None if self.out_scale is None else self.out_zero_point)
+        activation = (self.activation, self.activation_param)
         zero_points = (zero_point, weights.sums, weights.zero_point, sums)
-        return Epilogue._make((self.out_dtype, scale, weights.scale, weights.bias, *zero_points, *out, *self[4:6]))
+        return Epilogue._make((self.out_dtype, scale, weights.scale, weights.bias, *zero_points, *out, *activation))
 
 
 _SCHEMA = (

@@ -72,6 +72,7 @@ def batched_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> MatmulConfig
     return config._replace(variant="grouped", split_k=1, block_n=min(config.block_n, max(next_power_of_2(n), 16)))
 
 
+@functools.lru_cache(maxsize=4096)
 def conv_config(gpu: Gpu, groups: int, m: int, n: int, k: int, channels_last: bool) -> MatmulConfig:
     config = batched_config(gpu, groups, m, n, k)
     if channels_last or gpu == INTERPRETER:
