@@ -1,4 +1,6 @@
 import functools
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -36,10 +38,28 @@ def test_each_route_is_exact(product, m, n, k):
 
 
 @x86_only
-@pytest.mark.parametrize("rows", [3, 40])
+@given(m=st.integers(1, 2), n=st.integers(1, 70), k=st.integers(1, 3000), threads=st.integers(1, 4))
+def test_one_or_two_rows_are_exact(m, n, k, threads):
+    x, weight = codes(m, k), codes(n, k)
+    with mock.patch.object(torch, "get_num_threads", return_value=threads), torch.autocast("cpu"):
+        assert torch.equal(cpu._product_without_vnni(x, weight).long(), exact_product(x, weight))
+
+
+def test_threads_widen_into_buffers_of_their_own():
+    def work(seed):
+        x, weight = torch.full((1, 512), seed, dtype=torch.int8), torch.full((512, 512), seed, dtype=torch.int8)
+        with torch.inference_mode():
+            cpu._widened_product(x, weight)
+        return {float(value) for _ in range(100) for value in cpu._widened_product(x, weight).unique()}
+
+    assert list(ThreadPoolExecutor(3).map(work, (1, 2, 3))) == [{512}, {2048}, {4608}]
+
+
+@x86_only
+@pytest.mark.parametrize("rows", [1, 3, 40])
 def test_sums_beyond_fp32_are_exact(rows):
     x = torch.full((rows, 4097), 127, dtype=torch.int8)
-    assert torch.equal(cpu._split_product(x, x).long(), exact_product(x, x))
+    assert torch.equal(cpu._product_without_vnni(x, x).long(), exact_product(x, x))
 
 
 def test_a_route_that_saturates_is_passed_over(monkeypatch):

@@ -5,6 +5,8 @@ must get an extreme product right on this machine, under this process's settings
 """
 
 import functools
+import math
+import threading
 from collections.abc import Callable
 
 import torch
@@ -17,6 +19,8 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 #: Up to this many rows it is cheaper to lay out the input for oneDNN than the weights.
 _FEW_ROWS = 32
+#: For one or two rows, a weight up to this size is widened to fp32 sooner than oneDNN sets up its call.
+_SMALL_WEIGHT = 1 << 20
 
 _HADAMARD = reference.rotate(torch.eye(BLOCK, dtype=torch.float32, device="cpu"))
 _UNIT_SCALE = torch.ones(1, dtype=torch.float32, device="cpu")
@@ -65,13 +69,41 @@ def _split_product(x: Tensor, weight: Tensor) -> Tensor:
     """Write `x` as the difference of two parts, each too small to saturate int16, and multiply them apart."""
     if x.shape[0] <= _FEW_ROWS:  # 2 * 255 * 64 < 2**15
         half = x >> 1
-        plus, minus = (part.contiguous() for part in _onednn(weight, _pack(torch.cat([half, half - x]))).T.chunk(2))
+        plus, minus = _onednn(weight, _pack(torch.cat([half, half - x]))).T.contiguous().chunk(2)
     else:  # 2 * 128 * 128 <= 2**15; 0 - (-128) wraps to the byte 128
         packed, positive = _pack(weight), x.clamp(min=0)
         plus, minus = (_onednn(part.view(torch.uint8), packed) for part in (positive, positive - x))
     if x.shape[1] > reference.EXACT_DEPTH and any(max(-part.amin(), part.amax()) >= 2**23 for part in (plus, minus)):
         return reference.accumulate(x, weight)  # oneDNN answers in fp32, which no longer holds these sums exactly
     return plus.sub_(minus)
+
+
+class _Scratch(threading.local):
+    """A new buffer of this size would be paged in on every call."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.floats = torch.empty(_SMALL_WEIGHT, dtype=torch.float32, device="cpu")
+
+
+_SCRATCH = _Scratch()
+
+
+def _widened_product(x: Tensor, weight: Tensor) -> Tensor:
+    """In fp32, with a share of the outputs for each thread, which BLAS would not give a single row."""
+    (n, k), shares = weight.shape, math.gcd(len(weight), torch.get_num_threads())
+    floats = _SCRATCH.floats[: n * k].view(n, k).copy_(weight).view(shares, -1, k)
+    out = floats.new_empty(shares, n // shares, len(x))
+    torch.bmm(floats, x.float().T.expand(shares, k, -1), out=out)  # autocast leaves `out=` alone
+    return out.view(n, -1).T.contiguous()
+
+
+def _product_without_vnni(x: Tensor, weight: Tensor) -> Tensor:
+    if len(x) <= 2 and weight.numel() <= _SMALL_WEIGHT:
+        # No partial sum may pass 2**24, whatever the order in which BLAS adds.
+        if x.shape[1] <= reference.EXACT_DEPTH or x.int().abs_().sum(dim=1).max() <= 2**24 // 128:
+            return _widened_product(x, weight)
+    return _split_product(x, weight)
 
 
 def _vnni_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -96,7 +128,7 @@ def route() -> tuple[str, Product]:
     if torch.cpu.get_capabilities().get("avx512_vnni") and _is_exact(_vnni_product):
         return "oneDNN with VNNI", _vnni_product
     if _is_exact(_split_product):
-        return "oneDNN with split inputs", _split_product
+        return "oneDNN with split inputs", _product_without_vnni
     return "fp32 matmul, as oneDNN has no exact int8 here", reference.accumulate
 
 
