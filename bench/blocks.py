@@ -1,4 +1,7 @@
-"""What fusion saves in a Llama block: launches, bytes moved, and the host's time. It needs no GPU, and uses none."""
+"""What fusion saves in a Llama block: launches, bytes moved, and the host's time.
+
+Without a GPU the kernels launch into a stub driver, and the float model's ops run on the CPU.
+"""
 
 import copy
 import functools
@@ -19,6 +22,7 @@ import tritonq
 from bench import results, stub_driver
 from bench.shapes import MODELS
 from tritonq import timing
+from tritonq.cli.arguments import placement
 from tritonq.cli.loading import random_model
 from tritonq.kernels import launch, replay
 from tritonq.measure.models import weight_bytes
@@ -28,8 +32,8 @@ from tritonq.tuning.gpu import KNOWN_GPUS
 _CPU = torch.device("cpu")
 
 
-def rivals(sizes: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    model = random_model(transformers.AutoConfig.for_model(**sizes), _CPU, dtype)
+def rivals(sizes: dict[str, Any], dtype: torch.dtype, device: torch.device = _CPU) -> dict[str, Any]:
+    model = random_model(transformers.AutoConfig.for_model(**sizes), device, dtype)
     converted = {name: tritonq.convert(copy.deepcopy(model), fuse=name == "fused") for name in ("unfused", "fused")}
     return {"float": model} | converted
 
@@ -86,24 +90,27 @@ def work(name: str, *lengths: int) -> list[dict[str, Any]]:
 
 
 @torch.no_grad()
-def host_times(name: str, folder: Path) -> dict[str, float]:
+def host_times(name: str, device: torch.device, dtype: torch.dtype, folder: Path) -> dict[str, float]:
     """Milliseconds for one token through a model as deep as `name`, and so narrow that its arithmetic takes no time."""
-    models = rivals(MODELS["tiny"] | {"num_hidden_layers": MODELS[name]["num_hidden_layers"]}, torch.float32)
-    stub_driver.install(folder)
-    step = {rival: [functools.partial(model, torch.zeros(1, 1, dtype=torch.int64))] for rival, model in models.items()}
+    models = rivals(MODELS["tiny"] | {"num_hidden_layers": MODELS[name]["num_hidden_layers"]}, dtype, device)
+    if device.type == "cpu":
+        stub_driver.install(folder)
+    ids = torch.zeros(1, 1, dtype=torch.int64, device=device)
+    step = {rival: [functools.partial(model, ids)] for rival, model in models.items()}
     with tritonq.use_backend("triton"):
-        times = timing.measure(step, _CPU, rounds=101)  # type: ignore[arg-type]
+        times = timing.measure(step, device, rounds=101)  # type: ignore[arg-type]
     return {rival: time.median_us / 1e3 for rival, time in times.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args, name = results.parser(__doc__).parse_args(argv), "llama-3-8b"
+    device, dtype = placement(args)
     rows = work(name, 1, 4096)
     with tempfile.TemporaryDirectory() as folder:
-        times = host_times(name, Path(folder))
-    described = {"backend": "triton (counted, and launched into a stub driver)"}
+        times = host_times(name, device, dtype, Path(folder))
+    described = {"backend": "triton (counted, and launched into a stub driver)"} if device.type == "cpu" else {}
     rows = [row | {"host_ms": times[row["rival"]] if row["tokens"] == 1 else None} for row in rows]
-    frame = results.save("blocks", [row | described for row in rows], args, _CPU, torch.bfloat16)
+    frame = results.save("blocks", [row | described for row in rows], args, device, dtype)
     print(frame[list(rows[0])].to_string(index=False))
     return 0
 

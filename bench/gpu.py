@@ -26,6 +26,8 @@ _SLACK_SECONDS = 40  # for the benchmark to start, and to finish the shape that 
 _STEPS: dict[str, tuple[list[str], list[str]]] = {
     "linear": (["--models", "llama-3-8b"], ["--models", "tiny", "--rows", "1", "70"]),
     "conv": ([], ["--models", "tiny"]),
+    "host": ([], []),
+    "blocks": ([], []),
     "generation": ([], ["--model", "tiny", "--prefill", "16", "--tokens", "8", "4", "--batches", "2"]),
 }
 

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 import transformers
+from tqdm.auto import tqdm
 
 from bench import results
 from bench.shapes import MODELS
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in args.models or (["llama-3-8b", "qwen2.5-7b"] if on_gpu else ["smollm2-135m"]):
         model = random_model(transformers.AutoConfig.for_model(**MODELS[name]), device, dtype)
         prompts = [(batch, args.prompt_tokens or (1024 if on_gpu else max(512 // batch, 1))) for batch in args.batches]
-        rows = [{"model": name} | row for row in measure_model(model, prompts)]
+        rows = [{"model": name} | row for row in tqdm(measure_model(model, prompts), name, 4 * len(prompts))]
         frame = results.save("models", rows, args, device, dtype)
         print(frame.loc[:, "model":"peak_mb"].round(2).to_string(index=False))  # type: ignore[misc]
         del model

@@ -23,3 +23,9 @@ class CheckpointError(TritonqError, ValueError):
 
 class TritonqWarning(UserWarning):
     """The work was done, but with less int8 or less speed than the caller may expect."""
+
+
+def first_line(error: Exception) -> str:
+    """Of another library's error, to go into one of ours."""
+    first, *rest = (str(error).strip() or type(error).__name__).splitlines()
+    return " ".join([first, *rest]) if first.rstrip().endswith(":") else first

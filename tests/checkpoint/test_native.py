@@ -284,3 +284,12 @@ def test_save_pretrained_leaves_a_float_model_with_the_same_config_alone(tmp_pat
     model.save_pretrained(tmp_path)
     assert not hasattr(original.config, "quantization_config")
     assert model.model.layers[0].self_attn.config is model.config
+
+
+@pytest.mark.parametrize(
+    ("path", "device", "message"),
+    [(None, None, "not NoneType"), (".", "gpu", "cannot use device 'gpu'"), (".", "cuda:99", "cannot use device")],
+)
+def test_a_bad_path_or_device_is_named(path, device, message):
+    with pytest.raises(tritonq.TritonqError, match=message):
+        tritonq.load(path, device=device)

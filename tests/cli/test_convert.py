@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ import tritonq
 from tests import models
 from tritonq.cli import main
 from tritonq.conversion import convert
+
+pytestmark = pytest.mark.filterwarnings("default::tritonq.TritonqWarning")
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
@@ -60,11 +63,46 @@ def test_it_will_not_write_over_its_source(model_folder, capsys):
     assert "holds a float model" in capsys.readouterr().err
 
 
-def test_a_model_with_a_reparametrized_layer(tmp_path):
+def test_a_model_with_a_reparametrized_layer(tmp_path, capsys):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
-    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(conv_dim=[16] * 7, **sizes)).save_pretrained(
-        tmp_path / "float"
-    )
-    with pytest.warns(tritonq.TritonqWarning, match="reparametrized"):
-        assert main(["convert", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
+    config = transformers.Wav2Vec2Config(conv_dim=[16] * 7, **sizes)
+    transformers.Wav2Vec2Model(config).save_pretrained(tmp_path / "float")
+    assert main(["convert", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
+    assert re.search("^tritonq convert: warning: .*reparametrized", capsys.readouterr().err, re.MULTILINE)
     assert tritonq.load(tmp_path / "int8")(torch.randn(1, 4000)).last_hidden_state.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: transformers.MambaModel(transformers.MambaConfig(hidden_size=64, num_hidden_layers=2, vocab_size=96)),
+        lambda: transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[64, 64], depths=[1, 1])),
+    ],
+    ids=["weights that are read directly", "norms to fold"],
+)
+def test_what_only_the_whole_model_shows_is_seen(tmp_path, build):
+    (original := build().eval()).save_pretrained(tmp_path / "float")
+    assert main(["convert", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
+    actual, expected = tritonq.report(tritonq.load(tmp_path / "int8")), tritonq.report(tritonq.convert(original))
+    assert actual.to_frame().reason.tolist() == expected.to_frame().reason.tolist()
+    assert actual.fusions == expected.fusions
+
+
+def test_text_calibrates_an_encoder_and_a_decoder(model_folder, tmp_path):
+    models.t5().save_pretrained(model_folder)
+    (tmp_path / "text").write_text("w3 w4 w5 " * 20)
+    assert main(["convert", model_folder, str(tmp_path / "int8"), "--calibration", str(tmp_path / "text")]) == 0
+    assert tritonq.report(tritonq.load(tmp_path / "int8")).to_frame().query("status == 'int8'").alpha.notna().all()
+
+
+@pytest.mark.parametrize(
+    ("out", "options", "message"),
+    [
+        ("model/config.json/out", [], "config.json is a file"),
+        ("out", ["--calibration", "self", "--min-sqnr", "99"], "nothing was saved"),
+    ],
+)
+def test_a_mistake_is_one_line_and_writes_nothing(model_folder, tmp_path, capsys, out, options, message):
+    assert main(["convert", model_folder, str(tmp_path / out), *options]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -39,6 +39,7 @@ def test_the_triton_back_end_makes_the_references_tokens(model_folder, capsys):
         (["--prompt", ""], "the prompt has no tokens"),
         (["--max-new-tokens", "100"], "exceed the model's 64"),
         (["--device", "gpu"], "cannot use device 'gpu'"),
+        (["--device", "meta"], "cannot use device 'meta'"),
         (["--device", "cuda:99"], "cannot use device 'cuda:99'"),
     ],
 )

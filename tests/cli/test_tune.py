@@ -3,6 +3,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import transformers
 
 import tritonq
 from tests import models
@@ -49,3 +50,14 @@ def test_without_a_gpu(capsys):
 def test_bad_usage(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(["tune", *arguments])
+
+
+@pytest.mark.usefixtures("instant_search")
+@pytest.mark.parametrize("calibrated", [[], ["--calibrated"]])
+def test_a_vision_model(tmp_path, capsys, calibrated):
+    transformers.ResNetConfig(hidden_sizes=[64], depths=[1]).save_pretrained(tmp_path)
+    assert (
+        main(["tune", str(tmp_path), "--rows", "9", "--device", "cpu", "--backend", "triton", "--json", *calibrated])
+        == 0
+    )
+    assert {row["op"] for row in json.loads(capsys.readouterr().out)} == {"conv"}

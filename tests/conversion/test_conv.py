@@ -170,3 +170,10 @@ def test_a_diffusers_unet():
         converted = tritonq.convert(copy.deepcopy(model), **options)
         assert tritonq.report(converted).coverage == 1
         assert sqnr(converted(*inputs).sample, expected) > 25
+
+
+def test_a_norm_that_is_not_finite_is_not_folded():
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1)).eval()
+    model[1].running_var[3] = -1
+    report = tritonq.report(tritonq.convert(model, example_inputs=torch.randn(1, 8, 4, 4)))
+    assert (report.coverage, report.fusions, type(model[1])) == (1, [], nn.BatchNorm2d)

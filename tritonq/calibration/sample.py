@@ -6,8 +6,6 @@ from typing import Any
 from tritonq.calibration.batches import map_tensors, tensors_in
 
 _MOST_BATCHES = 32
-
-
 _MOST_BYTES = 64 << 20
 
 

@@ -13,7 +13,7 @@ from tritonq.config import FORMATS
 from tritonq.conversion import fusing, offload
 from tritonq.errors import CheckpointError, InputError
 from tritonq.nn.layer import int8_layers
-from tritonq.ops.checks import check_module
+from tritonq.ops.checks import check_module, usable_device
 
 
 def save(
@@ -28,7 +28,7 @@ def save(
         raise InputError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
     if not int8_layers(model):
         raise InputError(f"{type(model).__name__} has no int8 layer; call tritonq.convert on it first")
-    (native.save if format == native.FORMAT else export.save)(model, Path(path))
+    (native.save if format == native.FORMAT else export.save)(model, _path(path))
 
 
 def load(
@@ -42,7 +42,9 @@ def load(
             if the checkpoint does not fit it. A model from transformers need not be given.
         device: where the model is to be. By default a given one stays where it is, and a new one is on the CPU.
     """
-    path, target = Path(path), None if device is None else torch.device(device)
+    path, target = _path(path), None
+    if device is not None:
+        target = torch.device("meta") if str(device) == "meta" else usable_device(device)
     if model is not None and not isinstance(model, nn.Module):
         raise InputError(f"load takes a torch.nn.Module to load into, not {type(model).__name__}")
     if model is not None and any(map(offload.is_offloaded, model.modules())):
@@ -56,6 +58,12 @@ def load(
     return model
 
 
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path must be a string or a Path, not {type(path).__name__}")
+    return Path(path)
+
+
 def _read(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Contents, dict[str, Any], bool]:
     def built(configs: dict[str, Any], count: int) -> nn.Module:
         if model is None and files.CONFIG not in configs:
@@ -63,7 +71,7 @@ def _read(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Cont
         return hub.skeleton(configs, count) if model is None else model
 
     if not path.exists():
-        raise CheckpointError(f"there is no checkpoint at {path}")
+        raise CheckpointError(f"there is no checkpoint at {path}; for one on the hub, pass `snapshot_download(name)`")
     has_manifest = (path / native.MANIFEST).exists()
     config = files.read_json(path / files.CONFIG) if path.is_dir() and (path / files.CONFIG).exists() else {}
     quantization = hub.quantization_of(config)

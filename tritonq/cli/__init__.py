@@ -2,8 +2,10 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any, NoReturn
 
 import torch
 
@@ -13,18 +15,31 @@ from tritonq.cli import bench, convert, doctor, evaluate, generate, tune
 _COMMANDS = {"generate": generate, "convert": convert, "eval": evaluate, "tune": tune, "bench": bench, "doctor": doctor}
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="tritonq", description="Int8 inference for PyTorch models on Triton kernels.")
+    parser = _Parser(prog="tritonq", description="Int8 inference for PyTorch models on Triton kernels.")
     parser.add_argument("--version", action="version", version=f"tritonq {tritonq.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     args = parser.parse_args(argv)
+
+    def say(kind: str, message: object) -> None:
+        print(f"tritonq {args.command}: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, shown: Any = warnings.showwarning) -> None:
+        say("warning", message) if category is tritonq.TritonqWarning else shown(message, category, *where)
+
     try:
-        with tritonq.use_backend(args.backend) if args.backend else nullcontext():
+        with tritonq.use_backend(args.backend) if args.backend else nullcontext(), warnings.catch_warnings():
+            warnings.showwarning = show  # type: ignore[assignment]
             _COMMANDS[args.command].run(args)
     except (tritonq.TritonqError, OSError, torch.OutOfMemoryError) as error:
-        print(f"tritonq {args.command}: error: {error}", file=sys.stderr)
+        say("error", error)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -6,20 +6,15 @@ from typing import Any
 
 import torch
 
-from tritonq.cli.loading import check_length, first_line, load_tokenizer
+from tritonq.cli.loading import check_length, load_tokenizer
 from tritonq.cli.text import read_windows
 from tritonq.errors import InputError
 from tritonq.ops.backend import BACKENDS
+from tritonq.ops.checks import usable_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
 _USUAL_DTYPE = "16-bit on a GPU, else float32"
-
-
 _WINDOW = 512
-
-
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -40,12 +35,23 @@ def add_common_arguments(parser: argparse.ArgumentParser, default_dtype: str = _
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+
+
 def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--calibration", metavar="FILE", help="a text file, a .pt file of maxima, or 'self'")
-    parser.add_argument("--activations", choices=("dynamic", "static"), default="dynamic", help="default: %(default)s")
-    parser.add_argument("--min-sqnr", type=float, metavar="DB", help="keep layers with more noise than this in float")
-    parser.add_argument("--windows", type=positive_int, default=8, metavar="N", help="to take from a text file (8)")
-    parser.add_argument("--length", type=positive_int, metavar="N", help=f"tokens in a window ({_WINDOW})")
+    parser.add_argument("--calibration", metavar="FILE", help="smooth on a text file, a .pt file of maxima, or 'self'")
+    parser.add_argument(
+        "--activations",
+        choices=("dynamic", "static"),
+        default="dynamic",
+        help="a scale for each token, or a calibrated one for each layer (default: %(default)s)",
+    )
+    parser.add_argument("--min-sqnr", type=float, metavar="DB", help="keep layers with a lower SQNR than this in float")
+    parser.add_argument(
+        "--windows", type=positive_int, default=8, metavar="N", help="windows to take from a text file (default: 8)"
+    )
+    parser.add_argument("--length", type=positive_int, metavar="N", help=f"tokens in a window (default: {_WINDOW})")
     parser.add_argument("--encoding", help="of text files (default: what a byte order mark says, or UTF-8)")
 
 
@@ -61,16 +67,14 @@ def calibration_options(args: argparse.Namespace, config: Any) -> dict[str, Any]
     """For `convert`."""
     data: Any = args.calibration
     if data not in (None, "self") and not data.endswith((".pt", ".pth")):
-        data = windows_of(Path(data), args, config)
+        data = windows_of(Path(data), args, config.get_text_config())
+        if config.is_encoder_decoder:
+            data = [{"input_ids": window, "decoder_input_ids": window} for window in data]
     return {"calibration": data, "activations": args.activations, "min_sqnr": args.min_sqnr}
 
 
 def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
-    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"cannot use device {name!r}: {first_line(error)}") from error
+    device = usable_device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if args.dtype is not None:
         return device, _DTYPES[args.dtype]
     if device.type != "cuda":

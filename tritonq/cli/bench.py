@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -14,10 +15,11 @@ _SHOWN = ["batch", "prompt_tokens", "phase", "rival", "tokens_per_second", "spee
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", default=arguments.DEFAULT_MODEL, help="hub name or folder (%(default)s)")
+    arguments.add_model_argument(parser)
     parser.add_argument("--random-weights", action="store_true", help="read only the config, which may be a file")
-    parser.add_argument("--batches", type=arguments.positive_int, nargs="+", metavar="N", help="1 8 64; on a CPU, 1")
-    parser.add_argument("--prompt-tokens", type=arguments.positive_int, default=512, metavar="N", help="%(default)s")
+    count: dict[str, Any] = {"type": arguments.positive_int, "metavar": "N"}
+    parser.add_argument("--batches", nargs="+", help="batch sizes (default: 1 8 64; on a CPU, 1)", **count)
+    parser.add_argument("--prompt-tokens", default=512, help="the length of each prompt (default: 512)", **count)
     parser.add_argument("--csv", type=Path, metavar="FILE", help="also write the rows, with quantiles and versions")
     arguments.add_common_arguments(parser)
 
@@ -28,7 +30,8 @@ def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
     if args.csv is not None and (args.csv.is_dir() or not args.csv.parent.is_dir()):
         raise InputError(f"cannot write {args.csv}: it is a folder, or its folder does not exist")
-    config = loading.load_config(args.model)
+    config = loading.float_config(args.model)
+    loading.check_causal(config)
     loading.check_length(config, args.prompt_tokens, DECODE_TOKENS)
     setting = provenance(device, dtype)
     model = (

@@ -8,86 +8,75 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from tqdm.auto import tqdm
 
 import tritonq
 from tritonq.checkpoint import hub
 from tritonq.cli import arguments, loading
+from tritonq.cli.blockwise import convert_blockwise
 from tritonq.config import FORMATS
-from tritonq.conversion import offload
 from tritonq.errors import InputError
+from tritonq.nn.batch_norm import FOLDED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="hub name or folder")
     parser.add_argument("out", type=Path, help="the folder to write")
-    parser.add_argument("--format", choices=FORMATS, default="tritonq", help="(%(default)s)")
+    parser.add_argument(
+        "--format",
+        choices=FORMATS,
+        default="tritonq",
+        help="compressed-tensors is for vLLM and SGLang (default: tritonq)",
+    )
     arguments.add_calibration_arguments(parser)
     arguments.add_common_arguments(parser, default_dtype="the checkpoint's")
 
 
 def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
-    if args.out.exists() and not args.out.is_dir():
-        raise InputError(f"{args.out} is a file; name a folder to write")
-    hub.check_no_float_model(args.out)
-    config, options = loading.load_config(args.model), {"format": args.format}
+    _check_writable(args.out)
+    config = loading.load_config(args.model)
+    model = _converted(args, config, device, dtype if args.dtype else "auto")
+    if (summary := tritonq.report(model)).coverage == 0:
+        raise InputError(f"no layer of {args.model} was converted, so nothing was saved")
+    tritonq.save(model, args.out, args.format)
     with loading.loading(args.model) as transformers:
-        kind = getattr(transformers, (config.architectures or ["AutoModelForCausalLM"])[0])
         try:
             processor = transformers.AutoProcessor.from_pretrained(args.model)
         except Exception:  # a model may come without one
             processor = None
-    if args.calibration is not None or args.activations == "static" or args.min_sqnr is not None:
-        options |= arguments.calibration_options(args, config.get_text_config())
-        with loading.loading(args.model):
-            model = kind.from_pretrained(args.model, dtype=dtype if args.dtype else "auto").to(device)
-        tritonq.convert(model, **options)
+    if processor is None:
+        warnings.warn(f"no tokenizer or processor of {args.model} loads, so none is saved", tritonq.TritonqWarning, 2)
     else:
-        model = _block_by_block(kind, config, args, dtype if args.dtype else "auto", options)
-    tritonq.save(model, args.out, args.format)
-    if processor is not None:
         processor.save_pretrained(args.out)
-
-    summary = tritonq.report(model)
-    if args.json:
-        print(
-            json.dumps({"model": args.model, "out": str(args.out), "format": args.format, "coverage": summary.coverage})
-        )
-    else:
-        print(f"{summary}\n\nsaved in {args.out}")
+    facts = {"model": args.model, "out": str(args.out), "format": args.format, "coverage": summary.coverage}
+    print(json.dumps(facts) if args.json else f"{summary}\n\nsaved in {args.out}")
 
 
-def _block_by_block(kind: Any, config: Any, args: argparse.Namespace, dtype: Any, options: dict[str, Any]) -> Any:
-    """transformers leaves the blocks on disk. Each is fetched, converted, and its float weights dropped."""
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=args.out.parent) as scratch:
-        with loading.loading(args.model):
-            with torch.device("meta"):
-                places = _places(kind.from_config(config) if hasattr(kind, "from_config") else kind(config), "")
-            model = kind.from_pretrained(args.model, dtype=dtype, device_map=places, offload_folder=scratch)
-        with warnings.catch_warnings(action="ignore", category=tritonq.TritonqWarning):  # the last call repeats them
-            for name in tqdm(
-                [name for name, place in places.items() if place == "disk"], desc="Converting", unit="block"
-            ):
-                offload.bring_back(block := model.get_submodule(name))
-                tritonq.convert(block, fuse=False, **options)
-    offload.bring_back(model)
-    vars(model).pop("hf_device_map", None)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "nothing to convert")
-        return tritonq.convert(model, **options)
+def _check_writable(out: Path) -> None:
+    """Before the work, not after it."""
+    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file; name a folder to write")
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"cannot write in {nearest}: {error.strerror}") from error
+    hub.check_no_float_model(out)
 
 
-def _places(module: nn.Module, path: str) -> dict[str, str]:
-    """A device map with the members of the outermost lists of modules on disk."""
-    prefix = f"{path}." if path else ""
-    if type(module) is nn.ModuleList:  # a subclass, such as the list of a weight's parametrizations, holds tensors too
-        return {prefix + name: "disk" for name, _ in module.named_children()}
-    if not any(type(each) is nn.ModuleList for each in module.modules()):
-        return {path: "cpu"}
-    places = {prefix + name: "cpu" for name in (*module._parameters, *module._buffers)}
-    for name, child in module.named_children():
-        places |= _places(child, prefix + name)
-    return places
+def _converted(args: argparse.Namespace, config: Any, device: torch.device, dtype: Any) -> Any:
+    calibrates = args.calibration is not None or args.activations == "static" or args.min_sqnr is not None
+    if loading.is_quantized(config):
+        if calibrates:
+            raise InputError(f"{args.model} is converted already; to calibrate, name the float model")
+        return loading.load_int8(args.model, config, dtype)
+    skeleton = loading.random_model(config, torch.device("meta"), torch.float32, causal=False)
+    # Folding a BatchNorm takes a run of the whole float model.
+    if not calibrates and not any(type(module) in FOLDED for module in skeleton.modules()):
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=args.out if args.out.exists() else args.out.parent) as scratch:
+            return convert_blockwise(args.model, config, dtype, device, Path(scratch), args.format)
+    options = arguments.calibration_options(args, config)
+    with loading.loading(args.model):
+        model = loading.model_class(config).from_pretrained(args.model, dtype=dtype).to(device)
+    return tritonq.convert(model, format=args.format, **options)

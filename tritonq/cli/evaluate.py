@@ -9,7 +9,6 @@ from pathlib import Path
 import tritonq
 from tritonq.cli import arguments, loading
 from tritonq.config import dtype_name
-from tritonq.errors import InputError
 from tritonq.measure.accuracy import compare
 
 #: With fewer tokens than this, the figures are mostly chance.
@@ -17,7 +16,7 @@ _FEW_TOKENS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", default=arguments.DEFAULT_MODEL, help="hub name or folder (%(default)s)")
+    arguments.add_model_argument(parser)
     parser.add_argument("text", type=Path, help="the text file to score")
     arguments.add_calibration_arguments(parser)
     arguments.add_common_arguments(parser)
@@ -25,14 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
-    config = loading.load_config(args.model).get_text_config()
-    text, options = arguments.windows_of(args.text, args, config), arguments.calibration_options(args, config)
+    config = loading.float_config(args.model)
+    loading.check_causal(config)
+    text = arguments.windows_of(args.text, args, config.get_text_config())
+    options = arguments.calibration_options(args, config)
     if (tokens := sum(window.shape[1] for window in text)) < _FEW_TOKENS:
         print(f"tritonq eval: warning: only {tokens} tokens are scored, too few for steady figures", file=sys.stderr)
-
     original = loading.load_model(args.model, device, dtype)
-    if tritonq.report(original).coverage:
-        raise InputError(f"{args.model} is converted already; name the float model, to have something to compare with")
     model = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})  # no second float copy
     tritonq.convert(model, **options)
     summary, figures = tritonq.report(model), compare(model, original, text)

@@ -32,14 +32,14 @@ class Run:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", default=arguments.DEFAULT_MODEL, help="hub name or folder (%(default)s)")
-    parser.add_argument("--prompt", default="Why is the sky blue?", help="default: %(default)s")
+    arguments.add_model_argument(parser)
+    parser.add_argument("--prompt", default="Why is the sky blue?", help="what to ask (default: %(default)s)")
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     parser.add_argument(
         "--max-new-tokens",
         type=arguments.positive_int,
         metavar="N",
-        help=f"default: {_TOKENS}, or {_INTERPRETED_TOKENS} when the kernels are interpreted",
+        help=f"tokens to generate (default: {_TOKENS}, or {_INTERPRETED_TOKENS} when the kernels are interpreted)",
     )
     parser.add_argument("--eager", action="store_true", help="on a GPU, do without compiling and CUDA graphs")
     arguments.add_common_arguments(parser)
@@ -53,9 +53,11 @@ def run(args: argparse.Namespace) -> None:
     prompt = _encode(tokenizer, args.prompt, args.raw).to(device)
     loading.check_length(model.config, prompt.shape[1], tokens)
     graphed = device.type == "cuda" and not args.eager
-    is_float = tritonq.report(model).coverage == 0  # and not a checkpoint of ours
+    is_float = tritonq.report(model).coverage == 0  # and not an int8 checkpoint
     before = _generate(model, tokenizer, prompt, tokens, "float", True, graphed) if is_float else None
     summary = tritonq.report(tritonq.convert(model) if is_float else model)
+    if summary.coverage == 0:
+        raise InputError(f"no layer of {args.model} converts, so there is no int8 model to run")
     after = _generate(model, tokenizer, prompt, tokens, "int8", not interpreted, graphed)
 
     if args.json:

@@ -1,5 +1,6 @@
 """Load from transformers, with a user's mistakes as one-line errors."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,11 +8,14 @@ from typing import Any
 
 import torch
 
-from tritonq.errors import InputError
+from tritonq.checkpoint import compressed_tensors, hub, native
+from tritonq.checkpoint.io import load
+from tritonq.checkpoint.restore import transient_buffers
+from tritonq.errors import InputError, first_line
 
 
 @contextmanager
-def loading(name: str) -> Iterator[Any]:
+def loading(name: str, part: str = "") -> Iterator[Any]:
     """Gives the transformers package, and turns its failures to load `name` into our error."""
     try:
         import transformers
@@ -21,13 +25,10 @@ def loading(name: str) -> Iterator[Any]:
         raise InputError(f"cannot load {name!r}: there is no such file or folder")
     try:
         yield transformers
+    except InputError:
+        raise
     except Exception as error:  # the hub, json and safetensors each have error types of their own
-        raise InputError(f"cannot load {name!r}: {first_line(error)}") from error
-
-
-def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
-    with loading(name) as transformers:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+        raise InputError(f"cannot load {part}{name!r}: {first_line(error)}") from error
 
 
 def load_config(name: str) -> Any:
@@ -35,14 +36,76 @@ def load_config(name: str) -> Any:
         return transformers.AutoConfig.from_pretrained(name)
 
 
-def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """A causal language model of `config`'s sizes. On the meta device it takes no memory."""
+def is_quantized(config: Any) -> bool:
+    return hub.quantization_of(vars(config)) is not None
+
+
+def float_config(name: str) -> Any:
+    if is_quantized(config := load_config(name)):
+        raise InputError(f"{name} is converted already; name the float model, to have something to compare with")
+    return config
+
+
+def is_causal(config: Any) -> bool:
+    with loading(config.name_or_path) as transformers:
+        return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def check_causal(config: Any) -> None:
+    if not is_causal(config):
+        raise InputError(
+            f"{config.name_or_path} is a {config.model_type} model, and this command takes a causal language model; "
+            "`convert` and `tune` take any kind"
+        )
+
+
+def model_class(config: Any) -> Any:
+    """The one that the checkpoint was saved from."""
+    with loading(config.name_or_path) as transformers:
+        usual = "AutoModelForCausalLM" if is_causal(config) else "AutoModel"
+        return getattr(transformers, (config.architectures or [usual])[0])
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """A causal language model, float or int8."""
+    check_causal(config := load_config(name))
+    if is_quantized(config):
+        return load_int8(name, config, dtype).to(device)
+    with loading(name) as transformers:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+
+
+def load_int8(name: str, config: Any, dtype: Any) -> Any:
+    """transformers would hand another tool's checkpoint to that tool, and none of it would run on our kernels."""
+    with loading(name):
+        if (quantization := hub.quantization_of(vars(config))).get("quant_method") != native.FORMAT:
+            compressed_tensors.schemes_of(quantization)  # before a download for nothing
+        from huggingface_hub import snapshot_download
+
+        folder = name if Path(name).exists() else snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+    model = load(folder)
+    if dtype not in ("auto", model.dtype):
+        tables = transient_buffers(model)  # such as the rotary one, which `from_pretrained` would not round either
+        model.to(dtype)
+        for path, table in tables.items():
+            owner, _, key = path.rpartition(".")
+            model.get_submodule(owner)._buffers[key] = table
+    return model
+
+
+def random_model(config: Any, device: torch.device, dtype: torch.dtype, causal: bool = True) -> Any:
+    """Of `config`'s sizes: the causal language model if there is one and it is wanted, else its own class.
+
+    On the meta device it takes no memory.
+    """
     with loading(config.name_or_path or config.model_type) as transformers, device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        kind = transformers.AutoModelForCausalLM if is_causal(config) and causal else model_class(config)
+        build = kind.from_config if hasattr(kind, "from_config") else kind._from_config
+        return build(copy.deepcopy(config), dtype=dtype).eval()
 
 
 def load_tokenizer(name: str) -> Any:
-    with loading(name) as transformers:
+    with loading(name, "the tokenizer of ") as transformers:
         return transformers.AutoTokenizer.from_pretrained(name)
 
 
@@ -50,7 +113,3 @@ def check_length(config: Any, prompt_tokens: int, new_tokens: int) -> None:
     limit = getattr(config, "max_position_embeddings", None)
     if limit is not None and prompt_tokens + new_tokens > limit:
         raise InputError(f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the model's {limit}")
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]

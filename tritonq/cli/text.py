@@ -11,11 +11,7 @@ from tritonq.errors import InputError
 
 #: Enough text for a token, in any tokenizer. It keeps a huge file from being read whole.
 _CHARACTERS_PER_TOKEN = 64
-
-
 _BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-
-
 _BOMS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 

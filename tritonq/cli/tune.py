@@ -1,7 +1,6 @@
 """Find the fastest kernel configurations for a model's layers on this GPU, and remember them."""
 
 import argparse
-import itertools
 import re
 import sys
 import warnings
@@ -12,6 +11,7 @@ from torch import nn
 
 import tritonq
 from tritonq.cli import arguments, loading
+from tritonq.conversion.example import made_up
 from tritonq.errors import InputError
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.tuner.autotune import gpu_for, tune
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bias", action="store_true", help="the layers of --shapes have a bias")
     parser.add_argument("--calibrated", action="store_true", help="the model will be converted with calibration")
     parser.add_argument(
-        "--rows", type=arguments.positive_int, nargs="+", metavar="M", help="tokens per call (1 to 8192)"
+        "--rows", type=arguments.positive_int, nargs="+", metavar="M", help="tokens per call (default: 1 to 8192)"
     )
     parser.add_argument("--budget", type=float, metavar="SECONDS", help="start no search after this; a rerun resumes")
     parser.add_argument("--retune", action="store_true", help="search again where a table has a result")
@@ -41,6 +41,8 @@ def run(args: argparse.Namespace) -> None:
     if args.shapes:
         problems = [LayerProblem(device, dtype, n, k, args.bias, args.calibrated) for n, k in args.shapes]
     else:
+        if args.bias:
+            warnings.warn("--bias is for --shapes; a model says which layers have one", tritonq.TritonqWarning, 2)
         gpu_for(device)  # before a model is built for nothing
         problems = _problems_of(args.model, device, dtype, args.calibrated)
     frame = tune([(problem, None) for problem in problems], args.rows, args.budget, args.retune, args.exhaustive)
@@ -63,9 +65,12 @@ def _problems_of(name: str, device: torch.device, dtype: torch.dtype, calibrated
         if len(blocks) == getattr(model.config.get_text_config(), "num_hidden_layers", None):
             del blocks[max(map(shapes.index, shapes)) + 1 :]
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=tritonq.TritonqWarning):
-        for tensor in itertools.chain(model.to_empty(device=device).parameters(), model.buffers()):
-            tensor.normal_(0, 0.05) if tensor.is_floating_point() else tensor.zero_()
-        tritonq.convert(model, calibration=[torch.arange(16)[None]] if calibrated else None)
+        for weight in model.to_empty(device=device).parameters():
+            weight.normal_(0, 0.05)
+        for buffer in model.buffers():  # some are variances, and some are indices
+            buffer.uniform_(0.5, 1) if buffer.is_floating_point() else buffer.zero_()
+        example = made_up(model)
+        tritonq.convert(model, calibration=example.batches if calibrated and example else None)
     if not (problems := [problem for problem, _ in problems_of(model)]):
         raise InputError(f"{name!r} has no layer that converts")
     return problems

@@ -7,7 +7,7 @@ from torch import nn
 
 from tritonq.conversion.dataflow import Flow, only_use
 from tritonq.fusion.owner import is_hooked
-from tritonq.nn.batch_norm import FOLDED
+from tritonq.nn.batch_norm import FOLDED, affine_of
 
 
 def folds(model: nn.Module, flow: Flow, convolutions: Sequence[str]) -> dict[str, str]:
@@ -23,7 +23,7 @@ def folds(model: nn.Module, flow: Flow, convolutions: Sequence[str]) -> dict[str
         droppers = any(isinstance(modules[path], nn.Dropout) for path in passed)
         fits = norm.running_var is not None and isinstance(norm, nn.BatchNorm2d) == isinstance(modules[name], nn.Conv2d)
         batched = all(node.output and node.output.dims == modules[name].weight.dim() for node in calls[name])  # type: ignore[operator]
-        if fits and batched and not (norm.training or watched or droppers):
+        if fits and batched and not (norm.training or watched or droppers) and affine_of(norm).isfinite().all():
             found[name] = other
     return found
 

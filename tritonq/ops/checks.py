@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonq.errors import InputError
+from tritonq.errors import InputError, first_line
 
 INTEGER_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8)
 
@@ -76,3 +76,12 @@ def needs_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
 def check_module(taker: str, model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"{taker} takes a torch.nn.Module, not {type(model).__name__}")
+
+
+def usable_device(name: Any) -> torch.device:
+    """With its index. It must be able to hold values."""
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise InputError(f"cannot use device {name!r}: {first_line(error)}") from error
+    return torch.empty(0, device=name).device
