@@ -293,3 +293,26 @@ def test_save_pretrained_leaves_a_float_model_with_the_same_config_alone(tmp_pat
 def test_a_bad_path_or_device_is_named(path, device, message):
     with pytest.raises(tritonq.TritonqError, match=message):
         tritonq.load(path, device=device)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kind": "NORM"}, "unknown kind 'NORM'"),
+        ({"function": "LAYER"}, "unknown function 'LAYER'"),
+        ({"offset": float("nan")}, "offset nan"),
+        ({"param": None}, "param None"),
+        ({"members": ["0"]}, "too few members"),
+    ],
+)
+def test_a_fusion_that_was_edited_is_refused_and_not_run(tmp_path, change, message):
+    def build():
+        return nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 8))
+
+    tritonq.save(tritonq.convert(build(), example_inputs=torch.randn(2, 64)), tmp_path)
+    manifest = json.loads((tmp_path / "tritonq.json").read_text())
+    manifest["structure"]["fusions"][""][0] |= change
+    (tmp_path / "tritonq.json").write_text(json.dumps(manifest))
+    with pytest.raises(tritonq.TritonqError, match=message):
+        tritonq.load(tmp_path, model := build())
+    assert type(model[1]) is nn.Linear

@@ -83,7 +83,7 @@ def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool =
                 model = kind._from_config(config).eval()  # type: ignore[attr-defined]
         model.tie_weights()  # early 5.x skips that on the meta device
     except Exception as error:  # configs validate themselves, with error types of their own
-        raise CheckpointError(f"its config does not make a {name}: {error}") from error
+        raise CheckpointError(f"its config does not make a {name} ({type(error).__name__}: {error})") from error
     if GENERATION in configs and model.can_generate():
         model.generation_config = transformers.GenerationConfig.from_dict(copy.deepcopy(configs[GENERATION]))
     return model

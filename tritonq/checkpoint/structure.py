@@ -16,7 +16,7 @@ from tritonq.conversion.notes import Note, get_note, get_remarks, set_note, set_
 from tritonq.conversion.plan import Layer
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
 from tritonq.errors import CheckpointError, InputError
-from tritonq.fusion.kinds import KINDS, Fusion
+from tritonq.fusion.kinds import Fusion
 from tritonq.fusion.owner import fusions_of, own_class, set_all
 from tritonq.nn import Int8Experts, MultiheadAttention, routing
 from tritonq.nn.batch_norm import FOLDED, Folded, mark_folded
@@ -157,7 +157,8 @@ def finish(model: nn.Module, structure: Mapping[str, Any]) -> None:
         name: [Fusion(**own | {key: tuple(own[key]) for key in ("members", "through")}) for own in entries]
         for name, entries in structure["fusions"].items()
     }
-    if unknown := {fusion.kind for own in fusions.values() for fusion in own} - set(KINDS):
-        raise CheckpointError(f"it has a fusion of the unknown kind {unknown.pop()!r}")
+    for name, fault in ((name, fusion.fault()) for name, own in fusions.items() for fusion in own):
+        if fault is not None:
+            raise CheckpointError(f"its fusion in {name!r} has {fault}")
     set_all(model, fusions)
     set_remarks(model, structure["remarks"])

@@ -1,11 +1,12 @@
 """The kinds of fusion. Each is plain data that names its members by their paths from the owner."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from tritonq.config import Prologue
+from tritonq.config import ACTIVATIONS, Prologue
 from tritonq.fusion.values import (
     Activated,
     Gate,
@@ -43,6 +44,18 @@ class Fusion(NamedTuple):
     function: str | None = None  # the norm, "rms" or "layer", or the activation
     param: float = 0.0  # the norm's epsilon, or the activation's parameter
     offset: float = 0.0  # added to the norm's weight
+
+    def fault(self) -> str | None:
+        """What is wrong with one that was read from a file."""
+        if self.kind not in KINDS:
+            return f"the unknown kind {self.kind!r}"
+        functions = {"shared": (None,), "norm": ("rms", "layer"), "chain": (None, *ACTIVATIONS)}
+        if self.function not in functions.get(self.kind, ACTIVATIONS):
+            return f"the unknown function {self.function!r}"
+        for name, number in (("param", self.param), ("offset", self.offset)):
+            if not isinstance(number, int | float) or not math.isfinite(number):
+                return f"the {name} {number!r}, which is not a finite number"
+        return None if len(self.members) >= (1 if self.kind == "activation" else 2) else "too few members"
 
     def describe(self) -> str:
         names = [path.rpartition(".")[2] if not path[-1].isdigit() else path for path in self.members]

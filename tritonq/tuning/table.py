@@ -1,6 +1,7 @@
 """Tuning tables on disk: versioned JSON, replaced atomically and merged under a lock."""
 
 import json
+import math
 import os
 import warnings
 from collections.abc import Iterable
@@ -44,11 +45,12 @@ def read(path: Path) -> dict[Key, Entry]:
     except (TableError, OSError) as error:
         warnings.warn(f"ignoring the tuning table: {error}", TritonqWarning, stacklevel=2)
         return {}
-    entries = [entry for entry in map(_parse, records) if entry is not None]
-    if len(entries) < len(records):
-        message = f"ignoring {len(records) - len(entries)} unreadable entries in the tuning table {path}"
+    entries = [_parse(record) for record in records]
+    if None in entries:
+        first = f"entry {entries.index(None) + 1}: {records[entries.index(None)]!s:.300}"
+        message = f"ignoring {entries.count(None)} unreadable entries in the tuning table {path}, such as {first}"
         warnings.warn(message, TritonqWarning, stacklevel=2)
-    return {entry.key: entry for entry in entries}
+    return {entry.key: entry for entry in entries if entry is not None}
 
 
 def merge(path: Path, entries: Iterable[Entry]) -> None:
@@ -124,5 +126,5 @@ def _parse(record: Any) -> Entry | None:
     except (KeyError, TypeError, ValueError, OverflowError):
         return None
     well_typed = all(type(value) is kind for value, kind in zip(key, Key.__annotations__.values(), strict=True))
-    positive = all(time > 0 for time in times.values())
+    positive = all(0 < time < math.inf for time in times.values())
     return entry if well_typed and positive and config.is_well_formed() else None
