@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import tritonq
@@ -284,3 +285,24 @@ def test_a_norm_that_is_reparametrized_later_runs_with_its_new_weight():
     for model in (fused, plain):
         nn.utils.parametrize.register_parametrization(model.n, "weight", nn.Softsign())
     assert sqnr(fused(x) - x, plain(x) - x) > 45
+
+
+def test_each_block_of_a_decoder_shares_its_own_reading_of_the_encoder():
+    sizes = {"d_model": 64, "vocab_size": 96, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "encoder_layers": 1}
+    model = tritonq.convert(transformers.BartModel(transformers.BartConfig(decoder_layers=4, **sizes)).eval())
+    lines = [line for line in tritonq.report(model).fusions if "k_proj, v_proj" in line and "q_proj" not in line]
+    assert [line.partition(":")[0] for line in lines] == [f"decoder.layers.{i}.encoder_attn" for i in range(4)]
+
+
+@pytest.mark.parametrize("kind", ["two towers", "image to text"])
+def test_a_model_that_is_made_of_two_needs_no_example(kind):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision, text = sizes | {"image_size": 16, "patch_size": 8}, sizes | {"vocab_size": 96}
+    if kind == "two towers":
+        model = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+    else:
+        parts = transformers.ViTConfig(**vision), transformers.BertConfig(**text)
+        config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(*parts)
+        model = transformers.VisionEncoderDecoderModel(config)
+    fusions = tritonq.report(tritonq.convert(model.eval())).fusions
+    assert len({line.partition(".")[0] for line in fusions if "share" in line}) == 2

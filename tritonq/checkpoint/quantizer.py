@@ -8,6 +8,7 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritonq.checkpoint import files, native, structure
+from tritonq.checkpoint.heads import for_head_of
 from tritonq.checkpoint.restore import TRANSIENT, named
 from tritonq.errors import CheckpointError
 
@@ -20,9 +21,11 @@ class TritonqConfig(QuantizationConfigMixin):
 
 class TritonqQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
-        header, paths = vars(self.quantization_config), [Path(path) for path in checkpoint_files or ()]
+        header: Any = vars(self.quantization_config)
+        paths = [Path(path) for path in checkpoint_files or ()]
         with named(paths[0].parent if paths else Path("the checkpoint")):
             native.check_header(header)
+            header["structure"] = for_head_of(model, header["structure"])
             structure.rebuild(model, header["structure"])
             # transformers would only warn of a missing tensor, and leave it unwritten.
             stored = [name for path in paths for name in files.describe(path)]

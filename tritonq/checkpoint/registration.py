@@ -21,7 +21,8 @@ class _Watcher(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != _MODULE:
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if not isinstance(finder, _Watcher))
+        others = (each for each in sys.meta_path if hasattr(each, "find_spec") and not isinstance(each, _Watcher))
+        specs = (finder.find_spec(name, path, target) for finder in others)
         spec: Any = next(filter(None, specs), None)
         if spec is not None:
             execute = spec.loader.exec_module

@@ -61,14 +61,20 @@ def made_up(model: Any) -> Example | None:
     def noise(*shape: int) -> Tensor:
         return torch.randn(1, *shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
 
+    def image() -> dict[str, Tensor]:
+        own = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+        size = getattr(own, "image_size", None) or 224
+        sides = size if isinstance(size, list | tuple) else (size,) * 2
+        return {"pixel_values": noise(getattr(own, "num_channels", 3), *sides)}
+
+    text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     batch: dict[str, Any]
-    if name == "input_ids":
-        batch = {name: ids, "attention_mask": torch.ones_like(ids)}
+    if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):  # two towers, as in CLIP
+        batch = text | image()
+    elif name == "input_ids":
+        batch = text
     elif name == "pixel_values":
-        size = getattr(config, "image_size", None) or 224
-        batch = {
-            name: noise(getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else (size,) * 2))
-        }
+        batch = image()
     elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         batch = {name: noise(config.num_mel_bins, 2 * config.max_source_positions)}
     elif name == "input_values":

@@ -6,11 +6,19 @@ from typing import NamedTuple
 
 from torch import nn
 
+from tritonq.config import MOST_SHARED
 from tritonq.conversion import probing
 from tritonq.conversion.dataflow import Flow, Node, Value, only_use
 from tritonq.fusion.kinds import Fusion
 from tritonq.fusion.owner import is_hooked
 from tritonq.fusion.values import Activation, takes_prologue
+
+
+def _near(readers: list[Node]) -> list[list[Node]]:
+    """Every block of a decoder reads the encoder's output. Only those of one block are worth computing together."""
+    if len(readers) <= 2 * MOST_SHARED:
+        return [readers]
+    return [list(part) for _, part in itertools.groupby(readers, lambda reader: reader.callers)]
 
 
 class Patterns:
@@ -71,7 +79,7 @@ class Patterns:
             groups: dict[object, dict[str | None, Node]] = {}
             for use in filter(self._is_linear, value.uses):
                 groups.setdefault(self._modules[use.module or ""]._fingerprint, {}).setdefault(use.module, use)
-            for group in (list(group.values()) for group in groups.values() if len(group) > 1):
+            for group in (part for alike in groups.values() for part in _near(list(alike.values())) if len(part) > 1):
                 sharing.update(group)
                 yield _Match("shared", group, [])
             if len(groups) == 1 and len(value.uses) == len(*groups.values()) and not value.escapes:
