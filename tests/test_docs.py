@@ -1,9 +1,14 @@
 import re
+import shlex
+import shutil
 
 import pytest
+import transformers
 
 from bench import publish
-from tests.support import ROOT
+from tests import models
+from tests.support import ROOT, code_blocks, run_python
+from tritonq import cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -13,15 +18,35 @@ def test_the_tables_are_those_of_the_committed_results():
     assert all(publish.table(name) for name in publish._TABLES)
 
 
-@pytest.mark.parametrize("page", ["converting", "api", "formats", "migrating"])
+@pytest.mark.parametrize("page", ["README", "docs/converting", "docs/api", "docs/formats", "docs/migrating"])
 def test_the_examples_run(page, tmp_path, monkeypatch):
-    """Those marked `py` need a model from the hub or several processes."""
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8"), re.DOTALL)
+    """A tiny model stands in for the hub's. The example marked `py` takes two processes: `parallel_check` runs it."""
+    examples = code_blocks(f"{page}.md", "python")
     assert examples
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name: models.llama())
     scope = {}
     for example in examples:
         exec(example, scope)
+
+
+def test_the_package_can_be_extended_as_the_architecture_page_says(tmp_path):
+    shutil.copytree(ROOT / "tritonq", tmp_path / "tritonq")
+    for change in re.split("^--- ", "".join(code_blocks("docs/architecture.md", "diff")), flags=re.MULTILINE)[1:]:
+        name, *lines = change.splitlines()
+        old, new = ("\n".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+        source = (tmp_path / name).read_text()
+        assert source.count(old) == 1, old
+        (tmp_path / name).write_text(source.replace(old, new))
+    (example,) = code_blocks("docs/architecture.md", "python")
+    run_python(f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{example}")
+
+
+def test_the_commands_in_the_docs_parse():
+    lines = [line for page in PAGES for block in code_blocks(page, "sh") for line in block.splitlines()]
+    commands = [found[1] for line in lines if (found := re.search(r"\btritonq (\w[^#]*)", line))]
+    assert len(commands) > 5
+    assert {cli.parser().parse_args(shlex.split(command)).command for command in commands} == set(cli._COMMANDS)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

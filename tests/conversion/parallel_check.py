@@ -17,7 +17,7 @@ from transformers.distributed import DistributedConfig
 
 import tritonq
 from tests import models
-from tests.support import sqnr
+from tests.support import code_blocks, sqnr
 
 
 def everywhere(value):
@@ -71,6 +71,9 @@ def check_transformers_plan(folder):
         assert (tritonq.report(model).to_frame().status == "int8").sum() == 14
         assert tritonq.report(model).to_frame()["shape"][6] == "64x80"  # half of the first down projection
         assert sqnr(model(ids).logits, single(ids).logits) > 30
+    if "distributed_config" in plan:
+        exec(*code_blocks("docs/converting.md", "py"), scope := {"name": folder})
+        assert tritonq.report(scope["model"]).coverage == tritonq.report(model).coverage
     assert model.generate(ids, max_new_tokens=3, min_new_tokens=3, pad_token_id=0).shape == (2, 15)
     with pytest.raises(tritonq.TritonqError, match="sharded over ranks"):
         tritonq.save(model, f"{folder}/out")

@@ -20,13 +20,17 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="tritonq", description="Int8 inference for PyTorch models on Triton kernels.")
-    parser.add_argument("--version", action="version", version=f"tritonq {tritonq.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+def parser() -> argparse.ArgumentParser:
+    result = _Parser(prog="tritonq", description="Int8 inference for PyTorch models on Triton kernels.")
+    result.add_argument("--version", action="version", version=f"tritonq {tritonq.__version__}")
+    commands = result.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    args = parser.parse_args(argv)
+    return result
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(argv)
 
     def say(kind: str, message: object) -> None:
         print(f"tritonq {args.command}: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
