@@ -24,6 +24,10 @@ def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
+def _in_use(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else _resident("VmRSS")
+
+
 def _stack(count: int, width: int, device: torch.device | str, dtype: torch.dtype) -> nn.Module:
     with torch.device(device):
         pairs = [(nn.Linear(width, width, dtype=dtype), nn.LayerNorm(width, dtype=dtype)) for _ in range(count)]
@@ -52,7 +56,7 @@ def measure(
         torch.cuda.reset_peak_memory_stats(device)
     else:
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before, start = torch.cuda.memory_allocated(device) if device.type == "cuda" else _resident("VmRSS"), time.time()
+    before, start = _in_use(device), time.time()
     convert(model, options)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -63,6 +67,7 @@ def measure(
         figures["peak_over_checkpoint"] = extra / sum(path.stat().st_size for path in folder.glob(f"{2 * layers}/*"))
     else:
         figures["extra_peak_layers"] = extra / (width**2 * dtype.itemsize)
+        figures["share_left"] = 1 + (_in_use(device) - before) / (weights * dtype.itemsize)
     return {"model": f"{layers} x Linear({width}, {width})", "recipe": recipe} | figures
 
 
@@ -83,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         rows = [pool.submit(measure, *job, args.width, device, dtype, Path(folder)).result() for job in jobs]
     print(
         results.save("conversion", rows, args, device, dtype)
-        .filter(regex="model|recipe|seconds|peak")
+        .filter(regex="model|recipe|seconds|peak|left")
         .to_string(index=False)
     )
     return 0

@@ -35,6 +35,7 @@ def _accuracy(rows: pd.DataFrame) -> str:
 
 def _conversion(rows: pd.DataFrame) -> str:
     names = {"ns_per_weight": "ns per weight", "extra_peak_layers": "peak over the float model, in layers"}
+    names["share_left"] = "memory afterwards, over the float model's"
     names["peak_over_checkpoint"] = "peak over the checkpoint's size"
     shown = rows[["model", "recipe", "seconds", *names]].rename(columns=names)
     return _markdown(shown, dict.fromkeys(["seconds", *names.values()], ".2f"))

@@ -1,7 +1,7 @@
-"""Keep the process's memory from growing with the number of layers.
+"""Give freed memory back to the system, layer by layer.
 
-Statistics that are allocated between the large temporaries of one layer and the next leave holes, which glibc neither
-reuses for aligned requests nor hands back unasked.
+Statistics and codes that are allocated between one layer's large tensors and the next one's leave holes, which glibc
+neither reuses for aligned requests nor hands back unasked.
 """
 
 import ctypes

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 from tqdm.auto import tqdm
 
+from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
 from tritonq.config import FORMATS
 from tritonq.conversion import fusing
@@ -103,6 +104,7 @@ def convert(
     for _ in tqdm(range(len(layers)), desc="Converting", unit="layer", delay=2):
         # The list's is the last reference, so each float weight is freed as it goes.
         _replace(model, layers.pop(), found, Recipe(Scaling(rotate=rotate), note))
+        trim()
     fusing.fuse(model, example, flow, fuse)
     for step in afterwards:
         step(model)
