@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tritonq import reference
 from tritonq.calibration.batches import map_tensors
+from tritonq.calibration.heap import trim
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input, Source
 from tritonq.config import BLOCK, group_width
@@ -47,6 +48,7 @@ class Convertible(Source):
         """What a call of the float layer would give in int8."""
         with self.loaded():
             replacement, device = self.trial(scalings), next(self.module.parameters()).device
+        trim()
         args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
         return replacement(*args, **kwargs)
 
