@@ -61,3 +61,9 @@ def test_bad_usage_is_one_line(capsys, words):
         main(words)
     (line,) = capsys.readouterr().err.splitlines()
     assert "--help" in line
+
+
+def test_an_int8_model_without_a_head(tmp_path, capsys):
+    tritonq.save(tritonq.convert(models.llama().model), tmp_path)
+    assert main(["generate", str(tmp_path)]) == 1
+    assert "LlamaModel, which has no head" in capsys.readouterr().err

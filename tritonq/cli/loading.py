@@ -70,7 +70,9 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     """A causal language model, float or int8."""
     check_causal(config := load_config(name))
     if is_quantized(config):
-        return load_int8(name, config, dtype).to(device)
+        if not (model := load_int8(name, config, dtype)).can_generate():
+            raise InputError(f"{name} holds a {type(model).__name__}, which has no head to generate text with")
+        return model.to(device)
     with loading(name) as transformers:
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
 
