@@ -58,9 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if (tokens := min(torch.cat(text, 1).numel(), torch.cat(data, 1).numel())) < args.windows * args.length:
             sys.exit(f"a file has only {tokens} tokens, too few for {args.windows} windows of {args.length}")
         rows = []
-        floats = torch.no_grad()(
-            functools.cache(functools.partial(original, use_cache=False))
-        )  # by a tensor's identity
+        # Tensors hash by identity, so the float model runs once on each window.
+        floats = torch.no_grad()(functools.cache(functools.partial(original, use_cache=False)))
         for recipe, calls in recipes(data, original.config.model_type).items():
             if args.recipes and recipe not in args.recipes:
                 continue

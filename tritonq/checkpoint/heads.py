@@ -12,28 +12,27 @@ def for_head_of(model: Any, structure: Mapping[str, Any]) -> Mapping[str, Any]:
     theirs = base if any(name.startswith(f"{base}.") for name in structure["layers"]) else ""
     ours = base if model.base_model is not model else ""
 
-    def within(name: str) -> str | None:
-        """A module's name here, if it is part of the base model."""
-        rest = f"{name}.".removeprefix(f"{theirs}.")
-        return None if theirs and rest == f"{name}." else f"{ours}.{rest}".strip(".")
+    def in_base(name: str) -> bool:
+        return not theirs or f"{name}.".startswith(f"{theirs}.")
 
-    def renamed(entries: Mapping[str, Any], is_whole: Any) -> dict[str, Any]:
-        pairs = ((name if within(name) is None else within(name), entry) for name, entry in entries.items())
-        return {name: entry for name, entry in pairs if name is not None and is_whole(name)}
+    def here(name: str) -> str:
+        return f"{ours}.{name.removeprefix(theirs).lstrip('.')}".strip(".") if in_base(name) else name
 
-    layers = renamed(structure["layers"], modules.__contains__)
+    layers = {here(name): entry for name, entry in structure["layers"].items() if here(name) in modules}
 
-    def exists(name: str) -> bool:
-        return name in modules or name.rpartition(".")[0] in layers  # or it will, as a layer's projection
+    def renamed(entries: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the modules that `model` has, or will have as a layer's projections."""
+        moved = {here(name): entry for name, entry in entries.items()}
+        return {name: entry for name, entry in moved.items() if name in modules or name.rpartition(".")[0] in layers}
 
     # What a head fuses was seen in its own `forward`.
-    fusions = renamed({name: own for name, own in structure["fusions"].items() if within(name) is not None}, exists)
+    fusions = renamed({name: own for name, own in structure["fusions"].items() if in_base(name)})
     return {
         **structure,
         "layers": layers,
-        "buffers": renamed(structure["buffers"], exists),
-        "notes": renamed(structure["notes"], exists),
-        "folded": list(renamed(dict.fromkeys(structure["folded"]), exists)),
+        "buffers": renamed(structure["buffers"]),
+        "notes": renamed(structure["notes"]),
+        "folded": list(renamed(dict.fromkeys(structure["folded"]))),
         "fusions": {
             name: [each for each in own if all(f"{name}.{path}".lstrip(".") in modules for path in each["members"])]
             for name, own in fusions.items()

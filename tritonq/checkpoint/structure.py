@@ -157,8 +157,9 @@ def finish(model: nn.Module, structure: Mapping[str, Any]) -> None:
         name: [Fusion(**own | {key: tuple(own[key]) for key in ("members", "through")}) for own in entries]
         for name, entries in structure["fusions"].items()
     }
-    for name, fault in ((name, fusion.fault()) for name, own in fusions.items() for fusion in own):
-        if fault is not None:
-            raise CheckpointError(f"its fusion in {name!r} has {fault}")
+    for name, own in fusions.items():
+        for fusion in own:
+            if (fault := fusion.fault()) is not None:
+                raise CheckpointError(f"its fusion in {name!r} has {fault}")
     set_all(model, fusions)
     set_remarks(model, structure["remarks"])

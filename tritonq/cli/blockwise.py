@@ -20,12 +20,12 @@ from tritonq.errors import InputError
 from tritonq.nn.layer import int8_layers
 
 
-def convert_blockwise(name: str, config: Any, dtype: Any, device: torch.device, scratch: Path, format: Any) -> Any:
+def convert_blockwise(name: str, skeleton: Any, dtype: Any, device: torch.device, scratch: Path, format: Any) -> Any:
     """The result is on the CPU. `device` does the arithmetic, and `scratch` takes blocks that have to be rearranged."""
-    model = _convert(name, config, dtype, device, scratch, format, set())
+    model = _convert(name, skeleton, dtype, device, scratch, format, set())
     if direct := _read_directly(model):
         del model
-        return _convert(name, config, dtype, device, scratch, format, direct)
+        return _convert(name, skeleton, dtype, device, scratch, format, direct)
     return model
 
 
@@ -40,13 +40,12 @@ def _read_directly(model: nn.Module) -> set[str]:
 
 
 def _convert(
-    name: str, config: Any, dtype: Any, device: torch.device, scratch: Path, format: Any, direct: set[str]
+    name: str, skeleton: Any, dtype: Any, device: torch.device, scratch: Path, format: Any, direct: set[str]
 ) -> Any:
     """transformers leaves the blocks on disk. Each is fetched, converted, and its float weights dropped."""
-    places = _places(loading.random_model(config, torch.device("meta"), torch.float32, causal=False), "")
+    places = _places(skeleton, "")
     with loading.loading(name), _quiet("accelerate.big_modeling"):
-        kind = loading.model_class(config)
-        model = kind.from_pretrained(name, dtype=dtype, device_map=places, offload_folder=scratch)
+        model = type(skeleton).from_pretrained(name, dtype=dtype, device_map=places, offload_folder=scratch)
     with warnings.catch_warnings(action="ignore", category=tritonq.TritonqWarning):  # the last call repeats them
         for path in tqdm([path for path, place in places.items() if place == "disk"], desc="Converting", unit="block"):
             offload.bring_back(block := model.get_submodule(path))

@@ -70,12 +70,12 @@ def _converted(args: argparse.Namespace, config: Any, device: torch.device, dtyp
         if calibrates:
             raise InputError(f"{args.model} is converted already; to calibrate, name the float model")
         return loading.load_int8(args.model, config, dtype)
-    skeleton = loading.random_model(config, torch.device("meta"), torch.float32, causal=False)
-    # Folding a BatchNorm takes a run of the whole float model.
-    if not calibrates and not any(type(module) in FOLDED for module in skeleton.modules()):
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=args.out if args.out.exists() else args.out.parent) as scratch:
-            return convert_blockwise(args.model, config, dtype, device, Path(scratch), args.format)
+    if not calibrates:
+        skeleton = loading.random_model(config, torch.device("meta"), torch.float32, causal=False)
+        if not any(type(module) in FOLDED for module in skeleton.modules()):  # a fold takes the whole float model
+            args.out.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=args.out if args.out.exists() else args.out.parent) as scratch:
+                return convert_blockwise(args.model, skeleton, dtype, device, Path(scratch), args.format)
     options = arguments.calibration_options(args, config)
     with loading.loading(args.model):
         model = loading.model_class(config).from_pretrained(args.model, dtype=dtype).to(device)

@@ -134,7 +134,7 @@ class Int8Layer(nn.Module):
             found = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
             raise InputError(f"{self._label} takes float32, float16 or bfloat16, but got {found}")
         self._check_device(x, codes)
-        kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+        kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # which is the slowest to read
         return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
 
     def _depth(self) -> int:
