@@ -12,9 +12,9 @@ from torch import Tensor
 
 import tritonq
 from bench import results
+from tritonq.benchmark.accuracy import compare
 from tritonq.cli import arguments, loading
 from tritonq.cli.text import read_windows
-from tritonq.measure.accuracy import compare
 
 MODELS = [arguments.DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"]
 

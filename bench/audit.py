@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from bench.cases import Case, cases
 from bench.offline import Compiled, compile_launches
-from tritonq.kernels.launch import TRITON
-from tritonq.tuning.configs import DECODE_ROWS
-from tritonq.tuning.gpu import KNOWN_GPUS, REGISTER_FILE, Gpu
+from tritonq.backends.triton.launch import TRITON
+from tritonq.backends.triton.tiling.configs import DECODE_ROWS
+from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS, REGISTER_FILE, Gpu
 
 _PRODUCTS = {f"{name}_kernel" for name in ("grouped", "persistent", "decode", "shared", "experts", "bmm", "conv")}
 

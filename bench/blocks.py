@@ -21,13 +21,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tritonq
 from bench import results, stub_driver
 from bench.shapes import MODELS
-from tritonq import timing
+from tritonq.backends.triton import launch, replay
+from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
+from tritonq.benchmark import timing
+from tritonq.benchmark.models import weight_bytes
 from tritonq.cli.arguments import placement
 from tritonq.cli.loading import random_model
-from tritonq.kernels import launch, replay
-from tritonq.measure.models import weight_bytes
 from tritonq.nn.weight import flatten
-from tritonq.tuning.gpu import KNOWN_GPUS
 
 _CPU = torch.device("cpu")
 

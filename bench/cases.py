@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from tritonq.ops.shared import shared
 
 from bench.shapes import CONVOLUTIONS, Convolution, distinct_shapes
-from tritonq.config import Epilogue, Grid, Prologue, Window, group_width
-from tritonq.kernels.matmul import matmul
+from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton.tiling import rules
+from tritonq.backends.triton.tiling.configs import DECODE_ROWS, MatmulConfig
+from tritonq.backends.triton.tiling.gpu import Gpu
+from tritonq.core.config import Epilogue, Prologue, QuantParams, Window, group_width
 from tritonq.ops import bmm
 from tritonq.ops.activation import activation
 from tritonq.ops.conv import conv
 from tritonq.ops.experts import experts
-from tritonq.ops.layer import Steps, Weights
+from tritonq.ops.layer import Steps
 from tritonq.ops.linear import linear
-from tritonq.ops.shared import shared
 from tritonq.ops.softmax import softmax
-from tritonq.tuning import rules
-from tritonq.tuning.configs import DECODE_ROWS, MatmulConfig
-from tritonq.tuning.gpu import Gpu
 
 ROWS = (1, 16, 128, 4096)
 
@@ -57,7 +57,7 @@ def fused_case(m: int, widths: Sequence[int], k: int, prologue: str) -> Case:
             "layer": Prologue(None, _halves(k), _halves(k), "layer", 1e-5),
             "silu": Prologue(_halves(m, k), gate="silu"),
         }[prologue]
-        members = [Weights(_codes(n, k), _floats(n), None, _floats(k)) for n in widths]
+        members = [QuantizedWeight(_codes(n, k), _floats(n), None, _floats(k)) for n in widths]
         shared(_halves(m, k), before, members, Steps(torch.bfloat16, True))
 
     return Case(f"{prologue} into {len(widths)}", m, sum(widths), k, call)
@@ -105,7 +105,10 @@ def conv_case(shape: Convolution, channels_last: bool = True, kernel: int = 3, k
     def call() -> None:
         layout = torch.channels_last if channels_last else torch.contiguous_format
         x = (_codes if kind == "codes" else _halves)(batch, channels, side, side, memory_format=layout)
-        weights, steps = Weights(_codes(n, k), _floats(n), _halves(n), _floats(channels)), Steps(torch.bfloat16, True)
+        weights, steps = (
+            QuantizedWeight(_codes(n, k), _floats(n), _halves(n), _floats(channels)),
+            Steps(torch.bfloat16, True),
+        )
         if kind == "static":
             weights = weights._replace(input_scale=_floats(1))
         elif kind == "codes":
@@ -123,7 +126,7 @@ def bmm_case(batch: int, m: int, n: int, k: int) -> Case:
 
 def codes_case() -> Case:
     def call() -> None:
-        grids = Grid(0.1, 3), Grid(0.1)
+        grids = QuantParams(0.1, 3), QuantParams(0.1)
         activation(_codes(64, 64, 256), *grids, "elu", 1.0)
         activation(_codes(64, 64, 256), *grids, "leaky_relu", 0.0, _floats(64))
         softmax(_codes(4096, 1024), *grids, -1)

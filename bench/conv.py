@@ -11,9 +11,9 @@ from torch import nn
 import tritonq
 from bench import results
 from bench.shapes import CONVOLUTIONS, Convolution
-from tritonq import timing
+from tritonq.benchmark import timing
+from tritonq.benchmark.checking import checked_sqnr
 from tritonq.cli.arguments import placement
-from tritonq.measure.checking import checked_sqnr
 
 
 @torch.no_grad()

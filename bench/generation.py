@@ -12,10 +12,10 @@ import transformers
 import tritonq
 from bench import results
 from bench.shapes import MODELS
-from tritonq import timing
+from tritonq.benchmark import timing
+from tritonq.benchmark.checking import checked_sqnr
 from tritonq.cli.arguments import placement
 from tritonq.cli.loading import random_model
-from tritonq.measure.checking import checked_sqnr
 
 
 def _timed(calls: dict[str, Any], device: torch.device, setting: dict[str, Any], tokens: int) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ import torch
 
 from bench import results
 from tritonq.cli.arguments import placement
-from tritonq.config import dtype_name
+from tritonq.core.config import dtype_name
 
 _TOTAL_SECONDS = 460
 _TEST_SECONDS = 220

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 import tritonq
 from bench import results, stub_driver
-from tritonq import timing
+from tritonq.backends.triton import launch
+from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton.quantize import quantize
+from tritonq.backends.triton.tiling import rules
+from tritonq.benchmark import timing
 from tritonq.cli.arguments import placement
-from tritonq.config import Epilogue, Quantizer
-from tritonq.kernels import launch
-from tritonq.kernels.matmul import matmul
-from tritonq.kernels.quantize import quantize
-from tritonq.tuning import rules
+from tritonq.core.config import Epilogue, Quantizer
 
 _CALLS = 200
 

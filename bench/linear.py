@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from bench import results
 from bench.shapes import MODELS, distinct_shapes
+from tritonq.benchmark import rivals
+from tritonq.benchmark.linear import measure_layer, measure_roofline
 from tritonq.cli.arguments import placement
-from tritonq.measure import rivals
-from tritonq.measure.linear import measure_layer, measure_roofline
 
 #: The ends come first, so that a run which meets its deadline has the targets' shapes.
 _GPU_ROWS = (1, 4096, 16, 2048, 64, 256, 1024, 128, 512, 32, 8192)

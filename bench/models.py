@@ -8,9 +8,9 @@ from tqdm.auto import tqdm
 
 from bench import results
 from bench.shapes import MODELS
+from tritonq.benchmark.models import measure_model
 from tritonq.cli.arguments import placement
 from tritonq.cli.loading import random_model
-from tritonq.measure.models import measure_model
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,9 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tritonq import use_backend
-from tritonq.kernels import launch
-from tritonq.tuning import lookup
-from tritonq.tuning.gpu import Gpu
+from tritonq.backends.triton import launch
+from tritonq.backends.triton.tiling import lookup
+from tritonq.backends.triton.tiling.gpu import Gpu
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 import torch
 
+from tritonq.benchmark.provenance import device_name, provenance
 from tritonq.cli.arguments import add_placement_arguments
-from tritonq.measure.provenance import device_name, provenance
 
 RESULTS = Path(__file__).parent / "results"
 

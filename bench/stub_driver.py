@@ -14,8 +14,8 @@ from typing import Any
 import triton
 import triton.backends.nvidia
 
-from tritonq.kernels import interpreter, launch
-from tritonq.tuning.gpu import KNOWN_GPUS
+from tritonq.backends.triton import interpreter, launch
+from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 
 STREAM = 0x5EED
 

@@ -6,9 +6,9 @@ from hypothesis import HealthCheck, settings
 
 import tritonq
 from tests.support import HAS_GPU, KERNEL_DEVICE
-from tritonq.ops import backend as backends
-from tritonq.tuning import lookup
-from tritonq.tuning.gpu import KNOWN_GPUS
+from tritonq import backends
+from tritonq.backends.triton.tiling import lookup
+from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 
 settings.register_profile(
     "tritonq", derandomize=True, deadline=None, max_examples=12, database=None, suppress_health_check=list(HealthCheck)
@@ -41,7 +41,7 @@ def _compiled_too(request, monkeypatch):
     if (arch := request.config.getoption("--compile-for")) is None or not request.node.get_closest_marker("gpu"):
         return
     from bench.offline import compile_kernel
-    from tritonq.kernels import interpreter, launch
+    from tritonq.backends.triton import interpreter, launch
 
     gpu, interpret = KNOWN_GPUS[arch]._replace(triton=launch.TRITON), interpreter.run
 
@@ -77,7 +77,7 @@ def cuda(kernel_device):
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fill each output with a pattern, so that a missed store shows, and fence it, so that a stray one does."""
-    from tritonq.kernels import launch
+    from tritonq.backends.triton import launch
 
     fence, pattern, buffers = 1024, 0x7B, []
 

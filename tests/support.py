@@ -99,7 +99,7 @@ def brevitas_entry(layer, dialect="shifted"):
 
 def launches(call):
     """The kernels and grids that `call` launches, with the cached launch path out of the way."""
-    from tritonq.kernels import launch, replay
+    from tritonq.backends.triton import launch, replay
 
     replay.replays.clear()
     with (

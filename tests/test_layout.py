@@ -3,8 +3,8 @@ import ast
 import pytest
 
 from tests.support import ROOT
-from tritonq import cpu, reference
-from tritonq.ops import backend
+from tritonq import backends, cpu
+from tritonq.core import reference
 
 #: Each may import only those before it.
 ORDER = "errors config reference timing tuning kernels cpu ops nn fusion calibration conversion".split()
@@ -38,7 +38,7 @@ def test_only_one_guarded_place_imports_what_a_dependency_keeps_private():
     assert importers == {"interpreter.py"}
 
 
-@pytest.mark.parametrize("op", backend.OPS)
+@pytest.mark.parametrize("op", backends.OPS)
 def test_an_op_has_one_name_everywhere(op):
     assert callable(getattr(reference, op))
     assert callable(getattr(cpu, op))

@@ -1,14 +1,16 @@
 """Int8 (W8A8) inference for PyTorch models on Triton kernels: `tritonq.convert(model)`."""
 
 from tritonq import nn, ops
-from tritonq.checkpoint import registration as _registration
+from tritonq import released as _released
+from tritonq.backends.choice import use_backend
+from tritonq.blocks import register_block
 from tritonq.checkpoint.io import load, save
 from tritonq.checkpoint.state_dict import dequantize_state_dict, quantize_state_dict
 from tritonq.conversion.convert import convert
 from tritonq.conversion.report import report
-from tritonq.errors import TritonqError, TritonqWarning
+from tritonq.core.errors import TritonqError, TritonqWarning
+from tritonq.integrations import registration as _registration
 from tritonq.nn.qtensor import QTensor
-from tritonq.ops.backend import use_backend
 from tritonq.tuner.autotune import autotune
 
 __version__ = "0.1.0"
@@ -24,9 +26,11 @@ __all__ = [
     "nn",
     "ops",
     "quantize_state_dict",
+    "register_block",
     "report",
     "save",
     "use_backend",
 ]
 
 _registration.install()
+_released.install()

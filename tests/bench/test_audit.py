@@ -6,10 +6,10 @@ import torch
 from bench import audit, cases
 from bench.offline import compile_launches
 from tests.support import codes
-from tritonq.config import Epilogue
-from tritonq.kernels import matmul
-from tritonq.tuning.configs import MatmulConfig
-from tritonq.tuning.gpu import KNOWN_GPUS
+from tritonq.backends.triton import matmul
+from tritonq.backends.triton.tiling.configs import MatmulConfig
+from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
+from tritonq.core.config import Epilogue
 
 pytestmark = pytest.mark.triton
 

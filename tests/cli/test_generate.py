@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
+from tritonq.backends.triton import launch
 from tritonq.cli import main
-from tritonq.kernels import launch
 
 
 def generate(capsys, *arguments):

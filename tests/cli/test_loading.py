@@ -10,7 +10,7 @@ import torch
 import tritonq
 from tests import models
 from tritonq.cli import loading, main
-from tritonq.config import FORMATS
+from tritonq.core.config import FORMATS
 
 
 @pytest.fixture(params=FORMATS)

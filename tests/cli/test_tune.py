@@ -7,9 +7,9 @@ import transformers
 
 import tritonq
 from tests import models
+from tritonq.backends.triton.tiling import rules, table
 from tritonq.cli import main
 from tritonq.tuner import autotune
-from tritonq.tuning import rules, table
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import transformers
 import tritonq
 from tests import models
 from tests.support import run_python, sqnr
-from tritonq import reference
-from tritonq.config import Quantizer
 from tritonq.conversion.sources import LinearSource
+from tritonq.core import reference
+from tritonq.core.config import Quantizer
 
 
 @pytest.mark.parametrize("kind", models.ARCHITECTURES)

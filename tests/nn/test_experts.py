@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tritonq
 from tests import models
 from tests.support import sqnr
-from tritonq.kernels import launch
+from tritonq.backends.triton import launch
 from tritonq.nn import Int8Experts
 
 

@@ -6,14 +6,14 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from tritonq.ops.shared import shared
 
 from tests.support import codes, unit_scale
 from tritonq import QTensor, ops
 from tritonq import nn as qnn
-from tritonq.config import Prologue
+from tritonq.core.config import Prologue
 from tritonq.nn import Int8Linear
 from tritonq.ops.layer import Steps
-from tritonq.ops.shared import shared
 
 
 @pytest.mark.parametrize("op", ["quantize", "matmul", "linear", "experts"])
@@ -47,7 +47,7 @@ def test_opcheck_with_the_arguments_that_modules_pass(device, op):
         return found[0]
 
     x, q = torch.randn(2, 16, 5, 16, device=device), QTensor(codes(2, 16, 16, device=device), 0.1, 3)
-    members = [Int8Linear.from_float(nn.Linear(16, n, bias=n > 8).to(device))._weights() for n in (8, 24)]
+    members = [Int8Linear.from_float(nn.Linear(16, n, bias=n > 8).to(device)).quantized_weight() for n in (8, 24)]
     calls = {
         "bmm": lambda: ops.bmm(q.codes, q.codes, 0.1, 0.1, x_zero_point=3),
         "conv": lambda: qnn.Int8Conv2d.from_float(nn.Conv2d(16, 8, 3, padding=1, padding_mode="reflect").to(device))(x),

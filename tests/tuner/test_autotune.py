@@ -12,12 +12,12 @@ from torch import nn
 import tritonq
 from tests import models
 from tests.support import assert_same_output, launches, run_python
-from tritonq import timing
-from tritonq.kernels import launch
-from tritonq.tuner import autotune, trial
-from tritonq.tuning import candidates, lookup, table
-from tritonq.tuning.configs import MatmulConfig, QuantizeConfig
-from tritonq.tuning.table import Entry
+from tritonq.backends.triton import launch
+from tritonq.backends.triton.tiling import lookup, table
+from tritonq.backends.triton.tiling.configs import MatmulConfig, QuantizeConfig
+from tritonq.backends.triton.tiling.table import Entry
+from tritonq.benchmark import timing
+from tritonq.tuner import autotune, candidates, trial
 
 FAST = MatmulConfig("decode", 16, 32, 64, 4, 3, split_k=2)
 SLOW = FAST._replace(split_k=1)
@@ -67,8 +67,8 @@ def test_a_second_process_searches_nothing(model, times, kernel_device, pytestco
         pytest.skip("the second process would not pretend to have that GPU")
     tritonq.autotune(model, rows=[1])
     script = f"""
-        import torch, tritonq.timing
-        tritonq.timing.measure = None
+        import torch, tritonq.benchmark.timing
+        tritonq.benchmark.timing.measure = None
         model = tritonq.convert(torch.nn.Linear(128, 128, device="{kernel_device}"))
         print(*tritonq.autotune(model, rows=[1]).status)
     """
@@ -146,7 +146,9 @@ def test_report_says_where_int8_loses(model, times):
 def test_an_entry_that_cannot_launch_gives_way_to_the_rule(model, kernel_device, monkeypatch):
     x = torch.randn(5, 128, device=kernel_device)
     expected, real = model(x), launch.launch
-    table.merge(lookup.user_table(), [Entry(model[0]._problem().matmul_key(launch.gpu_of(x.device), 5), FAST, 1, 2)])
+    table.merge(
+        lookup.user_table(), [Entry(model[0].tuning_problem().matmul_key(launch.gpu_of(x.device), 5), FAST, 1, 2)]
+    )
     lookup.reload()
 
     def refusing(kernel, grid, *args, **options):

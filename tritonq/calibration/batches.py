@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.errors import InputError
-from tritonq.ops.backend import uninterpreted
+from tritonq.backends.choice import uninterpreted
+from tritonq.core.errors import InputError
 
 
 def batches_of(data: Any, option: str = "calibration") -> Iterable[Any]:
@@ -47,7 +47,7 @@ def call(model: nn.Module, batch: Any, label: str) -> Any:
 
 
 @contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
+def temporary_eval_mode(model: nn.Module) -> Iterator[None]:
     """No gradients, dropout or running statistics. The modules' modes and the random state are put back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     gpus = sorted({tensor.device.index for tensor in model.parameters() if tensor.is_cuda})

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tritonq.reference import absmax
+from tritonq.core.reference import absmax
 
 #: Each channel starts out with this many rows at the median channel's level, which steadies a rarely used expert.
 _PRIOR_ROWS = 8

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tritonq.calibration.channels import Channels
 from tritonq.calibration.observe import Group, Site
-from tritonq.errors import InputError
+from tritonq.core.errors import InputError
 
 
 def as_maxima(model: nn.Module, calibration: Any) -> Mapping[str, Any] | None:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from tritonq.calibration.batches import batches_of, call, undisturbed
+from tritonq.calibration.batches import batches_of, call, temporary_eval_mode
 from tritonq.calibration.channels import Channels
 from tritonq.calibration.heap import trim
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.sample import Sample
 from tritonq.calibration.source import Input, Source
-from tritonq.errors import InputError
-from tritonq.reference import slots_by_expert
+from tritonq.core.errors import InputError
+from tritonq.core.reference import slots_by_expert
 
 
 class Site(NamedTuple):
@@ -57,7 +57,7 @@ def tapped(
         call(model, batch, label)
 
     with ExitStack() as stack:
-        stack.enter_context(undisturbed(model))
+        stack.enter_context(temporary_eval_mode(model))
         for name, source in sources.items():
             stack.enter_context(
                 source.module.register_forward_pre_hook(functools.partial(hook, name), with_kwargs=True)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from tritonq.calibration.batches import undisturbed
-from tritonq.errors import InputError
+from tritonq.calibration.batches import temporary_eval_mode
+from tritonq.core.errors import InputError
 
 _TEXTS = 16
 _TOKENS = 128
@@ -39,7 +39,7 @@ def own_text(model: Any) -> list[dict[str, Tensor]]:
         return scores - noise.log_().to(scores.device)
 
     plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
-    with undisturbed(model), tqdm(total=length - 1, desc="Sampling text", unit="token", delay=2) as bar:
+    with temporary_eval_mode(model), tqdm(total=length - 1, desc="Sampling text", unit="token", delay=2) as bar:
         try:
             ids = model.generate(
                 input_ids=starts,

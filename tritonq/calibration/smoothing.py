@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tritonq.calibration.channels import Channels
-from tritonq.reference import absmax
+from tritonq.core.reference import absmax
 
 #: A channel counts as at least this share of the median one. One that calibration barely used may wake up later, and
 #: must not then be amplified into an outlier.

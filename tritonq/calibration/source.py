@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tritonq import reference
 from tritonq.calibration.padding import Padding
-from tritonq.config import BLOCK, Quantizer, round_up
+from tritonq.core import reference
+from tritonq.core.config import BLOCK, Quantizer, round_up
 
 
 class Input(NamedTuple):

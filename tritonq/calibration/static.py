@@ -11,8 +11,8 @@ from tritonq.calibration.channels import Channels
 from tritonq.calibration.observe import Group, Site, tapped
 from tritonq.calibration.smoothing import Columns, Smoothing
 from tritonq.calibration.source import Input, Source
-from tritonq.config import Grid
-from tritonq.reference import absmax
+from tritonq.core.config import QuantParams
+from tritonq.core.reference import absmax
 
 _BINS_PER_OCTAVE = 4
 _OCTAVES = 64  # on each side of 1
@@ -98,7 +98,7 @@ def _best(
     return None
 
 
-def covering(channels: Channels) -> Grid | None:
+def covering(channels: Channels) -> QuantParams | None:
     """The grid of 256 codes from the lowest value seen to the highest."""
     scale = (channels.highest - channels.lowest) / 255
-    return Grid(scale, round(-channels.lowest / scale) - 128) if scale > 1e-30 else None
+    return QuantParams(scale, round(-channels.lowest / scale) - 128) if scale > 1e-30 else None

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from tritonq.checkpoint.imported import contents_of
 from tritonq.checkpoint.restore import Contents
-from tritonq.errors import CheckpointError, InputError, TritonqWarning
-from tritonq.fusion.owner import own_class
-from tritonq.nn.brevitas import multiplier_of, scaling_of
+from tritonq.core.errors import CheckpointError, InputError, TritonqWarning
+from tritonq.integrations.bodies import own_class
+from tritonq.nn.compat.brevitas import multiplier_of, scaling_of
 
 _STACKED = {"to_qkv": ("to_q", "to_k", "to_v"), "to_kv": ("to_k", "to_v")}
 

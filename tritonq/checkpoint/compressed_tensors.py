@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tritonq.checkpoint.imported import contents_of
 from tritonq.checkpoint.restore import Contents
-from tritonq.errors import CheckpointError
+from tritonq.core.errors import CheckpointError
 from tritonq.nn.scaling import Scaling, Stored
 
 FORMAT = "compressed-tensors"

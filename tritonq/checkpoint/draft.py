@@ -12,7 +12,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from tritonq.errors import CheckpointError
+from tritonq.core.errors import CheckpointError
 
 SHARD_BYTES = 2 << 30
 

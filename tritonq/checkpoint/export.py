@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.calibration.batches import call, tensors_in, undisturbed
-from tritonq.checkpoint import files, hub, native
+from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
+from tritonq.checkpoint import files, native
 from tritonq.checkpoint.compressed_tensors import DYNAMIC, FORMAT, WEIGHTS
 from tritonq.checkpoint.draft import drafting
 from tritonq.checkpoint.structure import structure_of
-from tritonq.conversion.damage import typical_error
-from tritonq.conversion.dataflow import trace
-from tritonq.conversion.example import made_up
-from tritonq.conversion.portable import foldable
-from tritonq.errors import CheckpointError, InputError
+from tritonq.conversion.analysis.damage import typical_error
+from tritonq.conversion.analysis.dataflow import trace
+from tritonq.conversion.analysis.example import made_up
+from tritonq.conversion.analysis.portable import foldable
+from tritonq.core.errors import CheckpointError, InputError
+from tritonq.integrations import hub
 from tritonq.nn import Int8Experts, routing
 from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.nn.linear import Int8Linear
@@ -42,13 +43,13 @@ def save(model: Any, folder: Path) -> None:
         parent = model.get_submodule(name.rpartition(".")[0])
         if (
             not isinstance(layer, Int8Linear)
-            or layer._transposed
-            or layer._takes_codes
+            or layer.is_transposed
+            or layer.takes_codes
             or isinstance(parent, nn.MultiheadAttention)
         ):
             raise _refusal(f"{name!r} is int8, and only plain nn.Linear layers can be")
-        if layer._rotate or layer.weight_zero_point is not None:
-            raise _refusal(f"{name!r} {'is rotated' if layer._rotate else 'has asymmetric weights'}")
+        if layer.is_rotated or layer.weight_zero_point is not None:
+            raise _refusal(f"{name!r} {'is rotated' if layer.is_rotated else 'has asymmetric weights'}")
     config = _quantization(model, layers)
     hub.check_no_float_model(folder)
     if (folder / native.MANIFEST).exists():
@@ -76,7 +77,7 @@ def _quantization(model: nn.Module, layers: dict[str, Any]) -> dict[str, Any]:
     linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     for (parent, module), names in itertools.product(model.named_modules(), _STACKED):
         members = [f"{parent}.{name}" for name in names if name in module._modules]
-        if len({(scheme(name), name in layers and layers[name]._fingerprint) for name in members}) > 1:
+        if len({(scheme(name), name in layers and layers[name].input_key) for name in members}) > 1:
             raise _refusal(f"vLLM needs {', '.join(members)} to be converted alike, or none of them")
     groups, schemes = {}, list(dict.fromkeys(map(scheme, layers)))
     for number, own in enumerate(schemes):
@@ -105,7 +106,7 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
         folds = foldable(model, trace(subject, [], example.batches, example.label))
     twin = copy.deepcopy(model, {id(each): each for each in itertools.chain(model.parameters(), model.buffers())})
     for fold in folds:
-        if not smoothed >= set(fold.layers) or len({layers[name]._fingerprint for name in fold.layers}) > 1:
+        if not smoothed >= set(fold.layers) or len({layers[name].input_key for name in fold.layers}) > 1:
             continue
         multiplier, into = layers[fold.layers[0]].multiplier, twin.get_submodule(fold.into)
         scaled = "weight_scale" if isinstance(into, Int8Layer) else "weight"
@@ -114,14 +115,13 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
                 new = ((own.float() + offset) * multiplier.view(-1, *[1] * (own.dim() - 1)) - offset).to(own.dtype)
                 setattr(into, name, nn.Parameter(new) if isinstance(own, nn.Parameter) else new)
         for layer in map(twin.get_submodule, fold.layers):
-            layer._set_optional({"multiplier": None})  # type: ignore[operator]
-            layer._mirror()  # type: ignore[operator]
+            layer.drop_multiplier()  # type: ignore[operator]
         smoothed -= set(fold.layers)
     if smoothed:
         raise _refusal(f"the multiplier of {min(smoothed)!r} cannot be folded into the module before it")
 
     def output(of: nn.Module) -> Tensor:
-        with example.subject(of) as subject, undisturbed(subject):
+        with example.subject(of) as subject, temporary_eval_mode(subject):
             return tensors_in(call(subject, example.batches[0], example.label))[0]
 
     if not typical_error(output(twin), output(model)) < 0.25:
@@ -134,13 +134,13 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
 def _tensors(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
     tensors = {key: own for key, own in native.distinct_tensors(model)[0].items() if key in model.state_dict()}
     for name in layers:
-        layer, least = model.get_submodule(name), torch.finfo(layers[name]._like.dtype).tiny * 2**-10
+        layer, least = model.get_submodule(name), torch.finfo(layers[name].float_dtype).tiny * 2**-10
         for key in ("codes", "rotation", "weight_sum"):
             tensors.pop(f"{name}.{key}", None)
         tensors[f"{name}.weight"] = layer.codes[:, : layer.in_features]
-        tensors[f"{name}.weight_scale"] = layer.weight_scale[:, None].clamp(min=least).to(layer._like.dtype)
+        tensors[f"{name}.weight_scale"] = layer.weight_scale[:, None].clamp(min=least).to(layer.float_dtype)
         if layer.input_scale is not None:
-            tensors[f"{name}.input_scale"] = layer.input_scale.to(layer._like.dtype, copy=True)
+            tensors[f"{name}.input_scale"] = layer.input_scale.to(layer.float_dtype, copy=True)
         if layer.input_zero_point is not None:
             tensors[f"{name}.input_zero_point"] = layer.input_zero_point.to(torch.int8)
     return tensors

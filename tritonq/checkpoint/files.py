@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tritonq.errors import CheckpointError
+from tritonq.core.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"

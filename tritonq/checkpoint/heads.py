@@ -25,16 +25,10 @@ def for_head_of(model: Any, structure: Mapping[str, Any]) -> Mapping[str, Any]:
         moved = {here(name): entry for name, entry in entries.items()}
         return {name: entry for name, entry in moved.items() if name in modules or name.rpartition(".")[0] in layers}
 
-    # What a head fuses was seen in its own `forward`.
-    fusions = renamed({name: own for name, own in structure["fusions"].items() if in_base(name)})
     return {
         **structure,
         "layers": layers,
         "buffers": renamed(structure["buffers"]),
         "notes": renamed(structure["notes"]),
         "folded": list(renamed(dict.fromkeys(structure["folded"]))),
-        "fusions": {
-            name: [each for each in own if all(f"{name}.{path}".lstrip(".") in modules for path in each["members"])]
-            for name, own in fusions.items()
-        },
     }

@@ -24,7 +24,7 @@ def contents_of(
             Int8Conv2d if isinstance(module, nn.Conv2d) else Int8Conv1d if isinstance(module, nn.Conv1d) else Int8Linear
         )
         with torch.inference_mode(False):
-            layer = kind._of(module, scaling)
+            layer = kind.with_scaling(module, scaling)
         own = structure_of(layer)
         structure["layers"][name] = own["layers"][""]
         structure["buffers"][name] = own["buffers"][""] | {"bias": f"{prefix}bias" in tensors}

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from tritonq.checkpoint import brevitas, compressed_tensors, export, files, hub, native, registration
+from tritonq.checkpoint import brevitas, compressed_tensors, export, files, native
 from tritonq.checkpoint.restore import Contents, named, restore
-from tritonq.config import FORMATS
-from tritonq.conversion import fusing, offload
-from tritonq.errors import CheckpointError, InputError
+from tritonq.core.config import FORMATS
+from tritonq.core.errors import CheckpointError, InputError
+from tritonq.integrations import hub, offload, registration
 from tritonq.nn.layer import int8_layers
 from tritonq.ops.checks import check_module, usable_device
 
@@ -50,10 +50,8 @@ def load(
     if model is not None and any(map(offload.is_offloaded, model.modules())):
         raise InputError("the model is offloaded; load first, then offload")
     with named(path), torch.inference_mode(False):
-        model, contents, configs, is_ours = _read(path, model, target or torch.device("cpu"))
+        model, contents, configs = _read(path, model, target or torch.device("cpu"))
         restore(model, hub.with_buffers(model, configs, contents), target)
-    if not is_ours:
-        fusing.fuse_loaded(model)
     registration.attach(model)
     return model
 
@@ -64,7 +62,7 @@ def _path(path: Any) -> Path:
     return Path(path)
 
 
-def _read(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Contents, dict[str, Any], bool]:
+def _read(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Contents, dict[str, Any]]:
     def built(configs: dict[str, Any], count: int) -> nn.Module:
         if model is None and files.CONFIG not in configs:
             raise CheckpointError("it does not describe its model; pass the model to load into")
@@ -80,16 +78,16 @@ def _read(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Cont
     )
     if has_manifest and not by_transformers:
         contents, configs = native.load(path, device)
-        return built(configs, len(contents.tensors)), contents, configs, True
+        return built(configs, len(contents.tensors)), contents, configs
     if quantization:
         (native.check_header if by_transformers else compressed_tensors.schemes_of)(quantization)
         tensors, configs = files.read_tensors(files.shards_in(path), device), hub.configs_in(path)
         model = built(configs, len(tensors))
         if by_transformers:
-            return model, Contents(quantization["structure"], tensors), configs, True
-        return model, compressed_tensors.contents(model, quantization, tensors), configs, False
+            return model, Contents(quantization["structure"], tensors), configs
+        return model, compressed_tensors.contents(model, quantization, tensors), configs
     if (entries := brevitas.entries_in(path)) is not None:
         model, tensors = built({}, 0), files.read_tensors([brevitas.weights_beside(entries)], device)
-        return model, brevitas.contents(model, files.read_json(entries), tensors), {}, False
+        return model, brevitas.contents(model, files.read_json(entries), tensors), {}
     hint = "; for a float model, use tritonq.convert" if config else ""
     raise CheckpointError(f"it has no {native.MANIFEST}, quantization_config or quant_params.json{hint}")

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.checkpoint import files, hub
+from tritonq.checkpoint import files
 from tritonq.checkpoint.draft import drafting
 from tritonq.checkpoint.restore import TRANSIENT, Contents, transient_buffers
 from tritonq.checkpoint.structure import structure_of
-from tritonq.errors import CheckpointError, InputError
+from tritonq.core.errors import CheckpointError, InputError
+from tritonq.integrations import hub
 
 FORMAT = "tritonq"
 VERSION = 1

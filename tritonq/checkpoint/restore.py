@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.checkpoint import structure as structures
-from tritonq.errors import CheckpointError
+from tritonq.conversion import migration
+from tritonq.core.errors import CheckpointError
 from tritonq.nn.layer import Int8Layer
 
 #: Before the names of the buffers that a state dict leaves out, and that a model on the meta device lacks.
@@ -91,7 +92,9 @@ def _fill(model: nn.Module, contents: Contents, device: torch.device | None) -> 
                     replaced.append(own)
                     table[name] = state[key] = made.setdefault(id(own), wrapped)  # type: ignore[assignment]
         if isinstance(module, Int8Layer) and place is not None:
-            module._like = module._like.to(place[1])
+            module.float_dtype = place[1]
+    for name in contents.structure["folded"]:  # it is absorbed below, once all is in place
+        model.get_submodule(name)._load_state_dict_pre_hooks.pop(migration.KEY, None)  # type: ignore[call-overload]
     model.load_state_dict({key: state[key] for key in model.state_dict()})
     structures.finish(model, contents.structure)
 

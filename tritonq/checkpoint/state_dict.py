@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonq.errors import InputError
+from tritonq.core.errors import InputError
 
 _DTYPES = {8: torch.int8, 16: torch.int16}
 

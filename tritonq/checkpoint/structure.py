@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.config import dtype_name
-from tritonq.conversion import offload
+from tritonq.conversion.convert import fuse_blocks
 from tritonq.conversion.install import install, leave_float_fast_path
-from tritonq.conversion.notes import Note, get_note, get_remarks, set_note, set_remarks
+from tritonq.conversion.migration import absorb_fold
+from tritonq.conversion.notes import UNFUSED, current_remarks, get_note, get_remarks, note_from, set_note, set_remarks
 from tritonq.conversion.plan import Layer
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
-from tritonq.errors import CheckpointError, InputError
-from tritonq.fusion.kinds import Fusion
-from tritonq.fusion.owner import fusions_of, own_class, set_all
+from tritonq.core.config import dtype_name
+from tritonq.core.errors import CheckpointError, InputError
+from tritonq.integrations import offload
+from tritonq.integrations.bodies import own_class
 from tritonq.nn import Int8Experts, MultiheadAttention, routing
-from tritonq.nn.batch_norm import FOLDED, Folded, mark_folded
 from tritonq.nn.layer import OPTIONAL, Int8Layer
 from tritonq.nn.linear import is_conv1d
 from tritonq.nn.scaling import Scaling
@@ -29,7 +29,7 @@ from tritonq.nn.single import SingleLayer
 
 def _kind(module: nn.Module) -> str | None:
     """None for what `convert` does not make, and a model therefore has to bring along."""
-    if isinstance(module, SingleLayer) and not module._takes_codes:
+    if isinstance(module, SingleLayer) and not module.takes_codes:
         return "linear" if isinstance(module, nn.Linear) else "conv"
     if isinstance(module, MultiheadAttention) and "rounding" not in module._modules:
         return "attention"
@@ -38,6 +38,7 @@ def _kind(module: nn.Module) -> str | None:
 
 def structure_of(model: nn.Module) -> dict[str, Any]:
     layers: dict[str, Any] = {}
+    # Earlier releases filled "folded" and "fusions", and need both to read a checkpoint.
     found: dict[str, Any] = {"layers": layers, "buffers": {}, "folded": [], "fusions": {}, "notes": {}}
     for name, module in model.named_modules():
         if is_sharded(module) or offload.is_offloaded(module):
@@ -48,17 +49,13 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
         ):
             layers[name] = {"kind": kind}
             if isinstance(module, Int8Experts):
-                layers[name]["transposed"] = module._layout.transposed
+                layers[name]["transposed"] = module.layout.transposed
             elif isinstance(module, MultiheadAttention):
                 layers[name]["int8_attention"] = module.int8_attention
         if isinstance(module, Int8Layer):
             optional = {key: list(module._buffers[key].shape) for key in OPTIONAL if module._buffers[key] is not None}  # type: ignore[union-attr]
-            own = {"dtype": dtype_name(module._like.dtype), "bias": module.bias is not None}
-            found["buffers"][name] = own | {"shape": list(module._shape()), "optional": optional}
-        if isinstance(module, Folded):
-            found["folded"].append(name)
-        if fusions_of(module):
-            found["fusions"][name] = [fusion._asdict() for fusion in fusions_of(module)]
+            own = {"dtype": dtype_name(module.float_dtype), "bias": module.bias is not None}
+            found["buffers"][name] = own | {"shape": list(module.weight_shape()), "optional": optional}
         note = {
             key: value
             for key, value in get_note(module)._asdict().items()
@@ -70,7 +67,7 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
 
 
 def hollow(tensor: Tensor) -> Any:
-    """Its like on the meta device."""
+    """An empty meta tensor of the same shape and dtype."""
     empty = torch.empty_like(tensor, device="meta")
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
@@ -119,16 +116,18 @@ def rebuild(model: nn.Module, structure: Mapping[str, Any]) -> None:
         layer = _module(model, name)
         if not isinstance(layer, Int8Layer):
             raise CheckpointError(f"its {name!r} is an int8 layer, and the model's is a {type(layer).__name__}")
-        if entry["shape"] != list(layer._shape()):
-            raise CheckpointError(f"the weight of {name!r} is {entry['shape']} there and {list(layer._shape())} here")
-        layer._expect(entry["optional"], entry["bias"], getattr(torch, entry["dtype"]))
+        if entry["shape"] != list(layer.weight_shape()):
+            raise CheckpointError(
+                f"the weight of {name!r} is {entry['shape']} there and {list(layer.weight_shape())} here"
+            )
+        layer.expect_buffers(entry["optional"], entry["bias"], getattr(torch, entry["dtype"]))
     for name in structure.get("biases", ()):  # that another tool has given a float layer
         weight = _module(model, name).get_parameter("weight")
         _module(model, name).bias = nn.Parameter(weight.new_zeros(len(weight)))
     for name in structure["folded"]:
-        if not isinstance(norm := _module(model, name), tuple(FOLDED)):
+        if not isinstance(norm := _module(model, name), nn.BatchNorm1d | nn.BatchNorm2d):
             raise CheckpointError(f"its {name!r} is a BatchNorm, and the model's is a {type(norm).__name__}")
-        mark_folded(norm)
+        norm.register_buffer("folded", norm.running_var.new_zeros((2, norm.num_features), dtype=torch.float32))  # type: ignore[union-attr]
 
 
 def _weightless(module: nn.Module) -> nn.Module:
@@ -147,19 +146,11 @@ def finish(model: nn.Module, structure: Mapping[str, Any]) -> None:
     """Once the tensors are in place."""
     for module in model.modules():
         if isinstance(module, Int8Layer):
-            module._settle()
-        elif isinstance(module, Folded):
-            module._compare()
+            module.finish_loading()
+    for name in structure["folded"]:
+        absorb_fold(_module(model, name))
     leave_float_fast_path(model)
     for name, note in structure["notes"].items():
-        set_note(_module(model, name), Note(**note))
-    fusions = {
-        name: [Fusion(**own | {key: tuple(own[key]) for key in ("members", "through")}) for own in entries]
-        for name, entries in structure["fusions"].items()
-    }
-    for name, own in fusions.items():
-        for fusion in own:
-            if (fault := fusion.fault()) is not None:
-                raise CheckpointError(f"its fusion in {name!r} has {fault}")
-    set_all(model, fusions)
-    set_remarks(model, structure["remarks"])
+        set_note(_module(model, name), note_from(note))
+    set_remarks(model, current_remarks(structure["remarks"]))
+    fuse_blocks(model, UNFUSED not in structure["remarks"])  # stored fusions are not read: blocks are matched anew

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from tritonq.backends.choice import BACKENDS
 from tritonq.cli.loading import check_length, load_tokenizer
 from tritonq.cli.text import read_windows
-from tritonq.errors import InputError
-from tritonq.ops.backend import BACKENDS
+from tritonq.core.errors import InputError
 from tritonq.ops.checks import usable_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,10 +6,10 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from tritonq.benchmark.models import DECODE_TOKENS, measure_model
+from tritonq.benchmark.provenance import provenance
 from tritonq.cli import arguments, loading
-from tritonq.errors import InputError
-from tritonq.measure.models import DECODE_TOKENS, measure_model
-from tritonq.measure.provenance import provenance
+from tritonq.core.errors import InputError
 
 _SHOWN = ["batch", "prompt_tokens", "phase", "rival", "tokens_per_second", "speedup", "weight_mb", "peak_mb"]
 

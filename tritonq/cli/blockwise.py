@@ -12,11 +12,11 @@ from torch import nn
 from tqdm.auto import tqdm
 
 import tritonq
-from tritonq.calibration.batches import call, undisturbed
+from tritonq.calibration.batches import call, temporary_eval_mode
 from tritonq.cli import loading
-from tritonq.conversion import offload
-from tritonq.conversion.example import made_up
-from tritonq.errors import InputError
+from tritonq.conversion.analysis.example import made_up
+from tritonq.core.errors import InputError
+from tritonq.integrations import offload
 from tritonq.nn.layer import int8_layers
 
 
@@ -33,10 +33,10 @@ def _read_directly(model: nn.Module) -> set[str]:
     """The int8 layers whose weight the model computes with. A block on its own does not show them."""
     if (example := made_up(model)) is None:
         return set()
-    with example.subject(model) as subject, undisturbed(subject):
+    with example.subject(model) as subject, temporary_eval_mode(subject):
         with suppress(InputError):  # it wants other inputs
             call(subject, example.batches[0], example.label)
-        return {path for path, layer in int8_layers(subject).items() if layer._read_by_model}
+        return {path for path, layer in int8_layers(subject).items() if layer.is_read_directly}
 
 
 def _convert(

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 import tritonq
-from tritonq.checkpoint import hub
 from tritonq.cli import arguments, loading
 from tritonq.cli.blockwise import convert_blockwise
-from tritonq.config import FORMATS
-from tritonq.errors import InputError
+from tritonq.core.config import FORMATS
+from tritonq.core.errors import InputError
+from tritonq.integrations import hub
 from tritonq.nn.batch_norm import FOLDED
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 import tritonq
-from tritonq import reference
+from tritonq import backends
+from tritonq.backends.triton.tiling import lookup
+from tritonq.benchmark.provenance import device_name, version_of
 from tritonq.cli import arguments
-from tritonq.config import Epilogue, Quantizer
-from tritonq.errors import BackendError
-from tritonq.measure.provenance import device_name, version_of
-from tritonq.ops import backend
-from tritonq.tuning import lookup
+from tritonq.core import reference
+from tritonq.core.config import Epilogue, Quantizer
+from tritonq.core.errors import BackendError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
-    chosen, table = backend.select(device), lookup.user_table()
+    chosen, table = backends.select(device), lookup.user_table()
     facts: dict[str, Any] = {"tritonq": tritonq.__version__, "python": platform.python_version()}
     facts |= {package: version_of(package) for package in ("torch", "triton", "transformers")}
     why = f"; no GPU is used, as {_why_no_gpu()}" if device.type == "cpu" and args.device is None else ""
@@ -43,7 +43,7 @@ def _why_no_gpu() -> str:
     return "CUDA finds none" if torch.backends.cuda.is_built() else "this torch is built without CUDA"
 
 
-def _matches(chosen: backend.Backend, rows: int, device: torch.device, dtype: torch.dtype) -> bool:
+def _matches(chosen: backends.Backend, rows: int, device: torch.device, dtype: torch.dtype) -> bool:
     generator, quantizer = torch.Generator().manual_seed(0), Quantizer(256, rotate=True)
     x = torch.randn(rows, 200, generator=generator).to(dtype)
     weight = torch.randint(-128, 128, (192, 256), dtype=torch.int8, generator=generator)

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import tritonq
+from tritonq.benchmark.accuracy import compare
 from tritonq.cli import arguments, loading
-from tritonq.config import dtype_name
-from tritonq.measure.accuracy import compare
+from tritonq.core.config import dtype_name
 
 #: With fewer tokens than this, the figures are mostly chance.
 _FEW_TOKENS = 256

@@ -11,11 +11,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import tritonq
+from tritonq import backends
+from tritonq.benchmark.models import weight_bytes
 from tritonq.cli import arguments, loading
-from tritonq.config import dtype_name
-from tritonq.errors import InputError
-from tritonq.measure.models import weight_bytes
-from tritonq.ops import backend
+from tritonq.core.config import dtype_name
+from tritonq.core.errors import InputError
 
 _TOKENS = 64
 _INTERPRETED_TOKENS = 4  # the interpreter takes seconds for each
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
-    interpreted = backend.select(device).name == "triton" and device.type == "cpu"
+    interpreted = backends.select(device).name == "triton" and device.type == "cpu"
     tokens = args.max_new_tokens or (_INTERPRETED_TOKENS if interpreted else _TOKENS)
     model, tokenizer = loading.load_model(args.model, device, dtype), loading.load_tokenizer(args.model)
     prompt = _encode(tokenizer, args.prompt, args.raw).to(device)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from tritonq.checkpoint import compressed_tensors, hub, native
+from tritonq.checkpoint import compressed_tensors, native
 from tritonq.checkpoint.io import load
 from tritonq.checkpoint.restore import transient_buffers
-from tritonq.errors import InputError, first_line
+from tritonq.core.errors import InputError, first_line
+from tritonq.integrations import hub
 
 
 @contextmanager

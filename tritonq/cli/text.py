@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonq.errors import InputError
+from tritonq.core.errors import InputError
 
 #: Enough text for a token, in any tokenizer. It keeps a huge file from being read whole.
 _CHARACTERS_PER_TOKEN = 64

@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 import tritonq
+from tritonq.backends.triton.tiling import lookup
+from tritonq.backends.triton.tiling.problem import LayerProblem, Problem
 from tritonq.cli import arguments, loading
-from tritonq.conversion.example import made_up
-from tritonq.errors import InputError
+from tritonq.conversion.analysis.example import made_up
+from tritonq.core.errors import InputError
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.tuner.autotune import gpu_for, tune
 from tritonq.tuner.survey import problems_of
-from tritonq.tuning import lookup
-from tritonq.tuning.problem import LayerProblem, Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,22 +10,22 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 from tqdm.auto import tqdm
 
+from tritonq import backends, blocks
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
-from tritonq.config import FORMATS
-from tritonq.conversion import fusing
 from tritonq.conversion.install import install, leave_float_fast_path
-from tritonq.conversion.migration import accept_codes
-from tritonq.conversion.notes import Note, set_note
+from tritonq.conversion.migration import accept_codes, accept_folds
+from tritonq.conversion.notes import UNFUSED, Note, get_remarks, set_note, set_remarks
 from tritonq.conversion.plan import Layer, absorbed, own_matrices, plan
-from tritonq.conversion.preparation import Findings, Options, prepare, sources_of
+from tritonq.conversion.preparation import Options, prepare, sources_of
 from tritonq.conversion.recipes import Recipe, Recipes
 from tritonq.conversion.report import fold_numbers
-from tritonq.errors import InputError, TritonqWarning
+from tritonq.core.config import FORMATS
+from tritonq.core.errors import InputError, TritonqWarning
+from tritonq.nn import plans
 from tritonq.nn.layer import int8_layers
 from tritonq.nn.scaling import Scaling, check_finite
 from tritonq.nn.sharded import ShardedLinear
-from tritonq.ops import backend
 from tritonq.ops.checks import check_module
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -67,9 +67,9 @@ def convert(
             head or a tied weight converts only if it matches, so `"*"` converts all that can be.
         exclude: names or glob patterns of layers to keep in float. It wins over `include`.
         min_sqnr: layers whose signal-to-noise ratio on the calibration data is below this many dB stay float.
-        fuse: fold BatchNorms, and run neighbouring norms, activations and layers in one launch.
-        example_inputs: one input (a tensor, a tuple of arguments or a dict of keywords) that shows what can be fused,
-            and which weights the model uses directly. Calibration data serves too; a transformers model needs neither.
+        fuse: in the blocks that tritonq knows, run each layer in one call with its norm, activation and residual.
+        example_inputs: one input (a tensor, a tuple of arguments or a dict of keywords) that shows which weights the
+            model uses directly. Calibration data serves too, and a transformers model needs neither.
         format: what the model is to be saved as. "compressed-tensors" leaves out all that this cannot hold: rotation,
             layers other than nn.Linear, and the multipliers that cannot be folded into the module before them.
     """
@@ -79,12 +79,9 @@ def convert(
     portable = format != "tritonq"
     rotate, layers = rotate and not portable, plan(model, include, exclude, portable)
     _check_weights(layers)
-    has_int8 = bool(int8_layers(model))
     strength = None if isinstance(alpha, str) else float(alpha)
     options = Options(calibration, activations == "static", strength, rotate, min_sqnr, fuse, example_inputs, portable)
-    found, example, flow = (
-        prepare(model, layers, options) if has_int8 or sources_of(layers) else Findings({}, None, None)
-    )
+    found = prepare(model, layers, options) if sources_of(layers) else {}
     within = absorbed(layers)
     layers = [layer for layer in layers if id(layer.module) not in within]
     if calibration is not None:
@@ -92,23 +89,22 @@ def convert(
     _warn_of_float_layers(model, layers)
 
     for layer in (layer for layer in layers if layer.source is None):
-        sqnrs = (found[site].note.sqnr for part in layer.parts if (site := Site(layer.name, part)) in found)
-        accept_codes(layer.module)
-        set_note(layer.module, Note(layer.reason or "", sqnr=next(sqnrs, None)))
+        _leave_float(layer, found)
     layers = [layer for layer in reversed(layers) if layer.source is not None]
-    if not layers and not has_int8:
-        return model
-    unreached = "not smoothed, with dynamic scales" if options.static else "not smoothed"
-    note = Note("" if calibration is None else f"{unreached}: calibration never reached it")
-    leave_float_fast_path(model)
-    for _ in tqdm(range(len(layers)), desc="Converting", unit="layer", delay=2):
-        # The list's is the last reference, so each float weight is freed as it goes.
-        _replace(model, layers.pop(), found, Recipe(Scaling(rotate=rotate), note))
-        trim()
-    fusing.fuse(model, example, flow, fuse)
-    for step in afterwards:
-        step(model)
+    if layers or int8_layers(model):
+        _replace_all(model, layers, found, options)
+        fuse_blocks(model, fuse)
+        for step in afterwards:
+            step(model)
     return model
+
+
+def fuse_blocks(model: nn.Module, wanted: bool) -> None:
+    """The last step of converting or loading a model."""
+    blocks.fuse(model, wanted)
+    accept_folds(model)
+    set_remarks(model, [remark for remark in get_remarks(model) if remark != UNFUSED] + [UNFUSED] * (not wanted))
+    trim()
 
 
 def _check_options(
@@ -146,7 +142,25 @@ def _check_weights(layers: list[Layer]) -> None:
         with source.loaded():
             for part, weight in source.weights().items():
                 check_finite(f"layer {str(Site(name, part))!r}", weight)
-                backend.select(weight.device)  # a wrong TRITONQ_BACKEND raises now, and a slow fallback warns now
+                backends.select(weight.device)  # a wrong TRITONQ_BACKEND raises now, and a slow fallback warns now
+
+
+def _leave_float(layer: Layer, found: Recipes) -> None:
+    sqnrs = (found[site].note.sqnr for part in layer.parts if (site := Site(layer.name, part)) in found)
+    accept_codes(layer.module)
+    set_note(layer.module, Note(layer.reason or "", sqnr=next(sqnrs, None)))
+
+
+def _replace_all(model: nn.Module, layers: list[Layer], found: Recipes, options: Options) -> None:
+    """It empties `layers`, which has the last references to them, so that each float weight is freed as it goes."""
+    unreached = "not smoothed, with dynamic scales" if options.static else "not smoothed"
+    note = Note("" if options.calibration is None else f"{unreached}: calibration never reached it")
+    leave_float_fast_path(model)
+    for module in model.modules():
+        plans.forget(module)
+    for _ in tqdm(range(len(layers)), desc="Converting", unit="layer", delay=2):
+        _replace(model, layers.pop(), found, Recipe(Scaling(rotate=options.rotate), note))
+        trim()
 
 
 def _replace(model: nn.Module, layer: Layer, found: Recipes, default: Recipe) -> None:
@@ -157,7 +171,7 @@ def _replace(model: nn.Module, layer: Layer, found: Recipes, default: Recipe) ->
     for part, recipe in own.items():
         set_note(
             replacement.get_submodule("local" if isinstance(replacement, ShardedLinear) else part),
-            recipe.note._replace(folded=getattr(layer.source, "norm", None) is not None),
+            recipe.note,
         )
     install(model, layer, replacement)
 

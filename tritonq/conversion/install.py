@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from tritonq.conversion import migration, offload, parallel
+from tritonq.conversion import migration, parallel
 from tritonq.conversion.plan import Layer
-from tritonq.conversion.sources import ConvSource, LinearSource
-from tritonq.nn.batch_norm import mark_folded
+from tritonq.conversion.sources import LinearSource
+from tritonq.integrations import offload, tensor_parallel
 from tritonq.nn.layer import Int8Layer
 
 
@@ -14,7 +14,7 @@ def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
     module = layer.module
     for part, child in replacement.named_modules():
         if isinstance(child, Int8Layer):
-            child._label = f"layer {'.'.join(filter(None, (layer.name, part)))!r}"
+            child.set_name(".".join(filter(None, (layer.name, part))))
     for key, value in vars(module).items():
         # The hook tables themselves move over, so that the handles to them still work. So do the owner's attributes.
         if key not in (*offload.ATTRIBUTES, "_compiled_call_impl") and ("hook" in key or key not in vars(replacement)):
@@ -30,21 +30,19 @@ def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
         if isinstance(layer.source, parallel.ShardedSource) and patch is not None:
             vars(replacement)["forward"] = patch
         module.__dict__, module.__class__ = replacement.__dict__, type(replacement)
-        parallel.rebind(module)
+        tensor_parallel.rebind(module)
         offload.place_like(original, module)
         return
     offload.place_like(module, replacement)
     try:
         _swap(model, layer, replacement)
     except KeyboardInterrupt:
-        _swap(model, layer, replacement)  # a layer with several names must stay one, and a norm be folded just once
+        _swap(model, layer, replacement)  # a layer with several names must stay one
         raise
     offload.release(module)
 
 
 def _swap(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
-    if isinstance(layer.source, ConvSource) and layer.source.norm is not None:
-        mark_folded(layer.source.norm)
     for path in layer.paths:
         parent, _, name = path.rpartition(".")
         model.get_submodule(parent)._modules[name] = replacement

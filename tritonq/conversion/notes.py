@@ -1,9 +1,12 @@
 """What `convert` decided about a layer or a model. It is kept on the module, so that it survives copies and pickles."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+#: A checkpoint that has this remark is not fused when it is loaded.
+UNFUSED = "nothing is fused, as `fuse` is False"
 
 
 class Note(NamedTuple):
@@ -12,7 +15,6 @@ class Note(NamedTuple):
     group: str = ""  # the first of the layers that share this one's multiplier
     sqnr: float | None = None  # dB
     peaks: tuple[Tensor, Tensor] | None = None  # of the input's channels: as it arrives, and as it is rounded
-    folded: bool = False  # it has taken over the BatchNorm after it
 
 
 def set_note(module: nn.Module, note: Note) -> None:
@@ -20,13 +22,23 @@ def set_note(module: nn.Module, note: Note) -> None:
 
 
 def get_note(module: nn.Module) -> Note:
-    return Note(**vars(module).get("_tritonq_note", {}))
+    return note_from(vars(module).get("_tritonq_note", {}))
+
+
+def note_from(stored: Mapping[str, Any]) -> Note:
+    """Earlier releases stored one more field."""
+    return Note(**{name: value for name, value in stored.items() if name != "folded"})
 
 
 def set_remarks(model: nn.Module, remarks: Iterable[str]) -> None:
-    """Lines for `report` that belong to no one layer, such as what is not fused."""
+    """Lines for `report` that belong to no one layer, such as that nothing is fused."""
     vars(model)["_tritonq_unfused"] = list(remarks)
 
 
 def get_remarks(model: nn.Module) -> list[str]:
-    return list(vars(model).get("_tritonq_unfused", ()))
+    return current_remarks(vars(model).get("_tritonq_unfused", ()))
+
+
+def current_remarks(stored: Iterable[str]) -> list[str]:
+    """Without what earlier releases said of their own fusions."""
+    return [line for line in stored if line == UNFUSED or not line.startswith(("nothing is fused", "not fused in"))]

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.calibration.batches import undisturbed
-from tritonq.config import FLOAT_DTYPES
-from tritonq.conversion import offload, parallel
+from tritonq.calibration.batches import temporary_eval_mode
+from tritonq.conversion import parallel
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
-from tritonq.fusion.owner import own_class
+from tritonq.core.config import FLOAT_DTYPES
+from tritonq.integrations import offload, tensor_parallel
+from tritonq.integrations.bodies import own_class
 from tritonq.nn import routing
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.nn.linear import is_conv1d
@@ -40,7 +41,7 @@ def source_of(module: nn.Module) -> Convertible | str:
     differs = f"{kind.__name__} is a subclass of {getattr(base, '__name__', '')}, and may compute something else"
     if subclass and not (base is nn.Linear and _adds_nothing(kind)):
         return differs
-    if kind is nn.Linear and is_dtensor(module.weight) and not parallel.is_patched(module):
+    if kind is nn.Linear and is_dtensor(module.weight) and not tensor_parallel.is_patched(module):
         sharded = parallel.ShardedSource(module)
         return _weight_obstacle(module.weight, False) or sharded  # type: ignore[arg-type]
     if offload.is_patched(module):
@@ -57,7 +58,7 @@ def source_of(module: nn.Module) -> Convertible | str:
         return f"more than {MAX_IN_FEATURES} products in a sum could overflow int32"
     if not (subclass or layout):
         return source
-    with source.loaded(), undisturbed(module):
+    with source.loaded(), temporary_eval_mode(module):
         if subclass:
             return source if _computes_linear(module) else differs
         layout = routing.find_layout(module)

@@ -13,29 +13,11 @@ from torch import Tensor, nn
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input
 from tritonq.conversion.sources import Convertible
-from tritonq.errors import InputError
+from tritonq.core.errors import InputError
+from tritonq.integrations.tensor_parallel import wrapped_forward
 from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling
 from tritonq.nn.sharded import ShardedLinear, Split
-
-
-def _wrapped_forward(module: nn.Module) -> Any:
-    """The cell in which transformers' patch of `forward` keeps the layer's own, if it has that patch."""
-    patch = vars(module).get("forward")
-    if not getattr(patch, "__module__", "").startswith("transformers.") or not hasattr(patch, "__closure__"):
-        return None
-    cells = (cell for cell in patch.__closure__ or () if getattr(cell.cell_contents, "__self__", None) is module)  # type: ignore[union-attr]
-    return next(cells, None)
-
-
-def is_patched(module: nn.Module) -> bool:
-    return "forward" in vars(module) and _wrapped_forward(module) is None
-
-
-def rebind(module: nn.Module) -> None:
-    """Point that patch at the class that the module has now."""
-    if (cell := _wrapped_forward(module)) is not None:
-        cell.cell_contents = type(module).forward.__get__(module)
 
 
 def check_placement(name: str, module: Any, model: nn.Module) -> None:
@@ -44,7 +26,7 @@ def check_placement(name: str, module: Any, model: nn.Module) -> None:
 
     weight = module.weight
     split = [placement for placement in weight.placements if not placement.is_replicate()]
-    packed = _wrapped_forward(module) is not None and [getattr(each, "dim", None) for each in split] == [0]
+    packed = wrapped_forward(module) is not None and [getattr(each, "dim", None) for each in split] == [0]
     if any(isinstance(part, FSDPModule) and any(own is module for own in part.modules()) for part in model.modules()):
         cause = "is sharded by FSDP"
     elif len(split) > 1 or not (packed or all(type(placement) is Shard for placement in split)):
@@ -92,7 +74,7 @@ class ShardedSource(Convertible):
     ) -> tuple[Tensor, Tensor]:
         """As one layer, whose tokens have one scale where a row-wise layer's have one in each shard."""
         (read,), whole = self.inputs(args, kwargs, padding), linear_around(self.weights()[""][0])
-        return Int8Linear._of(whole, scalings[""])(read.rows), F.linear(read.rows, whole.weight)
+        return Int8Linear.with_scaling(whole, scalings[""])(read.rows), F.linear(read.rows, whole.weight)
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
         return ShardedLinear(self.module, scalings[""])

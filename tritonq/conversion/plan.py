@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tritonq.conversion import defaults, parallel
 from tritonq.conversion.obstacles import source_of
 from tritonq.conversion.sources import AttentionSource, Convertible, LinearSource
-from tritonq.errors import InputError, TritonqWarning
+from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.linear import is_conv1d
 from tritonq.nn.sharded import ShardedLinear

@@ -4,16 +4,17 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from tritonq.blocks import chained_layers
 from tritonq.calibration.maxima import as_maxima, groups_of
 from tritonq.calibration.observe import observe
 from tritonq.calibration.own_text import own_text
-from tritonq.conversion import folding, patterns, portable
-from tritonq.conversion.dataflow import Flow
-from tritonq.conversion.example import Example, made_up
+from tritonq.conversion.analysis import portable
+from tritonq.conversion.analysis.dataflow import Flow
+from tritonq.conversion.analysis.example import Example, made_up
 from tritonq.conversion.plan import Layer
 from tritonq.conversion.recipes import Calibrator, Recipes
 from tritonq.conversion.sources import Convertible, ConvSource, LinearSource
-from tritonq.errors import InputError
+from tritonq.core.errors import InputError
 
 
 class Options(NamedTuple):
@@ -27,18 +28,12 @@ class Options(NamedTuple):
     portable: bool  # every multiplier must be able to move into the module before it
 
 
-class Findings(NamedTuple):
-    recipes: Recipes
-    example: Example | None
-    flow: Flow | None
-
-
 def sources_of(layers: list[Layer]) -> dict[str, Convertible]:
     return {layer.name: layer.source for layer in layers if layer.source is not None}
 
 
-def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Findings:
-    """Layers that are to stay float after all get their reason, and convolutions the norm that they are to fold."""
+def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Recipes:
+    """Layers that are to stay float after all get their reason."""
     data, maxima = options.calibration, as_maxima(model, options.calibration)
     if maxima is not None and (options.static or options.min_sqnr is not None):
         raise InputError("static scales and min_sqnr need model inputs as `calibration`; maxima are not enough")
@@ -54,11 +49,6 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Findings
         example = made_up(model) if sample is None else Example(sample.firsts, "a calibration batch")
         flow = None if example is None else _traced(model, layers, example)
 
-    convolutions = {layer.paths[0]: layer.source for layer in layers if isinstance(layer.source, ConvSource)}
-    folds = folding.folds(model, flow, list(convolutions)) if options.fuse and flow is not None else {}
-    for name, norm in folds.items():
-        convolutions[name].norm = model.get_submodule(norm)
-
     alpha = 0.5 if maxima is not None and options.alpha is None else options.alpha
     smoothed = None
     if options.portable:
@@ -68,17 +58,18 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Findings
     found = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
     if sample is not None:
         fed: set[str] = set()
-        if options.static and options.fuse and not options.portable and flow is not None:
-            single = {layer.paths[0] for layer in layers if isinstance(layer.source, LinearSource | ConvSource)}
-            fed = patterns.Patterns(model, folding.without(flow, folds), single.__contains__).chains()
+        if options.static and options.fuse and not options.portable:
+            single = {
+                layer.module: layer.name for layer in layers if isinstance(layer.source, LinearSource | ConvSource)
+            }
+            fed = {single[module] for module in chained_layers(model, list(single))}
         found = calibrator.measured(found, sample.batches, fed)
 
     sqnrs = {site.layer: recipe.note.sqnr for site, recipe in found.items()}
     for layer in layers if options.min_sqnr is not None else ():
         if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < (options.min_sqnr or 0):
             layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
-            folds.pop(layer.paths[0], None)
-    return Findings(found, example, None if flow is None else folding.without(flow, folds))
+    return found
 
 
 def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:

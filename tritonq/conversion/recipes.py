@@ -9,7 +9,7 @@ from torch import nn
 from tritonq.calibration import smoothing, static
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Group, Site
-from tritonq.conversion import damage
+from tritonq.conversion.analysis import damage
 from tritonq.conversion.notes import Note
 from tritonq.conversion.sources import Convertible
 from tritonq.nn.scaling import Scaling

@@ -1,6 +1,5 @@
 """The kinds of float layer that convert: how to watch each, and to build its int8 replacement."""
 
-import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -9,17 +8,16 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq import reference
 from tritonq.calibration.batches import map_tensors
 from tritonq.calibration.heap import trim
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input, Source
-from tritonq.config import BLOCK, group_width
-from tritonq.conversion import offload
+from tritonq.core import reference
+from tritonq.core.config import BLOCK, group_width
+from tritonq.integrations import offload
 from tritonq.nn import routing
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.attention import INPUTS, MultiheadAttention, projections
-from tritonq.nn.batch_norm import affine_of
 from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
 from tritonq.nn.experts import Int8Experts
 from tritonq.nn.linear import Int8Linear, float_matrix
@@ -40,14 +38,10 @@ class Convertible(Source):
         """The replacement, from each projection's scaling. It needs `loaded`, and leaves the module as it is."""
         raise NotImplementedError
 
-    def trial(self, scalings: Mapping[str, Scaling]) -> nn.Module:
-        """A replacement that can stand beside the float layer while all the others are float."""
-        return self.build(scalings)
-
     def in_int8(self, scalings: Mapping[str, Scaling], args: Any, kwargs: Any) -> Any:
         """What a call of the float layer would give in int8."""
         with self.loaded():
-            replacement, device = self.trial(scalings), next(self.module.parameters()).device
+            replacement, device = self.build(scalings), next(self.module.parameters()).device
         trim()
         args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
         return replacement(*args, **kwargs)
@@ -81,7 +75,7 @@ class LinearSource(Convertible):
             yield Input("", padding.rows(x), x)
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
-        return Int8Linear._of(self.module, scalings[""])
+        return Int8Linear.with_scaling(self.module, scalings[""])
 
 
 class ConvSource(Convertible):
@@ -91,23 +85,11 @@ class ConvSource(Convertible):
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
-        self.norm: nn.Module | None = None  # the BatchNorm to fold
         self._width = group_width(module.in_channels // module.groups)
         self.rotates = self._width % BLOCK == 0
 
-    def _folded(self) -> Any:
-        if self.norm is None:
-            return self.module
-        layer, (gain, shift) = copy.copy(self.module), affine_of(self.norm)
-        weight, bias = self.module.weight.detach(), self.module.bias
-        shift = shift if bias is None else shift + gain * bias.detach()
-        # The product stays in fp32, where a 16-bit one would round or overflow.
-        tensors = {"weight": weight * gain.view(-1, *[1] * (weight.dim() - 1)), "bias": shift.to(weight.dtype)}
-        layer._parameters = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in tensors.items()}
-        return layer
-
     def weights(self) -> dict[str, Tensor]:
-        weight = self._folded().weight.detach().flatten(2).unflatten(0, (self.module.groups, -1))
+        weight = self.module.weight.detach().flatten(2).unflatten(0, (self.module.groups, -1))
         return {"": weight.permute(1, 3, 0, 2).flatten(2).flatten(0, 1)[None]}
 
     def depth(self) -> int:
@@ -133,17 +115,9 @@ class ConvSource(Convertible):
         return rows.flatten(1)
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
-        layer = (Int8Conv2d if isinstance(self.module, nn.Conv2d) else Int8Conv1d)._of(self._folded(), scalings[""])
-        layer._like = layer._like.to(self.module.weight.dtype)
-        vars(layer)["_bias_is_folded"] = self.norm is not None and self.module.bias is None
-        return layer
-
-    def trial(self, scalings: Mapping[str, Scaling]) -> nn.Module:
-        norm, self.norm = self.norm, None  # the fold only scales each output, which changes none of the codes
-        try:
-            return self.build(scalings)
-        finally:
-            self.norm = norm
+        return (Int8Conv2d if isinstance(self.module, nn.Conv2d) else Int8Conv1d).with_scaling(
+            self.module, scalings[""]
+        )
 
 
 class AttentionSource(Convertible):
@@ -162,7 +136,7 @@ class AttentionSource(Convertible):
         return out[0].flatten(end_dim=-2)
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
-        return MultiheadAttention._of(self.module, scalings)
+        return MultiheadAttention.with_scaling(self.module, scalings)
 
 
 class ExpertsSource(Convertible):

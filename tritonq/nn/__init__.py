@@ -1,12 +1,12 @@
 """The int8 modules: those that `convert` installs, those of Brevitas exports, and those from codes to codes."""
 
-from tritonq.nn.activation import ELU, Hardswish, LeakyReLU, PReLU, ReLU6, Sigmoid, Softmax
 from tritonq.nn.attention import MultiheadAttention
-from tritonq.nn.bmm import BatchMatMulActivation
-from tritonq.nn.brevitas import QuantConv2d, QuantLinear
+from tritonq.nn.compat.activation import ELU, Hardswish, LeakyReLU, PReLU, ReLU6, Sigmoid, Softmax
+from tritonq.nn.compat.bmm import BatchMatMulActivation
+from tritonq.nn.compat.brevitas import QuantConv2d, QuantLinear
+from tritonq.nn.compat.linear import LinearLeakyReLU, LinearReLU, LinearTanh
 from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
 from tritonq.nn.experts import Int8Experts
-from tritonq.nn.fused_linear import LinearLeakyReLU, LinearReLU, LinearTanh
 from tritonq.nn.linear import Int8Linear
 
 __all__ = [

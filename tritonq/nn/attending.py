@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonq.errors import InputError
+from tritonq.core.errors import InputError
 from tritonq.ops import bmm, quantize
 
 

@@ -6,12 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tritonq.errors import InputError
+from tritonq.core.errors import InputError
 from tritonq.nn.attending import Call, attend
-from tritonq.nn.fused_linear import CodesLinear
+from tritonq.nn.compat.linear import CodesLinear
+from tritonq.nn.compat.requantizing import Requantizing
 from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.qtensor import QTensor, as_qtensor, is_quantized
-from tritonq.nn.requantizing import Requantizing
 from tritonq.nn.scaling import Scaling
 from tritonq.nn.weight import FloatWeight
 
@@ -68,7 +68,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         return cls(module, int8_attention=int8_attention, rotate=rotate)
 
     @classmethod
-    def _of(cls, module: nn.Module, scalings: Mapping[str, Scaling]) -> Self:
+    def with_scaling(cls, module: nn.Module, scalings: Mapping[str, Scaling]) -> Self:
         result = cls.__new__(cls)
         result._build(module, False, scalings)
         return result
@@ -82,7 +82,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         self.int8_attention = int8_attention
         self._qkv_same_embed_dim = False  # which keeps nn.TransformerEncoderLayer off its float fast path
         for name, layer in projections(module).items() if scalings else ():
-            self.add_module(name, Int8Linear._of(layer, (scalings or {})[name]))
+            self.add_module(name, Int8Linear.with_scaling(layer, (scalings or {})[name]))
 
     def forward(  # type: ignore[override]
         self,

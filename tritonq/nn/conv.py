@@ -1,20 +1,23 @@
 """The int8 replacements for nn.Conv2d and nn.Conv1d."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq import reference
-from tritonq.config import BLOCK, Window, group_width
-from tritonq.errors import InputError
+from tritonq.backends.triton.tiling.problem import ConvProblem
+from tritonq.core import reference
+from tritonq.core.config import BLOCK, Window, group_width
+from tritonq.core.errors import InputError
+from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.nn.single import SingleLayer
+from tritonq.ops import fused
+from tritonq.ops.checks import needs_dispatcher
 from tritonq.ops.conv import conv, float_weight
-from tritonq.ops.layer import Steps
-from tritonq.tuning.problem import ConvProblem
 
 _OPTIONS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
 
@@ -73,26 +76,64 @@ class _Int8Conv(SingleLayer):
         self._set_optional({})
         self.train(layer.training)
 
-    def _run(self, x: Tensor, steps: Steps) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
+        spec, rank = self.spec(self._out_dtype(input, self._buffers["codes"])), len(self.kernel_size)
+        is_batched = input.dim() != rank + 1
+        if (fault := self._fault(input.shape if is_batched else (1, *input.shape))) is not None:
+            raise InputError(f"{self._label} got shape {list(input.shape)}, {fault}")
+        return self.convolve(input, spec) if is_batched else self.convolve(input[None], spec)[0]
+
+    def _fault(self, shape: Sequence[int]) -> str | None:
         rank, window = len(self.kernel_size), self._window
-        if x.dim() not in (rank + 1, rank + 2) or x.shape[-rank - 1] != self.in_channels:
+        if len(shape) != rank + 2 or shape[1] != self.in_channels:
             wanted = f"[batch, {self.in_channels}, {'height, width' if rank == 2 else 'length'}]"
-            raise InputError(f"{self._label} takes {wanted}, with or without the batch, but got shape {list(x.shape)}")
-        images = x if x.dim() == rank + 2 else x[None]
-        images = images if rank == 2 else images[:, :, None]
-        size = images.shape[2:]
+            return f"but takes {wanted}, with or without the batch"
+        size = (1, *shape[2:])[-2:]
         if min(size) < 1 or min(window.output(window.padded(size))) < 1:
-            raise InputError(f"{self._label} got shape {list(x.shape)}, which is smaller than its window")
+            return "which is smaller than its window"
         if window.mode in ("reflect", "circular"):
             edge = 1 if window.mode == "reflect" else 0  # torch 2.11 cannot trace a symbolic size less a bool
             if any(max(window.before[i], window.after[i]) > size[i] - edge for i in (0, 1)):
-                raise InputError(f"{self._label} got shape {list(x.shape)}, too small for its {window.mode} padding")
-        channels_last = rank == 2 and (is_channels_last(images) or self._layout.stride(1) == 1)
-        out = conv(images, self._weights(), steps, window, channels_last)
-        out = out if rank == 2 else out[:, :, 0]
-        return out if x.dim() == rank + 2 else out[0]
+                return f"too small for its {window.mode} padding"
+        return None
 
-    def _shape(self) -> tuple[int, ...]:
+    def output_shape(self, shape: Sequence[int]) -> tuple[int, ...] | None:
+        """For a batch of that shape, or None if the layer cannot take one."""
+        if self._fault(shape) is not None:
+            return None
+        size = self._window.output(self._window.padded((1, *shape[2:])[-2:]))
+        return shape[0], self.out_channels, *size[-len(self.kernel_size) :]
+
+    def convolve(
+        self, x: Tensor, spec: LayerSpec, norms: NormWeights | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """For a batch that has been checked. With `norms`, it is a block's fused call."""
+        is_flat = len(self.kernel_size) == 1
+        if is_flat:
+            x, residual = x[:, :, None], None if residual is None else residual[:, :, None]
+        channels_last = not is_flat and (is_channels_last(x) or self._buffers["_layout"].stride(1) == 1)  # type: ignore[union-attr]
+        spec, weight = spec._replace(window=self._window, channels_last=channels_last), self.quantized_weight()
+        if norms is None:
+            out = conv(x, spec, weight)
+        elif needs_dispatcher(x, None) or x.numel() == 0:
+            out = fused.fused(x, residual, spec, [weight], norms)
+        else:
+            out = fused.bind(spec, [weight], norms)(x, residual)
+        return out[:, :, 0] if is_flat else out
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Earlier releases gave a convolution a bias when they folded a BatchNorm into it."""
+        if self.bias is None and prefix + "bias" in state_dict and prefix + "codes" in state_dict:
+            self._add_bias()
+        elif vars(self).get("_bias_is_folded") and not {prefix + "weight", prefix + "codes"}.isdisjoint(state_dict):
+            state_dict.setdefault(prefix + "bias", torch.zeros_like(self.bias))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _add_bias(self) -> None:
+        super()._add_bias()
+        self._bias_is_folded = True
+
+    def weight_shape(self) -> tuple[int, ...]:
         return self.out_channels, self.in_channels // self.groups, *self.kernel_size
 
     def _multiplier_shapes(self) -> list[tuple[int, ...]]:
@@ -114,15 +155,15 @@ class _Int8Conv(SingleLayer):
         return codes.flatten(0, 1).detach(), scales.flatten().detach()
 
     def _dequantize(self) -> Tensor:
-        filters = float_weight(self._weights(), self._rotate, self._window, self.in_channels)
-        return filters.reshape(self._shape()).to(self._like.dtype).contiguous()
+        filters = float_weight(self.quantized_weight(), self.is_rotated, self._window, self.in_channels)
+        return filters.reshape(self.weight_shape()).to(self._like.dtype).contiguous()
 
-    def _problem(self) -> ConvProblem:
+    def tuning_problem(self) -> ConvProblem:
         layer = self._layer_problem(self.out_channels // self.groups, self.in_channels // self.groups)
         return ConvProblem(layer, self._window, self._layout.stride(1) == 1 and len(self.kernel_size) == 2)
 
-    def _problem_of_call(self, x: Tensor, out: Tensor) -> tuple[ConvProblem, int]:
-        return self._problem()._replace(channels_last=is_channels_last(out)), out.numel() // self.out_channels
+    def tuning_problem_of_call(self, x: Tensor, out: Tensor) -> tuple[ConvProblem, int]:
+        return self.tuning_problem()._replace(channels_last=is_channels_last(out)), out.numel() // self.out_channels
 
     def extra_repr(self) -> str:
         return ", ".join([*(f"{name}={getattr(self, name)!r}" for name in _OPTIONS), self._options_repr()])

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.config import BLOCK, round_up
-from tritonq.errors import InputError
+from tritonq.backends.triton.tiling.problem import ExpertsProblem, LayerProblem
+from tritonq.core.config import BLOCK, round_up
+from tritonq.core.errors import InputError
+from tritonq.core.weight import QuantizedWeight
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.routing import Layout, find_layout, stand_in
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.ops.experts import experts
-from tritonq.ops.layer import Weights
-from tritonq.tuning.problem import ExpertsProblem, LayerProblem
 
 
 class ExpertsProjection(Int8Layer):
@@ -37,7 +37,7 @@ class ExpertsProjection(Int8Layer):
         out_dtype = self._out_dtype(x, codes)
         if index.device != x.device:
             raise InputError(f"{self._label} is on {x.device}, but the choice of experts is on {index.device}")
-        return experts(x, codes, buffers["weight_scale"], bias, multiplier, index, self._rotate, out_dtype)
+        return experts(x, codes, buffers["weight_scale"], bias, multiplier, index, self.is_rotated, out_dtype)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -48,7 +48,7 @@ class ExpertsProjection(Int8Layer):
     def device(self) -> torch.device:
         return self._like.device
 
-    def _shape(self) -> tuple[int, ...]:
+    def weight_shape(self) -> tuple[int, ...]:
         return self.count, self.out_features, self.in_features
 
     def _laid_out(self, weight: Tensor) -> Tensor:
@@ -57,20 +57,20 @@ class ExpertsProjection(Int8Layer):
     def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
         return quantize_weight(weight, multiplier, rotate, round_up(self.in_features, BLOCK))
 
-    def _problem_of_call(self, x: Tensor, out: Tensor) -> tuple[ExpertsProblem, int]:
-        return self._problem()._replace(top_k=(len(out) // len(x),)), len(x)
+    def tuning_problem_of_call(self, x: Tensor, out: Tensor) -> tuple[ExpertsProblem, int]:
+        return self.tuning_problem()._replace(top_k=(len(out) // len(x),)), len(x)
 
     def _multiplier_shapes(self) -> list[tuple[int, ...]]:
         return [(self.in_features,), (self.count, self.in_features)]
 
-    def _problem(self) -> ExpertsProblem:
-        steps = (self.bias is not None, self.multiplier is not None, self._rotate)
+    def tuning_problem(self) -> ExpertsProblem:
+        steps = (self.bias is not None, self.multiplier is not None, self.is_rotated)
         layer = LayerProblem(self.device, self.dtype, self.out_features, self.in_features, *steps)
         return ExpertsProblem(layer, self.count)
 
     def _dequantize(self) -> Tensor:
-        rows = Weights(self.codes.flatten(0, 1), self.weight_scale.flatten())
-        weight = rows.matrix(self._rotate, self.in_features).reshape(self._shape())
+        rows = QuantizedWeight(self.codes.flatten(0, 1), self.weight_scale.flatten())
+        weight = rows.matrix(self.is_rotated, self.in_features).reshape(self.weight_shape())
         return (weight if self.multiplier is None else weight * self.multiplier[..., None, :]).to(self.dtype)
 
     def extra_repr(self) -> str:
@@ -100,6 +100,10 @@ class Int8Experts(nn.Module):
         if (layout := find_layout(module)) is None:
             raise InputError(f"{type(module).__name__} does not hold or apply experts in a way that Int8Experts knows")
         return cls(module, layout, dict.fromkeys(layout.parts, Scaling(rotate=rotate)))
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         modules: Any = self._modules

@@ -7,16 +7,26 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tritonq.config import BLOCK, FLOAT_DTYPES, Grid, max_depth
-from tritonq.errors import InputError
+from tritonq.backends.triton.tiling.problem import Problem
+from tritonq.core.config import BLOCK, FLOAT_DTYPES, QuantParams, max_depth
+from tritonq.core.errors import InputError
+from tritonq.core.weight import QuantizedWeight
+from tritonq.nn import plans
 from tritonq.nn.scaling import Scaling, Stored, check_finite, positive
 from tritonq.nn.weight import FloatWeight
-from tritonq.ops.layer import Weights
-from tritonq.tuning.problem import Problem
 
 #: The widest input whose padded rows cannot overflow int32.
 MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
 OPTIONAL = ("multiplier", "input_scale", "input_zero_point", "weight_sum", "weight_zero_point")
+
+#: Attributes in the pickles of earlier releases.
+_RENAMED = {
+    "_rotate": "is_rotated",
+    "_transposed": "is_transposed",
+    "_fingerprint": "input_key",
+    "_read_by_model": "is_read_directly",
+    "_input_grid": "_static_params",
+}
 
 
 class Int8Layer(nn.Module):
@@ -44,13 +54,13 @@ class Int8Layer(nn.Module):
     bias: Any
     _like: Tensor  # follows the model's float dtype, and stays on the device that runs the layer when it is offloaded
     _label: str
-    _takes_codes = False
-    _read_by_model = False
+    takes_codes = False
+    is_read_directly = False
     _is_hf_initialized = True  # keeps transformers from initialising its weight
     # The host's copies of what the buffers say, which `forward` reads without waiting for the device.
-    _rotate: bool
-    _input_grid: Grid | None = None  # if the input has a zero point
-    _fingerprint: tuple[Any, ...] = ()  # the same for layers that quantize their input alike
+    is_rotated: bool
+    _static_params: QuantParams | None = None  # if the input has a zero point
+    input_key: tuple[Any, ...] = ()  # the same for layers that quantize their input alike
 
     @torch.inference_mode(False)  # or the buffers could never be loaded into, nor saved for a backward pass
     def _store(self, weight: Tensor, bias: nn.Parameter | None, scaling: Scaling) -> None:
@@ -59,9 +69,9 @@ class Int8Layer(nn.Module):
         device = weight.device if stored is None else stored.codes.device
         zero_point = None if stored is None or stored.zero_point is None else stored.zero_point.int().contiguous()
         zero_point = zero_point if zero_point is not None and (zero_point.is_meta or zero_point.any()) else None
-        shifted = self._takes_codes or scaling.input_zero_point is not None
+        shifted = self.takes_codes or scaling.input_zero_point is not None
         most = max_depth(shifted, zero_point is not None) // BLOCK * BLOCK
-        if 0 in self._shape() or self._depth() > most:
+        if 0 in self.weight_shape() or self._depth() > most:
             raise InputError(f"{label} needs an output and 1 to {most} inputs, for int32 to hold a sum")
         shapes = self._multiplier_shapes()
         shape = shapes[-1] if scaling.multiplier is not None and scaling.multiplier.dim() == 2 else shapes[0]
@@ -87,8 +97,8 @@ class Int8Layer(nn.Module):
             dict(zip(OPTIONAL, (multiplier, input_scale, input_zero_point, sums, zero_point), strict=True))
         )
         self.register_parameter("bias", bias)
-        self._rotate = scaling.rotate
-        self._mirror()
+        self.is_rotated = scaling.rotate
+        self._read_buffers()
 
     def _set_optional(self, buffers: dict[str, Tensor | None]) -> None:
         """Those that are None go last, as torch.export miscounts the buffers that follow one."""
@@ -96,33 +106,55 @@ class Int8Layer(nn.Module):
         self._buffers.clear()
         self._buffers.update(sorted(every.items(), key=lambda item: item[1] is None))
 
-    def _mirror(self) -> None:
+    def _read_buffers(self) -> None:
         """Bring the host's copies up to date."""
         vectors = (
             vector for vector in (self.multiplier, self.input_scale) if vector is not None and not vector.is_meta
         )
         digest = hashlib.blake2b(b"/".join(vector.cpu().numpy().tobytes() for vector in vectors), digest_size=8)
-        self._fingerprint = (digest.hexdigest(), self._rotate, self.codes.shape[-1])
+        self.input_key = (digest.hexdigest(), self.is_rotated, self.codes.shape[-1])
         if self.input_scale is None or self.input_zero_point is None:
-            self._input_grid = None
+            self._static_params = None
         elif not (self.input_scale.is_meta or self.input_zero_point.is_meta):
-            self._input_grid = Grid(float(self.input_scale), int(self.input_zero_point))
+            self._static_params = QuantParams(float(self.input_scale), int(self.input_zero_point))
 
     @staticmethod
     def _scaling_of(stored: Stored) -> Scaling:
         return Scaling(rotate=False, stored=stored)
 
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """The dtype that the float layer had, or that the model has since been cast to."""
+        return self._like.dtype
+
+    @float_dtype.setter
+    def float_dtype(self, dtype: torch.dtype) -> None:
+        self._like = self._like.to(dtype)
+
+    @property
+    def compute_device(self) -> torch.device:
+        """Where the layer runs, even while its codes are offloaded."""
+        return self._like.device
+
+    def set_name(self, name: str) -> None:
+        """For its errors to name it by."""
+        self._label = f"layer {name!r}"
+
+    def drop_multiplier(self) -> None:
+        """Once the module before it has taken that over."""
+        self._set_optional({"multiplier": None})
+        self._read_buffers()
+
     def _own_bias(self) -> Any:
         """It is no parameter in a replica that DataParallel has made."""
         return self._parameters["bias"] if "bias" in self._parameters else self.bias
 
-    def _weights(self) -> Weights:
+    def quantized_weight(self) -> QuantizedWeight:
         buffers: Any = self._buffers  # attribute access goes through Module.__getattr__, a microsecond each
         bias = self._own_bias()
-        bias = None if bias is None else bias.contiguous()
         optional = buffers["multiplier"], buffers["input_scale"], buffers["input_zero_point"]
         sums = buffers["weight_sum"], buffers["weight_zero_point"]
-        return Weights(buffers["codes"], buffers["weight_scale"], bias, *optional, *sums)
+        return QuantizedWeight(buffers["codes"], buffers["weight_scale"], bias, *optional, *sums)
 
     def _check_device(self, x: Tensor, codes: Tensor) -> None:
         if x.device != codes.device:
@@ -139,24 +171,24 @@ class Int8Layer(nn.Module):
 
     def _depth(self) -> int:
         """The products in one sum."""
-        return self._shape()[-1]
+        return self.weight_shape()[-1]
 
     def _laid_out(self, weight: Tensor) -> Tensor:
-        """A tensor of `_shape()` in the layout of the codes, padded with zeros."""
+        """A tensor of `weight_shape()` in the layout of the codes, padded with zeros."""
         raise NotImplementedError
 
     def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
         raise InputError(f"{self._label} cannot take a float weight in this way")
 
-    def _problem_of_call(self, x: Tensor, out: Tensor) -> tuple[Problem, int]:
+    def tuning_problem_of_call(self, x: Tensor, out: Tensor) -> tuple[Problem, int]:
         """With the number of rows."""
-        return self._problem(), out.shape[:-1].numel()
+        return self.tuning_problem(), out.shape[:-1].numel()
 
-    def _shape(self) -> tuple[int, ...]:
+    def weight_shape(self) -> tuple[int, ...]:
         """Of the float weight, with the outputs before the inputs."""
         raise NotImplementedError
 
-    def _problem(self) -> Problem:
+    def tuning_problem(self) -> Problem:
         raise NotImplementedError
 
     def _dequantize(self) -> Tensor:
@@ -173,7 +205,7 @@ class Int8Layer(nn.Module):
     @property
     def weight(self) -> Any:
         """A read-only stand-in with the float weight's shape, dtype and device."""
-        return FloatWeight.of(self, self._like.expand(self._shape()), self._dequantize, None)
+        return FloatWeight.of(self, self._like.expand(self.weight_shape()), self._dequantize, None)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name != "weight":
@@ -187,11 +219,12 @@ class Int8Layer(nn.Module):
         raise InputError(f"{self._label} is int8, so its weight cannot be initialised again")
 
     def _options_repr(self) -> str:
-        options = f"bias={self.bias is not None}, smoothed={self.multiplier is not None}, rotate={self._rotate}"
+        options = f"bias={self.bias is not None}, smoothed={self.multiplier is not None}, rotate={self.is_rotated}"
         return options + ("" if self.input_scale is None else ", static=True")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casts of a parent arrive here. Codes and scales follow a move, but keep their dtype and their bits."""
+        plans.forget(self)
         fixed = [buffer for name, buffer in self._buffers.items() if name != "_like"]
 
         def keep_dtype(tensor: Tensor) -> Tensor:
@@ -213,8 +246,8 @@ class Int8Layer(nn.Module):
             self._set_optional({name: self._blank(name, state_dict[prefix + name].shape, self.codes.device)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         if block is not None:
-            self._rotate = block > 0
-        self._mirror()
+            self.is_rotated = block > 0
+        self._read_buffers()
 
     def _blank(self, name: str, shape: Sequence[int], device: torch.device | str) -> Tensor:
         """For one of the optional buffers, if it can have that shape."""
@@ -223,25 +256,30 @@ class Int8Layer(nn.Module):
             raise InputError(f"{self._label} cannot take a {name} of shape {list(shape)}")
         return torch.ones(shape, dtype=torch.float32 if name in OPTIONAL[:2] else torch.int32, device=device)
 
-    def _expect(self, optional: Mapping[str, Sequence[int]], bias: bool, dtype: torch.dtype) -> None:
-        """Have just these optional buffers, and a bias or none, for a checkpoint to fill. `_settle` follows that."""
+    def expect_buffers(self, optional: Mapping[str, Sequence[int]], bias: bool, dtype: torch.dtype) -> None:
+        """Have just these optional buffers, and a bias or none, for a checkpoint to fill before `finish_loading`."""
         device = self.codes.device
         self._set_optional(
             dict.fromkeys(OPTIONAL) | {name: self._blank(name, own, device) for name, own in optional.items()}
         )
         if self._like.is_meta:
             self._like = self._like.to(dtype)
-        if bias != (self.bias is not None):
-            zeros = torch.zeros(self.weight_scale.shape, dtype=self._like.dtype, device=device)
-            self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False) if bias else None)
+        if not bias:
+            self.register_parameter("bias", None)
+        elif self.bias is None:
+            self._add_bias()
 
-    def _settle(self) -> None:
+    def _add_bias(self) -> None:
+        zeros = torch.zeros(self.weight_scale.shape, dtype=self._like.dtype, device=self.codes.device)
+        self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False))
+
+    def finish_loading(self) -> None:
         """After the buffers of the state dict have been assigned directly."""
         for name in self._non_persistent_buffers_set:
             self._buffers[name] = torch.zeros_like(self.get_buffer(name), device=self.codes.device)
         if not self.rotation.is_meta:
-            self._rotate = bool(self.rotation)
-        self._mirror()
+            self.is_rotated = bool(self.rotation)
+        self._read_buffers()
 
     def _quantize_entries(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Put codes in the place of a float weight, quantized as this layer's own was."""
@@ -250,23 +288,21 @@ class Int8Layer(nn.Module):
             return  # it is reported as unexpected, and the codes as missing
         check_finite(self._label, weight)
         weight = state_dict.pop(prefix + "weight").detach().to(self._like.device)
-        weight = weight.T if getattr(self, "_transposed", False) else weight
-        codes, scale = self._quantized(weight, self.multiplier, self._rotate)
+        weight = weight.T if getattr(self, "is_transposed", False) else weight
+        codes, scale = self._quantized(weight, self.multiplier, self.is_rotated)
         own = {name: self._buffers[name] for name in (*OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
         own["weight_sum"] = None if self.weight_sum is None else codes.sum(dim=-1, dtype=torch.int32)
         state_dict.update({prefix + name: tensor for name, tensor in own.items() if tensor is not None})
-        if vars(self).get("_bias_is_folded"):
-            state_dict.setdefault(prefix + "bias", torch.zeros_like(self.bias))
 
     def _multiplier_shapes(self) -> list[tuple[int, ...]]:
-        return [self._shape()[-1:]]
+        return [self.weight_shape()[-1:]]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({_RENAMED.get(name, name): value for name, value in state.items()})
         for name in OPTIONAL:  # older pickles lack some
             self._buffers.setdefault(name, None)
-        if "_fingerprint" not in state:
-            self._mirror()
+        if "input_key" not in vars(self):
+            self._read_buffers()
 
 
 def int8_layers(model: nn.Module) -> dict[str, Int8Layer]:

@@ -1,21 +1,24 @@
 """The int8 replacement for nn.Linear and GPT-2's Conv1D."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.config import BLOCK, round_up
-from tritonq.errors import InputError
+from tritonq import backends
+from tritonq.backends.triton.tiling.problem import LayerProblem
+from tritonq.core.config import BLOCK, round_up
+from tritonq.core.errors import InputError
+from tritonq.core.spec import NO_NORMS
+from tritonq.nn import plans
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.nn.single import SingleLayer
 from tritonq.nn.weight import FloatWeight
-from tritonq.ops.fused_linear import fused_linear
-from tritonq.ops.layer import Steps
+from tritonq.ops.checks import needs_dispatcher
 from tritonq.ops.linear import linear
-from tritonq.tuning.problem import LayerProblem
 
 
 def is_conv1d(layer: nn.Module) -> bool:
@@ -36,6 +39,11 @@ def linear_around(weight: Tensor, training: bool = False) -> nn.Linear:
     return layer
 
 
+def _bind(x: Tensor, layer: "Int8Linear") -> tuple[backends.Call, tuple[()]]:
+    spec = layer.spec(layer._out_dtype(x, layer.codes))
+    return backends.select(x.device).linear(spec, layer.quantized_weight(), NO_NORMS), ()
+
+
 class Int8Linear(SingleLayer, nn.Linear):
     """A linear layer with int8 weights [out, in] that quantizes each token on the fly. Make one with `from_float`.
 
@@ -49,31 +57,30 @@ class Int8Linear(SingleLayer, nn.Linear):
         matrix = float_matrix(layer)
         self.out_features, self.in_features = matrix.shape
         self._label = f"{type(self).__name__}({self.in_features}, {self.out_features})"
-        self._transposed = is_conv1d(layer)
+        self.is_transposed = is_conv1d(layer)
         self._store(matrix, None if layer.bias is None else layer.get_parameter("bias"), scaling)
         self.train(layer.training)
 
-    def _plainly(self, x: Tensor) -> Tensor:
-        return self._project(x, self._own_bias())
+    def forward(self, input: Tensor) -> Tensor:
+        """Decoding is bound by this function's time, so its usual case goes straight to the back end's call."""
+        bias = self._parameters.get("bias")
+        if isinstance(input, Tensor) and not needs_dispatcher(input, bias) and not input.is_nested:
+            shape = input.shape
+            if shape and shape[-1] == self.in_features and 0 not in shape and not torch._C._is_any_autocast_enabled():
+                key = (input.dtype, input.device, backends.requested())
+                return plans.plan_for(self, key, functools.partial(_bind, input))(input)
+        return self._project(input, self._own_bias())
 
     def _check_features(self, x: Tensor) -> None:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise InputError(f"{self._label} takes {self.in_features} features, but got shape {list(x.shape)}")
 
     def _project(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        buffers: Any = self._buffers
-        codes, multiplier, input_scale = buffers["codes"], buffers["multiplier"], buffers["input_scale"]
-        out_dtype = self._out_dtype(x, codes)
+        out_dtype = self._out_dtype(x, self._buffers["codes"])
         if x.is_nested:
             return self._run_nested(x, bias)
         self._check_features(x)
-        if buffers["weight_sum"] is not None or buffers["weight_zero_point"] is not None:
-            return fused_linear(x, self._weights()._replace(bias=bias), self._steps(x))
-        return linear(x, codes, buffers["weight_scale"], bias, multiplier, self._rotate, out_dtype, input_scale)
-
-    def _run(self, x: Tensor, steps: Steps) -> Tensor:
-        self._check_features(x)
-        return fused_linear(x, self._weights(), steps)
+        return linear(x, self.spec(out_dtype), self.quantized_weight()._replace(bias=bias))
 
     def _run_nested(self, x: Any, bias: Tensor | None) -> Tensor:
         if x.layout == torch.jagged:
@@ -89,10 +96,10 @@ class Int8Linear(SingleLayer, nn.Linear):
     @property
     def weight(self) -> Any:  # type: ignore[override]
         """A read-only stand-in with the float weight's shape, dtype and device."""
-        like = self._like.expand(self._shape())
-        return FloatWeight.of(self, like.T if self._transposed else like, self._dequantize, int(self._transposed))
+        like = self._like.expand(self.weight_shape())
+        return FloatWeight.of(self, like.T if self.is_transposed else like, self._dequantize, int(self.is_transposed))
 
-    def _shape(self) -> tuple[int, ...]:
+    def weight_shape(self) -> tuple[int, ...]:
         return self.out_features, self.in_features
 
     def _width(self) -> int:
@@ -105,24 +112,21 @@ class Int8Linear(SingleLayer, nn.Linear):
         codes, scales = quantize_weight(weight[None], multiplier, rotate, self._width())
         return codes[0].detach(), scales[0].detach()
 
-    def _problem(self) -> LayerProblem:
+    def tuning_problem(self) -> LayerProblem:
         problem = self._layer_problem(self.out_features, self.in_features)
         return problem if problem.width == self._width() else problem._replace(multiple=16)
 
     def _rows(self, rows: slice) -> Tensor:
-        weights = self._weights()
-        zero_point = None if weights.zero_point is None else weights.zero_point[rows]
-        part = weights._replace(codes=weights.codes[rows], scale=weights.scale[rows], zero_point=zero_point)
-        return part.matrix(self._rotate, self.in_features)
+        return self.quantized_weight().rows(rows).matrix(self.is_rotated, self.in_features)
 
     def _dequantize(self) -> Tensor:
         matrix = self._rows(slice(None))
-        return (matrix.T if self._transposed else matrix).to(self._like.dtype).contiguous()
+        return (matrix.T if self.is_transposed else matrix).to(self._like.dtype).contiguous()
 
     def _stands_for(self, weight: Tensor) -> bool:
         if weight.shape != self.weight.shape or weight.is_meta or self.codes.is_meta:
             return False
-        matrix = weight.detach().T if self._transposed else weight.detach()
+        matrix = weight.detach().T if self.is_transposed else weight.detach()
         for rows in (slice(start, start + 1024) for start in range(0, self.out_features, 1024)):
             ours = self._rows(rows)
             if ((ours - matrix[rows].to(ours)).norm(dim=1) > 0.1 * ours.norm(dim=1)).any():

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonq.config import FLOAT_DTYPES, Grid
-from tritonq.errors import InputError
+from tritonq.core.config import FLOAT_DTYPES, QuantParams
+from tritonq.core.errors import InputError
 from tritonq.ops.activation import activation
 from tritonq.ops.checks import check_tensor
 
@@ -47,9 +47,9 @@ def checked_zero_point(zero_point: Any, dtype: torch.dtype | None, name: str = "
     return int(value)
 
 
-def signed_grid(scale: Any, zero_point: Any, dtype: torch.dtype) -> Grid:
+def signed_grid(scale: Any, zero_point: Any, dtype: torch.dtype) -> QuantParams:
     """The grid on which int8 codes mean what codes of `dtype` do on this one."""
-    return Grid(checked_scale(scale), checked_zero_point(zero_point, dtype) - 128 * (dtype == torch.uint8))
+    return QuantParams(checked_scale(scale), checked_zero_point(zero_point, dtype) - 128 * (dtype == torch.uint8))
 
 
 class QTensor:
@@ -64,7 +64,7 @@ class QTensor:
         self._signed = codes if codes.dtype == torch.int8 else (codes ^ 128).view(torch.int8)
 
     @staticmethod
-    def _of(signed: Tensor, grid: Grid, dtype: torch.dtype) -> "QTensor":
+    def _of(signed: Tensor, grid: QuantParams, dtype: torch.dtype) -> "QTensor":
         result = QTensor(signed, grid.scale, grid.zero_point)
         result._dtype = dtype
         return result
@@ -74,7 +74,7 @@ class QTensor:
         """`clamp(round_half_even(x / scale) + zero_point)`. NaN becomes the zero point."""
         check_tensor("x", x, FLOAT_DTYPES)
         grid = signed_grid(scale, zero_point, code_dtype(dtype))
-        return QTensor._of(activation(x, Grid(1.0), grid, None), grid, code_dtype(dtype))
+        return QTensor._of(activation(x, QuantParams(1.0), grid, None), grid, code_dtype(dtype))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return ((self._signed.float() - self._grid.zero_point) * self._grid.scale).to(dtype)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.reference import slots_by_expert
+from tritonq.core.reference import slots_by_expert
 
 #: From rows [M, K] and the expert of each slot [S] to [S, N].
 Projection = Callable[[Tensor, Tensor], Tensor]

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritonq import reference
-from tritonq.config import Quantizer
-from tritonq.errors import InputError
+from tritonq import backends
+from tritonq.core import reference
+from tritonq.core.config import Quantizer
+from tritonq.core.errors import InputError
 
 #: Weights are quantized this many at a time, which bounds the fp32 scratch memory. A GPU takes more, to fill it.
 _CHUNK = 1 << 17
@@ -57,15 +58,17 @@ def positive(label: str, value: Tensor | float | None, shape: tuple[int, ...], d
 def quantize_weight(weight: Tensor, multiplier: Tensor | None, rotate: bool, width: int) -> tuple[Tensor, Tensor]:
     """Codes and scales of `(weight / multiplier) @ H`, for matrices [G, N, K]: the input's quantizer, inverted.
 
-    It is the reference's, so that a model converts to the same codes on every device and back end.
+    The CPU kernels give the reference's codes bit for bit, so a model converts to the same ones on every device.
     """
     count, n, k = weight.shape
     codes = torch.empty((count, n, width), dtype=torch.int8, device=weight.device)
     scales = torch.empty((count, n), dtype=torch.float32, device=weight.device)
+    with backends.uninterpreted():
+        quantize = backends.select(weight.device).quantize if weight.is_cpu else reference.quantize
     step = max(_CHUNK * (128 if weight.is_cuda else 1) // width, 1)
     for group in range(0 if weight.is_meta else count):
         inverse = None if multiplier is None else multiplier.expand(count, k)[group].reciprocal()
         for start in range(0, n, step):
             rows = (group, slice(start, start + step))
-            codes[rows], scales[rows] = reference.quantize(weight[rows], Quantizer(width, rotate, inverse))
+            codes[rows], scales[rows] = quantize(weight[rows], Quantizer(width, rotate, inverse))
     return codes, scales

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonq.errors import InputError, TritonqWarning
+from tritonq.core.errors import InputError, TritonqWarning
 
 if TYPE_CHECKING:
     from tritonq.nn.layer import Int8Layer
@@ -92,7 +92,7 @@ def _in_float(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(value, FloatWeight):
             return value
         if any(frame.f_code.co_name == "_call_impl" for frame, _ in traceback.walk_stack(None)):
-            value.layer._read_by_model = True  # a module's doing, and not somebody having a look; `report` shows it
+            value.layer.is_read_directly = True  # a module's doing, and not somebody having a look; `report` shows it
         warnings.warn(
             f"the weight of {value.layer._label} was read directly, so it was dequantized and that use runs in float; "
             "if the model does this on every call, pass the layer to convert(exclude=...)",

@@ -3,12 +3,17 @@
 import torch
 from torch import Tensor
 
-from tritonq.config import Grid
-from tritonq.ops import backend
+from tritonq import backends
+from tritonq.core.config import QuantParams
 
 
 def activation(
-    x: Tensor, source: Grid, target: Grid, name: str | None, param: float = 0.0, slopes: Tensor | None = None
+    x: Tensor,
+    source: QuantParams,
+    target: QuantParams,
+    name: str | None,
+    param: float = 0.0,
+    slopes: Tensor | None = None,
 ) -> Tensor:
     """`x` may also be floats. A channels-last `x` stays so, unless there are `slopes`."""
     if slopes is None and x.dim() == 4 and not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last):
@@ -29,8 +34,8 @@ def _activation(
 ) -> Tensor:
     if x.numel() == 0:
         return codes_like(x)
-    grids = Grid(x_scale, x_zero_point), Grid(scale, zero_point)
-    return backend.select(x.device).activation(x.contiguous(), *grids, name, param, slopes)
+    grids = QuantParams(x_scale, x_zero_point), QuantParams(scale, zero_point)
+    return backends.select(x.device).activation(x.contiguous(), *grids, name, param, slopes)
 
 
 def codes_like(x: Tensor, *_: object) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tritonq.config import max_depth
-from tritonq.errors import InputError
+from tritonq.core.config import max_depth
+from tritonq.core.errors import InputError
 from tritonq.ops.checks import check_input, check_weight
 from tritonq.ops.product import checked, register
 

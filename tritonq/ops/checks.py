@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonq.errors import InputError, first_line
+from tritonq.core.errors import InputError, first_line
 
 INTEGER_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8)
 
@@ -68,7 +68,7 @@ def needs_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
         or type(x) is not Tensor
         or x.is_meta
         or torch.overrides.has_torch_function_unary(x)
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
     )
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonq import reference
-from tritonq.config import Epilogue, Quantizer
-from tritonq.ops import backend
+from tritonq import backends
+from tritonq.core import reference
+from tritonq.core.spec import NO_NORMS, LayerSpec
+from tritonq.core.weight import QuantizedWeight
 from tritonq.ops.checks import needs_dispatcher
-from tritonq.ops.layer import Weights
 
 
 def experts(
@@ -42,15 +42,8 @@ def _run(
 ) -> Tensor:
     if index.numel() == 0:
         return x.new_empty((0, weight.shape[1]), dtype=out_dtype)
-    index, bias = index.contiguous(), None if bias is None else bias.contiguous()
-    expert = index if multiplier is not None and multiplier.dim() == 2 else None
-
-    def call(ops: backend.Backend) -> Tensor:
-        codes, x_scale = ops.quantize(x, Quantizer(weight.shape[2], rotate, multiplier, expert=expert))
-        return ops.experts(codes, weight, index, Epilogue(out_dtype, x_scale, weight_scale, bias))
-
-    inputs = (x, weight, weight_scale, bias, multiplier, index)
-    return backend.select(x.device).run(("experts", rotate, out_dtype), inputs, call)
+    spec, own = LayerSpec(x.shape[1], out_dtype, rotate), QuantizedWeight(weight, weight_scale, bias, multiplier)
+    return backends.select(x.device).experts(spec, own, NO_NORMS)(x, index)
 
 
 _experts = torch.library.custom_op("tritonq::experts", _run, mutates_args=())
@@ -70,7 +63,7 @@ def _gradients(
     grad_slots, grad_bias = grad.new_zeros((len(grad), k)), grad.new_zeros(weight.shape[:2])
     for expert, slots in reference.slots_by_expert(index, len(weight)):
         own = None if multiplier is None else multiplier.expand(len(weight), k)[expert]
-        matrix = Weights(weight[expert], weight_scale[expert], None, own).matrix(rotate, k)
+        matrix = QuantizedWeight(weight[expert], weight_scale[expert], None, own).matrix(rotate, k)
         grad_slots[slots], grad_bias[expert] = (grad[slots] @ matrix.to(grad)).to(grad), grad[slots].sum(dim=0)
     return grad_slots, grad_bias
 

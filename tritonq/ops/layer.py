@@ -1,103 +1,98 @@
-"""What the ops of whole layers share: their arguments, and their registration."""
+"""What the registered ops of whole layers share: their arguments as records, and their gradients.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+Exported programs name these ops, so their schemas never change.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritonq import reference
-from tritonq.config import Epilogue, Quantizer
+from tritonq.core.config import Window
+from tritonq.core.spec import LayerSpec
+from tritonq.core.weight import QuantizedWeight
 
-
-class Weights(NamedTuple):
-    """A layer's tensors. Pads among the codes are 0."""
-
-    codes: Tensor  # [N, K]
-    scale: Tensor
-    bias: Tensor | None = None
-    multiplier: Tensor | None = None
-    input_scale: Tensor | None = None
-    input_zero_point: Tensor | None = None
-    sums: Tensor | None = None  # of each row of codes, if the input can have a zero point
-    zero_point: Tensor | None = None
-
-    def quantizer(self, width: int, rotate: bool) -> Quantizer:
-        return Quantizer(width, rotate, self.multiplier, self.input_scale, self.input_zero_point)
-
-    def dequantized(self, rotate: bool) -> Tensor:
-        """fp32 [N, K], still smoothed. With zero points, the pads are not 0."""
-        steps = self.codes.float() if self.zero_point is None else self.codes.float() - self.zero_point[:, None]
-        return reference.rotate(steps * self.scale[:, None]) if rotate else steps * self.scale[:, None]
-
-    def matrix(self, rotate: bool, in_features: int) -> Tensor:
-        """The fp32 matrix [N, K] that a linear layer applies to its raw input."""
-        matrix = self.dequantized(rotate)[:, :in_features]
-        return matrix if self.multiplier is None else matrix * self.multiplier
-
-
-class Steps(NamedTuple):
-    """What a call does, in numbers that the host knows."""
-
-    out_dtype: torch.dtype
-    rotate: bool = False
-    x_scale: float | None = None  # if the input is codes already
-    x_zero_point: int = 0  # of those codes, or of the static ones that the layer makes
-    activation: str | None = None
-    activation_param: float = 0.0
-    out_scale: float | None = None  # for int8 output
-    out_zero_point: int = 0
-
-    def epilogue(self, weights: Weights, x_scale: Tensor | None, x_sum: Any) -> Epilogue:
-        """`x_sum` gives the sums of the input's codes, pads included. Only weights with zero points call it."""
-        scale = self.x_scale if x_scale is None else x_scale
-        assert scale is not None
-        zero_point = None if weights.sums is None else self.x_zero_point
-        sums = None if weights.zero_point is None else x_sum() - self.x_zero_point * weights.codes.shape[1]
-        out = (self.out_scale, None if self.out_scale is None else self.out_zero_point)
-        activation = (self.activation, self.activation_param)
-        zero_points = (zero_point, weights.sums, weights.zero_point, sums)
-        return Epilogue._make((self.out_dtype, scale, weights.scale, weights.bias, *zero_points, *out, *activation))
-
-
-_SCHEMA = (
-    "Tensor x, Tensor codes, Tensor scale, Tensor? bias, Tensor? multiplier, Tensor? input_scale, "
-    "Tensor? input_zero_point, Tensor? sums, Tensor? zero_point, ScalarType out_dtype, bool rotate, float? x_scale, "
-    "int x_zero_point, str? activation, float activation_param, float? out_scale, int out_zero_point"
+_WEIGHT = (
+    "Tensor codes, Tensor scale, Tensor? bias, Tensor? multiplier, Tensor? input_scale, Tensor? input_zero_point, "
+    "Tensor? sums, Tensor? zero_point"
 )
+OPTIONS = (
+    "ScalarType out_dtype, bool rotate, float? x_scale, int x_zero_point, str? activation, float activation_param, "
+    "float? out_scale, int out_zero_point"
+)
+WINDOW = "int[] window, int groups, str mode, bool channels_last"
+
+
+def names_in(schema: str) -> tuple[str, ...]:
+    return tuple(argument.split()[-1] for argument in schema.split(","))
+
+
+def spec_arguments(spec: LayerSpec, names: tuple[str, ...]) -> list[Any]:
+    """The values of an op's arguments of those names."""
+    window = spec.window or Window((1, 1))
+    sizes = [*window.kernel, *window.stride, *window.dilation, *window.before, *window.after]
+    own = {"window": [] if spec.window is None else sizes, "groups": window.groups, "mode": window.mode}
+    return [own[name] if name in own else getattr(spec, name) for name in names]
+
+
+def spec_from(arguments: Mapping[str, Any], in_features: int) -> LayerSpec:
+    fields = {name: arguments[name] for name in LayerSpec._fields if name in arguments} | {"in_features": in_features}
+    if sizes := fields.pop("window", None):
+        fields["window"] = Window._make(
+            (*zip(sizes[::2], sizes[1::2], strict=True), arguments["groups"], arguments["mode"])
+        )
+    return LayerSpec(**fields)
+
+
+def empty_output(x: Tensor, spec: LayerSpec, n: int) -> Tensor:
+    if spec.window is None:
+        return x.new_empty((*x.shape[:-1], n), dtype=spec.out_dtype)
+    size = spec.window.output(spec.window.padded(x.shape[2:]))
+    out = x.new_empty((x.shape[0], *size, n) if spec.channels_last else (x.shape[0], n, *size), dtype=spec.out_dtype)
+    return out.permute(0, 3, 1, 2) if spec.channels_last else out
 
 
 def register(
     name: str,
-    own_schema: str,
-    run: Callable[..., Tensor],
-    fake: Callable[..., Tensor],
-    input_gradient: Callable[..., Tensor],
+    options: str,
+    run: Callable[[Tensor, LayerSpec, QuantizedWeight], Tensor],
+    input_gradient: Callable[[Tensor, torch.Size, LayerSpec, QuantizedWeight], Tensor],
     channel_dim: int,
-) -> Any:
-    """The op `tritonq::name(x, *weights, *steps, *own)`. `run` and `fake` take (x, weights, steps, *own).
+) -> Callable[[Tensor, LayerSpec, QuantizedWeight], Tensor]:
+    """Register `tritonq::name(x, *weight, *options)`, and return a function that calls it.
 
-    Rounding counts as the identity: `input_gradient(grad, x.shape, weights, steps, *own)` is the float layer's.
+    Rounding counts as the identity, so `input_gradient` is the float layer's.
     """
-    count = len(Weights._fields)
+    schema, option_names = f"Tensor x, {_WEIGHT}, {options}", names_in(options)
+    names = names_in(schema)
 
-    def grouped(x: Any, *args: Any) -> tuple[Any, ...]:
-        steps = count + len(Steps._fields)
-        return x, Weights(*args[:count]), Steps(*args[count:steps]), *args[steps:]
+    def records(x: Tensor, *values: Any) -> tuple[Tensor, LayerSpec, QuantizedWeight]:
+        arguments = dict(zip(names, (x, *values), strict=True))
+        weight = QuantizedWeight._make(arguments[field] for field in QuantizedWeight._fields)
+        return x, spec_from(arguments, x.shape[channel_dim]), weight
+
+    def fake(*values: Any) -> Tensor:
+        x, spec, weight = records(*values)
+        return empty_output(x, spec, weight.codes.shape[0])
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.x_shape, ctx.settings = inputs[0].shape, inputs[1 + count :]
-        ctx.save_for_backward(*Weights(*inputs[1 : 1 + count])._replace(bias=None))
+        x, ctx.spec, weight = records(*inputs)
+        ctx.x_shape = x.shape
+        ctx.save_for_backward(*weight._replace(bias=None))
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = grouped(ctx.x_shape, *ctx.saved_tensors, *ctx.settings)
-        assert arguments[2].activation is None, "layers fuse an activation only when no gradient is wanted"
-        grad_x = input_gradient(grad, *arguments) if ctx.needs_input_grad[0] else None
-        grad_bias = grad.movedim(channel_dim, 0)[..., None].flatten(1).sum(dim=1) if ctx.needs_input_grad[3] else None
-        return grad_x, None, None, grad_bias, *[None] * (count - 3 + len(ctx.settings))
+        assert ctx.spec.activation is None, "layers fuse an activation only when no gradient is wanted"
+        grads = {}
+        if ctx.needs_input_grad[names.index("x")]:
+            grads["x"] = input_gradient(grad, ctx.x_shape, ctx.spec, QuantizedWeight(*ctx.saved_tensors))
+        if ctx.needs_input_grad[names.index("bias")]:
+            grads["bias"] = grad.movedim(channel_dim, 0)[..., None].flatten(1).sum(dim=1)
+        return tuple(map(grads.get, names))
 
-    schema = f"({_SCHEMA}{own_schema}) -> Tensor"
-    op = torch.library.custom_op(f"tritonq::{name}", lambda *args: run(*grouped(*args)), mutates_args=(), schema=schema)
-    op.register_fake(lambda *args: fake(*grouped(*args)))
+    op = torch.library.custom_op(
+        f"tritonq::{name}", lambda *values: run(*records(*values)), mutates_args=(), schema=f"({schema}) -> Tensor"
+    )
+    op.register_fake(fake)
     op.register_autograd(backward, setup_context=save)
-    return op
+    return lambda x, spec, weight: op(x, *weight, *spec_arguments(spec, option_names))

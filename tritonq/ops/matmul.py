@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tritonq.config import max_depth
+from tritonq.core.config import max_depth
 from tritonq.ops.checks import as_rows, check_input, check_weight
 from tritonq.ops.product import checked, register
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonq import reference
-from tritonq.config import ACTIVATIONS, FLOAT_DTYPES, Epilogue
-from tritonq.errors import InputError
-from tritonq.ops import backend
+from tritonq import backends
+from tritonq.core import reference
+from tritonq.core.config import ACTIVATIONS, FLOAT_DTYPES, Epilogue
+from tritonq.core.errors import InputError
 from tritonq.ops.checks import INTEGER_DTYPES, optional_vector, vector
 
 _DEFAULT_PARAMS = {"leaky_relu": 0.01, "elu": 1.0}
@@ -83,7 +83,7 @@ def _run(
     )
     if x.shape[:-1].numel() * weight.shape[-2] == 0:
         return _fake(x, weight, out_dtype)
-    ops: Any = backend.select(x.device) if x.numel() else reference  # with K = 0 only the bias remains
+    ops: Any = backends.select(x.device) if x.numel() else reference  # with K = 0 only the bias remains
     return (ops.matmul if x.dim() == 2 else ops.bmm)(x, weight, epilogue)
 
 

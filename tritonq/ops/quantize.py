@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tritonq.config import BLOCK, FLOAT_DTYPES, Quantizer, round_up
-from tritonq.errors import InputError
-from tritonq.ops import backend
+from tritonq import backends
+from tritonq.core.config import BLOCK, FLOAT_DTYPES, Quantizer, round_up
+from tritonq.core.errors import InputError
 from tritonq.ops.checks import INTEGER_DTYPES, as_rows, check_input, optional_vector
 
 
@@ -49,7 +49,7 @@ def _quantize(
     if x.numel() == 0:
         codes, scales = _allocate(x, rotate)
         return codes, scales.fill_(1)
-    codes, scales = backend.select(x.device).quantize(
+    codes, scales = backends.select(x.device).quantize(
         x, Quantizer(_width(x, rotate), rotate, multiplier, scale, zero_point)
     )
     return codes.contiguous(), scales

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from tritonq.config import Grid
-from tritonq.ops import backend
+from tritonq import backends
+from tritonq.core.config import QuantParams
 from tritonq.ops.activation import codes_like
 from tritonq.ops.checks import as_rows
 
 
-def softmax(x: Tensor, source: Grid, target: Grid, dim: int) -> Tensor:
+def softmax(x: Tensor, source: QuantParams, target: QuantParams, dim: int) -> Tensor:
     return _softmax(x.movedim(dim, -1), source.scale, *target).movedim(-1, dim)
 
 
@@ -18,7 +18,7 @@ def _softmax(x: Tensor, x_scale: float, scale: float, zero_point: int) -> Tensor
     if x.numel() == 0:
         return codes_like(x)
     rows = as_rows(x).contiguous()
-    return backend.select(x.device).softmax(rows, Grid(x_scale), Grid(scale, zero_point)).view(x.shape)
+    return backends.select(x.device).softmax(rows, QuantParams(x_scale), QuantParams(scale, zero_point)).view(x.shape)
 
 
 _softmax.register_fake(codes_like)

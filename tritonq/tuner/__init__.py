@@ -1,1 +1,1 @@
-"""Run the search of `tritonq.tuning` on the real kernels, and store what it finds."""
+"""Run the search of `tritonq.backends.triton.tiling` on the real kernels, and store what it finds."""

@@ -10,18 +10,18 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from tritonq.errors import BackendError, InputError, TritonqWarning
+from tritonq import backends
+from tritonq.backends.triton.tiling import keys, lookup, rules, table
+from tritonq.backends.triton.tiling.configs import MatmulConfig
+from tritonq.backends.triton.tiling.gpu import Gpu
+from tritonq.backends.triton.tiling.keys import Key
+from tritonq.backends.triton.tiling.problem import ConvProblem, Problem
+from tritonq.backends.triton.tiling.table import Entry
+from tritonq.core.errors import BackendError, InputError, TritonqWarning
 from tritonq.nn.layer import int8_layers
-from tritonq.ops import backend
 from tritonq.ops.checks import check_module
+from tritonq.tuner.search import search
 from tritonq.tuner.survey import problems_of
-from tritonq.tuning import keys, lookup, rules, table
-from tritonq.tuning.configs import MatmulConfig
-from tritonq.tuning.gpu import Gpu
-from tritonq.tuning.keys import Key
-from tritonq.tuning.problem import ConvProblem, Problem
-from tritonq.tuning.search import search
-from tritonq.tuning.table import Entry
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -118,7 +118,7 @@ def _check(rows: Iterable[int] | None, budget: float | None) -> list[int]:
 
 
 def gpu_for(device: torch.device) -> Gpu:
-    chosen = backend.select(device)
+    chosen = backends.select(device)
     if chosen.gpu is None:
         raise BackendError(f"only the Triton kernels are tuned, on a GPU, and layers on {device} run on {chosen}")
     return chosen.gpu

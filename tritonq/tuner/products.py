@@ -8,35 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonq import reference, timing
-from tritonq.config import Quantizer, group_width
-from tritonq.kernels import launch
-from tritonq.kernels.bmm import bmm
-from tritonq.kernels.conv import conv
-from tritonq.kernels.experts import experts
-from tritonq.kernels.pixels import pixels
-from tritonq.kernels.shared import shared
+from tritonq.backends.triton import launch
+from tritonq.backends.triton.bmm import bmm
+from tritonq.backends.triton.conv import conv
+from tritonq.backends.triton.experts import experts
+from tritonq.backends.triton.pixels import pixels
+from tritonq.backends.triton.tiling.configs import MatmulConfig
+from tritonq.backends.triton.tiling.keys import Key
+from tritonq.backends.triton.tiling.problem import BmmProblem, ConvProblem, ExpertsProblem, Problem
+from tritonq.benchmark import timing
+from tritonq.core import reference
+from tritonq.core.config import Quantizer, group_width
 from tritonq.tuner.trial import Trial
-from tritonq.tuning.configs import MatmulConfig
-from tritonq.tuning.keys import Key
-from tritonq.tuning.problem import BmmProblem, ConvProblem, ExpertsProblem, Problem, SharedProblem
 
 #: For all the copies of a layer of experts that keep L2 cold.
 _MOST_EXPERT_BYTES = 2 << 30
-
-
-class SharedTrial(Trial):
-    def __init__(self, problem: SharedProblem, m: int) -> None:
-        super().__init__(problem.layer._replace(n=sum(problem.widths)), m)
-        self._widths = list(problem.widths)
-        parts = torch.arange(sum(self._widths), device=self._device).split(self._widths)
-        self._epilogues = [self._epilogue.select(slice(None), part) for part in parts]
-
-    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
-        return shared(self._codes, weight.split(self._widths), self._epilogues, config, runner)
-
-    def _reference(self) -> Tensor:
-        return reference.shared(self._codes, self._weight.split(self._widths), self._epilogues)
 
 
 class _Stacked(Trial):
@@ -124,7 +110,7 @@ class ConvTrial(Trial):
         return [functools.partial(F.conv2d, self._x, copy, self._epilogue.bias, *options) for copy in copies]
 
 
-_TRIALS: dict[str, Any] = {"shared": SharedTrial, "experts": ExpertsTrial, "bmm": BmmTrial, "conv": ConvTrial}
+_TRIALS: dict[str, Any] = {"experts": ExpertsTrial, "bmm": BmmTrial, "conv": ConvTrial}
 
 
 def trial_of(problem: Problem, key: Key) -> Trial:

@@ -1,57 +1,41 @@
 """The launches that a converted model makes, its fusions counted in."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
-from tritonq.calibration.batches import call, undisturbed
-from tritonq.config import MOST_SHARED
-from tritonq.fusion.owner import fusions_of, members_in_force
+from tritonq.backends.triton.tiling.problem import ConvProblem, Problem
+from tritonq.blocks import fusions_in
+from tritonq.blocks.step import Step
+from tritonq.calibration.batches import call, temporary_eval_mode
 from tritonq.nn.layer import int8_layers
-from tritonq.tuning.problem import ConvProblem, LayerProblem, Problem, SharedProblem
 
 
 def problems_of(model: nn.Module, example_inputs: Any = None) -> list[tuple[Problem, int | None]]:
     """Each with the rows that it gets from `example_inputs`, if there are any."""
+    with temporary_eval_mode(model):
+        steps = {layer: step for block in fusions_in(model) for step in block.steps for layer in step.members.layers}
     layers = int8_layers(model).values()
-    extras: dict[nn.Module, dict[str, Any]] = {layer: {} for layer in layers}
-    groups: dict[nn.Module, list[Any]] = {}
-    for owner in model.modules():
-        for fusion in fusions_of(owner):
-            if (members := members_in_force(owner, fusion)) is None:
-                continue
-            if fusion.kind == "shared":
-                groups |= {member: [] for member in members} | {members[0]: members}
-            elif fusion.kind in ("norm", "gate"):
-                for member in members[1:]:
-                    extras[member][fusion.kind] = fusion.function
-            else:
-                extras[members[0]] |= {"activation": fusion.function, "codes_out": fusion.kind == "chain"}
-                if fusion.kind == "chain":
-                    extras[members[-1]]["codes_in"] = True
-
     calls = (
-        [(layer, layer._problem(), None) for layer in layers]
+        [(own, own.tuning_problem(), None) for own in layers]
         if example_inputs is None
         else _calls(model, example_inputs)
     )
-    return [(fused, m) for layer, problem, m in calls for fused in _fused(problem, extras[layer], groups.get(layer))]
+    return [
+        (_fused(problem, steps[layer]) if layer in steps else problem, m)
+        for layer, problem, m in calls
+        if layer not in steps or layer is steps[layer].members.layers[0]
+    ]
 
 
-def _fused(problem: Problem, extras: dict[str, Any], group: list[Any] | None) -> Iterator[Problem]:
-    layer = problem.layer._replace(extras=problem.layer.extras._replace(**extras))
-    if isinstance(problem, ConvProblem):
-        yield problem._replace(layer=layer)
-    elif not isinstance(problem, LayerProblem):
-        yield problem
-    elif group is None:
-        yield layer
-    for start in range(0, len(group or ()), MOST_SHARED):
-        part = (group or [])[start : start + MOST_SHARED]
-        first = layer._replace(n=part[0].out_features, bias=part[0].bias is not None)
-        yield first if len(part) == 1 else SharedProblem(first, tuple(member.out_features for member in part))
+def _fused(problem: Any, step: Step) -> Problem:
+    spec, layer = step.spec, problem.layer
+    codes = {"codes_in": spec.x_scale is not None, "codes_out": spec.out_scale is not None}
+    layer = layer._replace(
+        extras=layer.extras._replace(norm=spec.norm, gate=spec.gate, activation=spec.activation, **codes)
+    )
+    return problem._replace(layer=layer) if isinstance(problem, ConvProblem) else layer._replace(n=sum(step.sizes))
 
 
 def _calls(model: nn.Module, batch: Any) -> list[tuple[Any, Problem, int | None]]:
@@ -59,9 +43,9 @@ def _calls(model: nn.Module, batch: Any) -> list[tuple[Any, Problem, int | None]
 
     def note(layer: Any, args: Any, kwargs: Any, out: Any) -> None:
         if out.shape.numel():
-            calls.append((layer, *layer._problem_of_call((*args, *kwargs.values())[0], out)))
+            calls.append((layer, *layer.tuning_problem_of_call((*args, *kwargs.values())[0], out)))
 
-    with ExitStack() as stack, undisturbed(model):
+    with ExitStack() as stack, temporary_eval_mode(model):
         for layer in int8_layers(model).values():
             stack.enter_context(layer.register_forward_hook(note, with_kwargs=True))
         call(model, batch, "example_inputs")

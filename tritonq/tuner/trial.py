@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonq import reference, timing
-from tritonq.config import Epilogue, Prologue, Quantizer
-from tritonq.errors import TritonqWarning
-from tritonq.kernels import launch
-from tritonq.kernels.matmul import matmul
-from tritonq.kernels.quantize import quantize
-from tritonq.tuning.configs import Config, MatmulConfig
-from tritonq.tuning.problem import LayerProblem
+from tritonq.backends.triton import launch
+from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton.quantize import quantize
+from tritonq.backends.triton.tiling.configs import Config, MatmulConfig
+from tritonq.backends.triton.tiling.problem import LayerProblem
+from tritonq.benchmark import timing
+from tritonq.core import reference
+from tritonq.core.config import Epilogue, Prologue, Quantizer
+from tritonq.core.errors import TritonqWarning
 
 _ROUNDS = 5
 

@@ -1,0 +1,175 @@
+"""Compare what reaches the CUDA driver from a replay and from a plain launch. `test_replay.py` runs it in a process."""
+
+import ctypes
+import re
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from torch import nn
+from tritonq.ops.shared import shared
+
+import tritonq
+from bench import stub_driver
+from tritonq.backends.triton import launch, replay
+from tritonq.backends.triton.tiling import lookup, table
+from tritonq.backends.triton.tiling.configs import MatmulConfig
+from tritonq.core.config import Prologue
+from tritonq.ops.layer import Steps
+
+binaries, seen = {}, []
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (("sizes", ctypes.c_uint * 7), ("stream", ctypes.c_void_p))  # grid, block and shared memory
+
+
+@ctypes.CFUNCTYPE(None, ctypes.POINTER(LaunchConfig), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+def observe(config, function, parameters):
+    name, widths = binaries[function]
+    values = [int.from_bytes(ctypes.string_at(parameters[i], width), "little") for i, width in enumerate(widths)]
+    seen.append((name, function, list(config[0].sizes), config[0].stream, values))
+
+
+def note_binary(module, function, name, files, digest):
+    ptx = Path(next(path for path in files.values() if path.endswith(".ptx"))).read_text()
+    binaries[function] = name, [int(bits) // 8 for bits in re.findall(r"\.param \.[ufb](\d+)", ptx)]
+
+
+def trace(layer, x):
+    """The launches of one call, with addresses as names, and how many went by `kernel[grid]`."""
+    seen.clear()
+    allocated, empty = [], torch.empty
+
+    def keep(*args, **options):
+        allocated.append(empty(*args, **options))
+        return allocated[-1]
+
+    with mock.patch.object(launch, "launch", wraps=launch.launch) as plain, mock.patch.object(torch, "empty", keep):
+        result = layer(x)
+    outs = result if isinstance(result, list) else [result]
+    layouts = [(out.shape, out.stride(), out.dtype, out.data_ptr() - outs[0].data_ptr()) for out in outs]
+    known = {"x": x, "out": outs[0], **dict(layer.named_buffers()), **dict(layer.named_parameters())}
+    names = {tensor.data_ptr(): name for name, tensor in known.items()}
+    scratch = sorted({value for *_, values in seen for value in values if value >= 2**20 and value not in names})
+    room = {}
+    for address, following in zip(scratch, [*scratch[1:], 2**64], strict=True):
+        (owner,) = [tensor for tensor in allocated if 0 <= address - tensor.data_ptr() < tensor.nbytes]
+        room[address] = min(following, owner.data_ptr() + owner.nbytes) - address
+        assert address % 16 == 0
+
+    def name(value):
+        return names.setdefault(value, f"scratch {len(names)}") if value >= 2**20 else value
+
+    launches = [(*head, [name(value) for value in values]) for *head, values in seen]
+    return (launches, type(result), layouts), {names[address]: size for address, size in room.items()}, plain.call_count
+
+
+def check(make_layer, shape, kernels):
+    """Record with one layer and input, replay with others, and compare with a plain launch of those."""
+    trace(make_layer(), torch.randn(shape).bfloat16())
+    layer, x = make_layer(), torch.randn(shape).bfloat16()
+    replayed, room, plain_launches = trace(layer, x)
+    assert plain_launches == 0
+    with mock.patch.object(replay, "replays", {}):
+        expected, needed, plain_launches = trace(layer, x)
+    assert [name for name, *_ in expected[0]] == [f"{kernel}_kernel" for kernel in kernels]
+    assert plain_launches == len(kernels)
+    assert replayed == expected
+    assert all(room[name] >= size for name, size in needed.items())
+    assert {stream for *_, stream, _ in replayed[0]} == {stub_driver.STREAM}
+
+
+def plain_layer():
+    return tritonq.nn.Int8Linear.from_float(nn.Linear(128, 64, bias=False))
+
+
+def full_layer():
+    return tritonq.nn.Int8Linear.from_float(nn.Linear(128, 64), multiplier=torch.rand(128) + 1)
+
+
+class Fused(nn.Module):
+    """A norm, and layers that share it."""
+
+    def __init__(self, count=2):
+        super().__init__()
+        self.layers, self.gain = nn.ModuleList([plain_layer() for _ in range(count)]), nn.Parameter(torch.ones(128))
+
+    def forward(self, x):
+        members = [layer.quantized_weight() for layer in self.layers]
+        return shared(x, Prologue(None, self.gain, None, "rms", 1e-5), members, Steps(x.dtype, True))
+
+
+class Gated(Fused):
+    """Its gate and its up are halves of one tensor, so neither is contiguous."""
+
+    def forward(self, x):
+        gate, up = x.chunk(2, dim=-1)
+        self.register_buffer("up", up)  # for `trace` to know its address
+        return shared(gate, Prologue(up, gate="silu"), [self.layers[0].quantized_weight()], Steps(x.dtype, True))
+
+
+class Activating(Fused):
+    def forward(self, x):
+        return self.layers[0]._run(x, Steps(x.dtype, True, activation="relu"))
+
+
+def conv_layer(**options):
+    return tritonq.nn.Int8Conv2d.from_float(nn.Conv2d(64, 32, 3, padding=1), **options)
+
+
+def store(layer, m, config):
+    key = layer.bfloat16().tuning_problem().matmul_key(launch.gpu_of(None), m)
+    table.merge(lookup.user_table(), [table.Entry(key, config, 1, 2)])
+    lookup.reload()
+
+
+def main(folder):
+    library = stub_driver.install(folder)
+    ctypes.c_void_p.in_dll(library, "observer").value = ctypes.cast(observe, ctypes.c_void_p).value
+    triton.knobs.runtime.kernel_load_end_hook.add(note_binary)
+
+    check(plain_layer, (1, 1, 128), ["quantize", "decode"])
+    check(full_layer, (1, 1, 128), ["quantize", "decode"])
+    compiled = len(binaries)
+    for m in (2, 3, 16):
+        check(full_layer, (m, 128), ["quantize", "decode"])
+    assert len(binaries) == compiled, "a new length compiled a new kernel"
+    check(full_layer, (2, 50, 128), ["quantize", "grouped"])
+
+    check(Fused, (1, 3, 128), ["quantize", "shared"])
+    check(Fused, (3, 1, 128), ["quantize", "shared"])
+    check(lambda: Fused(3), (2, 35, 128), ["quantize", "shared"])
+    check(lambda: Fused(1), (2, 3, 128), ["quantize", "decode"])
+    for shape in ((2, 3), (3, 2)):
+        check(Gated, (*shape, 256), ["quantize", "decode"])
+        check(Activating, (*shape, 128), ["quantize", "decode"])
+    check(lambda: conv_layer().to(memory_format=torch.channels_last), (2, 64, 9, 9), ["peaks", "pixels", "conv"])
+    check(conv_layer, (2, 64, 9, 9), ["peaks", "pixels", "conv"])
+    check(lambda: conv_layer(input_scale=0.1), (2, 64, 9, 9), ["fill", "pixels", "conv"])
+
+    store(full_layer(), 3, MatmulConfig("decode", 16, 32, 64, 4, 3, split_k=2))
+    check(full_layer, (3, 128), ["quantize", "decode", "reduce"])
+
+    # Code compiled for aligned addresses must never get others.
+    aligned, shifted = (torch.randn(3 * 128 + 1).bfloat16()[start:][: 3 * 128].view(3, 128) for start in (0, 1))
+    assert trace(full_layer(), aligned)[0][0][0][1] != trace(full_layer(), shifted)[0][0][0][1]
+
+    def plain_launches_of_second_call(x):
+        with mock.patch.object(launch, "launch", wraps=launch.launch) as plain:
+            full_layer()(x), plain.reset_mock(), full_layer()(x)
+        return plain.call_count
+
+    ctypes.c_void_p.in_dll(library, "observer").value = None
+    store(full_layer(), 100, MatmulConfig("persistent", 64, 64, 64, 4, 3))
+    assert plain_launches_of_second_call(torch.randn(100, 128).bfloat16()) == 2
+    with mock.patch.object(replay, "KNOWN_VERSIONS", ()):
+        assert plain_launches_of_second_call(torch.randn(7, 128).bfloat16()) == 3
+    print("replays match")
+
+
+if __name__ == "__main__":
+    with torch.no_grad(), tritonq.use_backend("triton"):
+        main(Path(sys.argv[1]))

@@ -1,0 +1,83 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import assert_same_codes
+from tritonq.backends.triton.quantize import quantize
+from tritonq.backends.triton.tiling import rules
+from tritonq.backends.triton.tiling.configs import QuantizeConfig
+from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
+from tritonq.core import reference
+from tritonq.core.config import FLOAT_DTYPES, Prologue, Quantizer, round_up
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+CONFIGS = {
+    "one chunk": QuantizeConfig(1, 512, 2),
+    "chunks and rows": QuantizeConfig(4, 128, 4),
+    "two passes": QuantizeConfig(2, 128, 1, resident=False),
+}
+
+
+def check(x, quantizer, device, config=None):
+    moved = Quantizer(*(value.to(device) if torch.is_tensor(value) else value for value in quantizer))
+    actual, scale = quantize(x.to(device), moved, config)
+    expected, expected_scale = reference.quantize(x, quantizer)
+    torch.testing.assert_close(scale.cpu(), expected_scale, rtol=0, atol=0, equal_nan=True)
+    finite = expected_scale.isfinite()
+    assert torch.equal(actual.cpu()[finite], expected[finite])
+
+
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize("smooth", [False, True])
+@pytest.mark.parametrize("scale", ["dynamic", "static", "static with zero point"])
+def test_every_variant_equals_the_reference(kernel_device, config, rotate, smooth, scale):
+    quantizer = Quantizer(
+        320,
+        rotate,
+        multiplier=torch.rand(300) + 0.5 if smooth else None,
+        scale=None if scale == "dynamic" else torch.tensor([0.013]),  # small enough to saturate
+        zero_point=torch.tensor([-21], dtype=torch.int32) if "zero" in scale else None,
+    )
+    x = torch.randn(7, 300)
+    x[1], x[2, 299], x[3, 0], x[4] = 0, float("nan"), float("-inf"), x[4] * 1e30
+    check(x, quantizer, kernel_device, config)
+
+
+@pytest.mark.parametrize(("m", "k"), [(1, 4096), (65, 576), (65, 100), (2, 14336), (2, 32800)])
+def test_the_tiles_that_a_gpu_gets(kernel_device, m, k):
+    width = round_up(k, 64)
+    config = rules.quantize_config(KNOWN_GPUS[90], m, width)
+    check(torch.randn(m, k).bfloat16(), Quantizer(width, True, torch.rand(k) + 0.5), kernel_device, config)
+
+
+@given(m=st.integers(1, 70), k=st.integers(1, 400), dtype=st.sampled_from(FLOAT_DTYPES), rotate=st.booleans())
+def test_any_shape_and_dtype(kernel_device, m, k, dtype, rotate):
+    check(torch.randn(m, k).to(dtype), Quantizer(round_up(k, 64) if rotate else k, rotate), kernel_device)
+
+
+@pytest.mark.parametrize("config", [QuantizeConfig(2, 128, 4), QuantizeConfig(1, 64, 2, resident=False)])
+@pytest.mark.parametrize("kind", ["rms", "gemma", "layer", "bare layer", "silu", "sigmoid"])
+def test_prologues_are_pytorchs(kernel_device, config, kind):
+    x, up = (torch.randn(7, 600, device=kernel_device) + 3).half().chunk(2, dim=1)
+    weight, bias = torch.randn(2, 300, device=kernel_device).half()
+    wide, w, b = x.float(), weight.float(), bias.float()
+    prologue, expected = {
+        "rms": (Prologue(None, weight, None, "rms", 0.1), F.rms_norm(wide, [300], w, 0.1)),
+        "gemma": (Prologue(None, weight, None, "rms", 0.1, 1.0), F.rms_norm(wide, [300], w + 1, 0.1)),
+        "layer": (Prologue(None, weight, bias, "layer", 0.1), F.layer_norm(wide, [300], w, b, 0.1)),
+        "bare layer": (Prologue(norm="layer", eps=0.1), F.layer_norm(wide, [300], eps=0.1)),
+        "silu": (Prologue(up, gate="silu"), F.silu(wide) * up),
+        "sigmoid": (Prologue(up, gate="sigmoid"), wide.sigmoid() * up),
+    }[kind]
+    plain = Quantizer(320, True, torch.rand(300, device=kernel_device) + 0.5)
+    wanted = reference.quantize(expected, plain)
+    for actual in (
+        quantize(x, plain._replace(prologue=prologue), config),
+        reference.quantize(x, plain._replace(prologue=prologue)),
+    ):
+        assert_same_codes(actual[0], wanted[0])
+        torch.testing.assert_close(actual[1], wanted[1], rtol=1e-5, atol=0)

@@ -1,0 +1,51 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tritonq.backends.triton.tiling import rules
+from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
+from tritonq.core.config import cdiv
+
+H100 = KNOWN_GPUS[90]
+gpus = st.sampled_from(list(KNOWN_GPUS.values()))
+sizes = st.integers(1, 100) | st.integers(1, 130_000)
+
+
+@settings(max_examples=300)
+@given(gpu=gpus, m=sizes, n=sizes, k=sizes)
+def test_a_matmul_config_can_always_launch(gpu, m, n, k):
+    config = rules.matmul_config(gpu, m, n, k)
+    assert config.variant == ("decode" if m <= 64 else "grouped")
+    assert config.variant != "decode" or config.block_m >= m
+    assert config.shared_memory(gpu) < gpu.shared_memory
+    assert config.block_k >= 32
+    assert all(size.bit_count() == 1 for size in (config.block_m, config.block_n, config.block_k, config.split_k))
+
+
+@settings(max_examples=300)
+@given(gpu=gpus, m=sizes, width=sizes)
+def test_a_quantize_config_keeps_blocks_whole_and_rows_in_registers(gpu, m, width):
+    config = rules.quantize_config(gpu, m, width)
+    assert config.block_k % 64 == 0
+    assert config.resident == (width <= 32_768)
+    held = config.block_m * config.block_k * (cdiv(width, config.block_k) if config.resident else 1)
+    assert held <= 64 * 32 * config.num_warps
+
+
+@pytest.mark.parametrize("m", [1, 16, 64, 128, 256, 4096])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (14336, 4096), (4096, 14336)])
+def test_most_sms_get_work(m, n, k):
+    config = rules.matmul_config(H100, m, n, k)
+    assert cdiv(m, config.block_m) * cdiv(n, config.block_n) * config.split_k >= 0.8 * H100.sm_count
+
+
+def test_tiles_follow_the_gpu():
+    assert rules.matmul_config(H100._replace(sm_count=16), 1, 4096, 4096).block_n == 64
+    assert rules.matmul_config(H100, 1, 4096, 4096).block_n == 32
+    assert rules.matmul_config(H100._replace(shared_memory=50_000), 1, 4096, 4096).block_k == 256
+
+
+def test_k_is_split_only_when_tiles_are_few_and_deep():
+    assert rules.matmul_config(H100, 1, 256, 32768).split_k == 8
+    assert rules.matmul_config(H100, 1, 256, 1024).split_k == 1
+    assert rules.matmul_config(H100, 1, 4096, 32768).split_k == 1

@@ -1,0 +1,57 @@
+"""Fill in the kernels' jobs. The kernels trust them, so every address in one is of a tensor whose size is checked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonq.backends.cpu.library import DTYPES, job_type
+from tritonq.core.config import FLOAT_DTYPES
+from tritonq.core.errors import InputError
+
+FLOAT32, INT8, INT32 = (torch.float32,), (torch.int8,), (torch.int32,)
+FLOATS_OR_CODES = (*FLOAT_DTYPES, torch.int8)
+
+
+class Job:
+    """A struct of jobs.h, in `fields`. It keeps the tensors that it points to alive."""
+
+    def __init__(self, kind: str, **numbers: float) -> None:
+        self.fields: Any = job_type(kind)(**numbers)
+        self._tensors: list[Tensor] = []
+
+    def point(
+        self, name: str, tensor: Tensor | None, count: int, dtypes: Sequence[torch.dtype], dtype_field: str = ""
+    ) -> None:
+        """Give the field `name` the address of `count` adjacent values."""
+        if tensor is None:
+            return
+        self._tensors.append(tensor := tensor.contiguous())
+        if not (tensor.is_cpu and tensor.dtype in dtypes and tensor.numel() == count and tensor.data_ptr()):
+            raise misfit(name, tensor, f"{count} values of {' or '.join(map(str, dtypes))}")
+        setattr(self.fields, name, tensor.data_ptr())
+        if dtype_field:
+            setattr(self.fields, dtype_field, DTYPES[tensor.dtype])
+
+    def point_alike(self, tensors: dict[str, Tensor | None], count: int, dtype_field: str) -> None:
+        """For vectors of floats that the kernels read in one dtype."""
+        mixed = len({tensor.dtype for tensor in tensors.values() if tensor is not None}) > 1
+        for name, tensor in tensors.items():
+            self.point(
+                name, tensor.float() if mixed and tensor is not None else tensor, count, FLOAT_DTYPES, dtype_field
+            )
+
+    def run(self, function: Any) -> None:
+        self.fields.threads = torch.get_num_threads()
+        if function(self.fields):
+            raise out_of_memory()
+
+
+def misfit(name: str, tensor: Tensor, wanted: str) -> InputError:
+    found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+    return InputError(f"a layer's {name.replace('_', ' ')} is {found}; it must hold {wanted}, in the CPU's memory")
+
+
+def out_of_memory() -> Exception:
+    return torch.OutOfMemoryError("the CPU kernels could not allocate their scratch memory")

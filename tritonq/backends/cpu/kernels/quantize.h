@@ -1,0 +1,181 @@
+// Floats to codes: the rows of a matrix, or the pixels of images.
+//
+//   u = x, or norm(x) * weight + bias, or activation(x) * up
+//   v = (u * multiplier) @ H
+//   codes = round(v / scale) + zero point, with scale = max|v| / 127 unless it is static
+//
+// From u on, each step is the reference's fp32 operation in the reference's order, so the codes are equal bit for bit.
+#pragma once
+#include "activation.h"
+#include "jobs.h"
+#include "team.h"
+
+#define BLOCK 64
+
+typedef struct {
+  int kind;
+  const void *weight, *bias;
+  int dtype;
+  float eps, offset;
+} Norm;
+
+// `line` must have zeros after its `k` values.
+static void normalize(float *line, int64_t k, Norm norm) {
+  vf mean = {0}, squares = {0};
+  if (norm.kind == LAYER) {
+    EACH_VECTOR(i, k) mean += AT(line, i);
+    mean = splat(sum_lanes(mean) / k);
+    EACH_VECTOR(i, k) AT(line, i) = choose(LANE < (int32_t)(k - i), AT(line, i) - mean, splat(0));
+  }
+  EACH_VECTOR(i, k) squares = multiply_add(AT(line, i), AT(line, i), squares);
+  const float factor = 1 / __builtin_sqrtf(sum_lanes(squares) / k + norm.eps);
+  EACH_VECTOR(i, k) {
+    AT(line, i) *= factor;
+    if (norm.weight) AT(line, i) *= load_some(norm.dtype, element(norm.weight, norm.dtype, i), k - i) + norm.offset;
+  }
+  if (norm.bias) read_line(ADD_TO, line, norm.bias, norm.dtype, k);
+}
+
+// The signs that a convolution gives its channels before it rotates them: `reference.flip`.
+INLINE vi flipped_signs(int first_channel) {
+  vi at = LANE + first_channel, pairs = at & at >> 1;
+  return (pairs ^ pairs >> 2 ^ pairs >> 4) << 31;
+}
+
+// Smooths and rotates `line`, pads it to the width of the codes, and returns the `magnitude` of its peak.
+static int32_t transform(const Layer *layer, float *line, const float *multiplier) {
+  const int64_t k = layer->k, width = layer->width, flips = layer->images ? -1 : 0;
+  if (multiplier) read_line(MULTIPLY_BY, line, multiplier, FLOAT32, k);
+  for (int64_t i = k; i < ROUND_UP(width, LANES); i++) line[i] = 0;
+  vi peak = {0};
+  if (!layer->rotate) {
+    EACH_VECTOR(i, width) peak = max_int(peak, magnitude(AT(line, i)));
+    return max_lane(peak);
+  }
+  for (float *block = line; block < line + width; block += BLOCK) {
+    vf v[BLOCK / LANES];
+    UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
+      v[i] = (vf)((vi)AT(block, i * LANES) ^ (flipped_signs(i * LANES) & (int32_t)flips));
+#define BUTTERFLY(distance)                                                                      \
+  if (distance < LANES)                                                                          \
+    v[i] = multiply_add(v[i], choose((LANE & distance) != 0, splat(-1), splat(1)), SWAP_LANES(v[i], distance))
+      BUTTERFLY(1);
+      BUTTERFLY(2);
+      BUTTERFLY(4);
+      BUTTERFLY(8);
+#undef BUTTERFLY
+    }
+    UNROLL for (int distance = 1; distance < BLOCK / LANES; distance *= 2) {
+      UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
+        if (i & distance) continue;
+        vf low = v[i], high = v[i + distance];
+        v[i] = low + high, v[i + distance] = low - high;
+      }
+    }
+    UNROLL for (int i = 0; i < BLOCK / LANES; i++) peak = max_int(peak, magnitude(AT(block, i * LANES) = v[i] * 0.125f));
+  }
+  return max_lane(peak);
+}
+
+// Codes cannot hold NaN or infinity, so a row that has one carries it in its scale.
+INLINE float scale_for(const Layer *layer, int32_t peak_bits) {
+  float peak;
+  memcpy(&peak, &peak_bits, 4);
+  return (layer->input_scale ? *layer->input_scale : MAX(peak * (1 / 127.0f), 0x1p-100f)) + 0 * peak;
+}
+
+INLINE void encode(const Layer *layer, int64_t row, const float *line, float scale) {
+  int32_t zero_point = layer->input_zero_point ? *layer->input_zero_point : 0;
+  write_codes(layer->codes + row * layer->width, line, layer->width, 1 / scale, zero_point);
+}
+
+static void quantize_rows(const void *job, int64_t number, void *scratch) {
+  const Layer *layer = job;
+  const int64_t k = layer->k, step = rows_per_task(layer->width), dtype = layer->x_dtype;
+  float *line = scratch;
+  for (int64_t row = number * step; row < MIN((number + 1) * step, layer->rows); row++) {
+    read_line(SET, line, element(layer->x, dtype, row * layer->x_stride), dtype, k);
+    if (layer->up) {
+      activate(line, k, layer->gate, layer->gate_param);
+      read_line(MULTIPLY_BY, line, element(layer->up, dtype, row * layer->up_stride), dtype, k);
+    } else if (layer->norm) {
+      normalize(line, k, (Norm){layer->norm, layer->norm_weight, layer->norm_bias, layer->norm_dtype, layer->eps, layer->offset});
+    }
+    const float *multiplier = layer->multiplier;
+    if (layer->multiplier_stride) multiplier += MAX(MIN(layer->index[row], layer->items - 1), 0) * layer->multiplier_stride;
+    encode(layer, row, line, layer->x_scales[row] = scale_for(layer, transform(layer, line, multiplier)));
+  }
+}
+
+// Images become codes [images, groups, pixels, width]. Under a 1x1 window each pixel has a scale, and otherwise each
+// group of each image does. Those take the peak of all its pixels, so a first pass over them finds only that.
+typedef struct {
+  const Layer *layer;
+  int32_t *peaks;  // [images, groups], or null
+  int64_t step, encodes;
+} Pixels;
+
+INLINE void gather_pixels(int dtype, float *lines, int64_t stride, const void *x, int64_t k, int64_t area, int64_t count) {
+  EACH_VECTOR(first, k) {
+    vi square[LANES];
+    UNROLL for (int i = 0; i < LANES; i++)
+      square[i] = first + i < k ? (vi)load_some(dtype, element(x, dtype, (first + i) * area), count) : splat_int(0);
+    transpose(square);
+    UNROLL for (int i = 0; i < LANES; i++) AT(lines, i * stride + first) = (vf)square[i];
+  }
+}
+
+static void quantize_pixels(const void *job, int64_t number, void *scratch) {
+  const Pixels *pixels = job;
+  const Layer *layer = pixels->layer;
+  const int64_t k = layer->k, groups = layer->items, area = layer->in_height * layer->in_width, dtype = layer->x_dtype;
+  const int64_t runs = CDIV(area, pixels->step), plane = number / runs, start = number % runs * pixels->step;
+  const int64_t end = MIN(start + pixels->step, area), stride = ROUND_UP(layer->width, LANES), group = plane % groups;
+  const float *multiplier = layer->multiplier ? layer->multiplier + group * k : NULL;
+  int32_t peak = 0;
+  for (int64_t pixel = start; pixel < end; pixel++) {
+    float *line = scratch;
+    if (layer->x_channels_first) {
+      const void *x = element(layer->x, dtype, plane * k * area + pixel);
+      if (pixel % LANES == 0 && dtype == INT8) gather_pixels(INT8, line, stride, x, k, area, end - pixel);
+      else if (pixel % LANES == 0) WITH_FLOAT_DTYPE(dtype, gather_pixels, line, stride, x, k, area, end - pixel);
+      line += pixel % LANES * stride;
+    } else {
+      read_line(SET, line, element(layer->x, dtype, ((plane / groups * area + pixel) * groups + group) * k), dtype, k);
+    }
+    const int64_t row = plane * area + pixel;
+    if (dtype == INT8) {  // codes are only laid out
+      for (int64_t i = k; i < stride; i++) line[i] = layer->x_zero_point;
+      write_line_of(INT8, layer->codes + row * layer->width, line, layer->width);
+      continue;
+    }
+    const int32_t own = transform(layer, line, multiplier);
+    peak = MAX(peak, own);
+    if (!pixels->peaks) encode(layer, row, line, layer->x_scales[row] = scale_for(layer, own));
+    else if (pixels->encodes) encode(layer, row, line, scale_for(layer, layer->input_scale ? 0 : pixels->peaks[plane]));
+  }
+  for (int32_t seen = 0; pixels->peaks && peak > seen;)
+    if (__atomic_compare_exchange_n(pixels->peaks + plane, &seen, peak, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) break;
+}
+
+static int quantize_images(const Layer *layer) {
+  const int64_t planes = layer->images * layer->items, step = ROUND_UP(rows_per_task(layer->width), 32);
+  const int64_t tasks = planes * CDIV(layer->in_height * layer->in_width, step);
+  const int64_t scratch = LANES * ROUND_UP(layer->width, LANES) * sizeof(float);
+  const int per_image = layer->kernel_height * layer->kernel_width > 1 && layer->x_dtype != INT8;
+  Pixels pixels = {layer, per_image ? calloc(planes, sizeof(int32_t)) : NULL, step, 0};
+  int failed = per_image && !pixels.peaks;
+  if (!failed && per_image && !layer->input_scale) failed = run_tasks(quantize_pixels, &pixels, tasks, scratch, layer->threads);
+  pixels.encodes = 1;
+  failed = failed || run_tasks(quantize_pixels, &pixels, tasks, scratch, layer->threads);
+  for (int64_t i = 0; pixels.peaks && i < planes; i++) layer->x_scales[i] = scale_for(layer, pixels.peaks[i]);
+  free(pixels.peaks);
+  return failed;
+}
+
+// Fills `codes` and `x_scales`.
+int quantize(const Layer *layer) {
+  if (layer->images) return quantize_images(layer);
+  const int64_t tasks = CDIV(layer->rows, rows_per_task(layer->width));
+  return run_tasks(quantize_rows, layer, tasks, ROUND_UP(layer->width, LANES) * sizeof(float), layer->threads);
+}

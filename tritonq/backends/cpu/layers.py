@@ -1,0 +1,202 @@
+"""Whole layers on the CPU kernels, each in one native call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonq.backends import stepwise
+from tritonq.backends.cpu.jobs import FLOAT32, FLOATS_OR_CODES, INT8, INT32, Job, misfit, out_of_memory
+from tritonq.backends.cpu.library import DTYPES, FUNCTIONS
+from tritonq.backends.protocol import Call
+from tritonq.core import reference
+from tritonq.core.config import BLOCK, FLOAT_DTYPES
+from tritonq.core.errors import InputError
+from tritonq.core.spec import LayerSpec, NormWeights
+from tritonq.core.weight import QuantizedWeight
+
+#: From this many rows on, a product goes to oneDNN on a CPU with AMX.
+MANY_ROWS = 32
+
+
+def linear(
+    library: Any,
+    product: Callable[[Tensor, Tensor], Tensor] | None,
+    spec: LayerSpec,
+    weight: QuantizedWeight,
+    norms: NormWeights,
+) -> Call:
+    """`product` multiplies many rows faster than our tiles do, if there is such a function."""
+    job = _layer_job(spec, weight, norms, codes_dims=2)
+    n, width = weight.codes.shape
+    features, out_dtype, takes_codes = (
+        spec.in_features * (2 if spec.gate else 1),
+        spec.out_dtype,
+        spec.x_scale is not None,
+    )
+    job.fields.x_stride = job.fields.up_stride = features
+    dtypes = {dtype: DTYPES[dtype] for dtype in _input_dtypes(spec)}
+    copy, run, threads = type(job.fields).from_buffer_copy, library.run_layer, torch.get_num_threads
+    product = None if takes_codes or weight.zero_point is not None else product
+
+    def call(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Decoding is bound by this function's time, so it checks and fills in only what changes between calls."""
+        x, dtype = x.contiguous(), dtypes.get(x.dtype)
+        *leading, last = x.shape
+        if dtype is None or last != features or not x.is_cpu or not (at := x.data_ptr()):
+            raise misfit("input", x, f"rows of {features} values of {' or '.join(map(str, dtypes))}")
+        fields, out = copy(job.fields), x.new_empty((*leading, n), dtype=out_dtype)
+        fields.rows, fields.out, fields.threads = (rows := x.numel() // last), out.data_ptr(), threads()
+        if takes_codes:
+            fields.codes = (x := stepwise.padded_codes(x, width, spec)).data_ptr()
+        else:
+            fields.x, fields.x_dtype = at, dtype
+            if spec.gate:
+                fields.up = at + spec.in_features * x.itemsize
+        if residual is not None:
+            residual = residual.contiguous()
+            fields.residual = residual.data_ptr()
+            if residual.shape != out.shape or residual.dtype != out_dtype or not (residual.is_cpu and fields.residual):
+                raise misfit("residual", residual, f"{out_dtype} {list(out.shape)}")
+        if product is not None and rows >= MANY_ROWS:
+            codes, scales = x.new_empty((rows, width), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+            fields.codes, fields.x_scales = codes.data_ptr(), scales.data_ptr()
+            if library.quantize(fields):
+                raise out_of_memory()
+            fields.x, fields.accumulators = None, (sums := product(codes, weight.codes)).data_ptr()  # noqa: F841
+        if run(fields):
+            raise out_of_memory()
+        return out
+
+    return call
+
+
+def conv(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
+    return functools.partial(_convolve, library, spec, weight, norms)
+
+
+def experts(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
+    return functools.partial(_mix, library, spec, weight, norms)
+
+
+def _convolve(
+    library: Any,
+    spec: LayerSpec,
+    weight: QuantizedWeight,
+    norms: NormWeights,
+    x: Tensor,
+    residual: Tensor | None = None,
+) -> Tensor:
+    window = spec.window
+    assert window is not None
+    if (
+        x.dim() != 4
+        or min(*window.kernel, *window.stride, *window.dilation, *window.output(window.padded(x.shape[2:]))) < 1
+    ):
+        raise InputError(f"a convolution with {window} cannot take shape {list(x.shape)}")
+    job = _layer_job(spec, weight, norms, codes_dims=2)
+    if window.is_padded and (window.mode != "zeros" or window.taps == 1):  # the kernels pad larger windows with zeros
+        x = reference.padded(x, window, 0 if spec.x_scale is None else spec.x_zero_point)
+        window = window._replace(before=(0, 0), after=(0, 0))
+    if window.taps == 1:  # quantize only the pixels that are read
+        x, window = x[:, :, :: window.stride[0], :: window.stride[1]], window._replace(stride=(1, 1))
+    fields, (images, _, height, width) = job.fields, x.shape
+    size = fields.out_height, fields.out_width = window.output(window.padded((height, width)))
+    fields.images, fields.in_height, fields.in_width, fields.rows = (
+        images,
+        height,
+        width,
+        images * window.groups * height * width,
+    )
+    fields.kernel_height, fields.kernel_width = window.kernel
+    fields.stride_height, fields.stride_width = window.stride
+    fields.dilation_height, fields.dilation_width = window.dilation
+    fields.pad_top, fields.pad_left = window.before
+    fields.x_channels_first, fields.out_channels_first = x.stride(1) != 1, not spec.channels_last
+
+    def in_memory_order(images: Tensor, channels_first: bool) -> Tensor:
+        return images if channels_first else images.permute(0, 2, 3, 1)
+
+    source = "codes" if stepwise.is_laid_out(x, fields.width, window.groups) and not fields.x_channels_first else "x"
+    job.point(
+        source, in_memory_order(x, fields.x_channels_first), fields.rows * fields.k, _input_dtypes(spec), "x_dtype"
+    )
+    layout = torch.channels_last if spec.channels_last else torch.contiguous_format
+    out = torch.empty((images, len(weight.codes), *size), dtype=spec.out_dtype, device=x.device, memory_format=layout)
+    fields.out = out.data_ptr()
+    if residual is not None:
+        job.point("residual", in_memory_order(residual, fields.out_channels_first), out.numel(), (out.dtype,))
+    job.run(library.run_layer)
+    return out
+
+
+def _mix(
+    library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x: Tensor, index: Tensor
+) -> Tensor:
+    job, rows, slots = _layer_job(spec, weight, norms, codes_dims=3), len(x), index.numel()
+    if slots % rows or (job.fields.multiplier_stride and slots != rows):
+        raise InputError(f"experts got {rows} rows for {slots} choices of an expert")
+    job.fields.rows, job.fields.slots, job.fields.x_stride = rows, slots, spec.in_features
+    job.point("x", x, rows * spec.in_features, FLOAT_DTYPES, "x_dtype")
+    job.point("index", index.long(), slots, (torch.int64,))
+    out = x.new_empty((slots, job.fields.n), dtype=spec.out_dtype)
+    job.fields.out = out.data_ptr()
+    job.run(library.run_layer)
+    return out
+
+
+def _input_dtypes(spec: LayerSpec) -> tuple[torch.dtype, ...]:
+    return FLOAT_DTYPES if spec.x_scale is None else INT8
+
+
+def _layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, codes_dims: int) -> Job:
+    """All of a job that does not depend on the input."""
+    codes, (taps, groups) = weight.codes, (1, 1) if spec.window is None else (spec.window.taps, spec.window.groups)
+    if codes.dim() != codes_dims or not codes.numel() or codes.shape[-1] % taps or groups < 1 or len(codes) % groups:
+        raise misfit("weight", codes, f"{codes_dims} dimensions, for {taps} taps and {groups} groups")
+    k, width, outputs = spec.in_features // groups, codes.shape[-1] // taps, codes.shape[:-1].numel()
+    if not 0 < k <= width or width % (multiple := BLOCK if spec.rotate else 4):
+        raise misfit("weight", codes, f"rows of {k} codes, padded to a multiple of {multiple}")
+    if spec.out_dtype not in FLOATS_OR_CODES or (spec.out_dtype == torch.int8) != bool(spec.out_scale):
+        raise InputError(f"a layer cannot give {spec.out_dtype} with the output scale {spec.out_scale}")
+    items = len(codes) if codes_dims == 3 else groups
+    job = Job(
+        "Layer",
+        k=k,
+        width=width,
+        items=items,
+        n=outputs // items,
+        rotate=spec.rotate,
+        norm=FUNCTIONS[spec.norm],
+        eps=spec.eps,
+        offset=spec.offset,
+        gate=FUNCTIONS[spec.gate],
+        gate_param=spec.gate_param,
+        x_scale=spec.x_scale or 0,
+        x_zero_point=spec.x_zero_point,
+        batch_eps=spec.batch_eps,
+        activation=FUNCTIONS[spec.activation],
+        activation_param=spec.activation_param,
+        out_inverse=1 / (spec.out_scale or 1),
+        out_zero_point=spec.out_zero_point,
+        out_dtype=DTYPES[spec.out_dtype],
+    )
+    if codes_dims == 3 and weight.multiplier is not None and weight.multiplier.dim() == 2:
+        job.fields.multiplier_stride = k
+    job.point("weight", codes, codes.numel(), INT8)
+    job.point("weight_scale", weight.scale, outputs, FLOAT32)
+    job.point("bias", weight.bias, outputs, (*FLOAT_DTYPES, torch.int32), "bias_dtype")
+    job.point("multiplier", weight.multiplier, k * (items if job.fields.multiplier_stride else groups), FLOAT32)
+    job.point("input_scale", weight.input_scale, 1, FLOAT32)
+    job.point("input_zero_point", weight.input_zero_point, 1, INT32)
+    job.point("weight_sum", weight.sums, outputs, INT32)
+    job.point("weight_zero_point", weight.zero_point, outputs, INT32)
+    if spec.norm:
+        job.point_alike({"norm_weight": norms.weight, "norm_bias": norms.bias}, k, "norm_dtype")
+    if norms.batch_mean is not None:
+        job.point_alike(
+            {name: own for name, own in norms._asdict().items() if name.startswith("batch")}, outputs, "batch_dtype"
+        )
+    return job

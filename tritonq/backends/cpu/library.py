@@ -1,0 +1,146 @@
+"""Compile the C kernels for this CPU, keep the result on disk, and load it."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from tritonq.core.config import ACTIVATIONS, cache_folder, dtype_name
+from tritonq.core.errors import BackendError, InputError
+
+SOURCES = Path(__file__).parent / "kernels"
+
+#: The numbers by which the kernels know these. Each is also defined for the compiler, in capitals.
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3, torch.int32: 4, torch.bool: 5}
+FUNCTIONS = {name: number for number, name in enumerate((None, "rms", "layer", *ACTIVATIONS))}
+
+
+class InstructionSet(NamedTuple):
+    label: str
+    needs: tuple[str, ...] = ()  # as `torch.cpu.get_capabilities` names them
+    features: tuple[str, ...] = ()  # as compilers do
+
+
+_AVX2 = InstructionSet("AVX2", ("avx2", "fma3", "f16c"), ("avx2", "fma", "f16c"))
+_AVX512 = ("f", "bw", "vl", "dq", "vnni")
+
+#: Fastest first.
+INSTRUCTION_SETS = {
+    "avx512_vnni": InstructionSet(
+        "AVX-512 VNNI",
+        (*_AVX2.needs, *(f"avx512_{part}" for part in _AVX512)),
+        (*_AVX2.features, *(f"avx512{part}" for part in _AVX512)),
+    ),
+    "avx_vnni": InstructionSet("AVX-VNNI", (*_AVX2.needs, "avx_vnni"), (*_AVX2.features, "avxvnni")),
+    "avx2": _AVX2,
+    "arm_dot": InstructionSet("Arm dot product", ("dot",), ("dotprod",)),
+    "portable": InstructionSet("portable"),
+}
+
+# Products must wrap, and a fused multiply-add would round once where the reference rounds twice.
+_FLAGS = ("-O2", "-g0", "-w", "-fPIC", "-fwrapv", "-ffp-contract=off", "-fno-math-errno")
+
+
+def available() -> list[str]:
+    has = torch.cpu.get_capabilities()
+    return [name for name, own in INSTRUCTION_SETS.items() if all(has.get(need) for need in own.needs)]
+
+
+def instruction_set() -> str:
+    """The fastest that this CPU has, unless TRITONQ_CPU_ISA names another."""
+    name = os.environ.get("TRITONQ_CPU_ISA") or available()[0]
+    if name not in available():
+        raise InputError(f"TRITONQ_CPU_ISA is {name!r}; this CPU can run {', '.join(available())}")
+    return name
+
+
+@functools.cache
+def job_type(name: str) -> Any:
+    """The struct of that name in jobs.h."""
+    structs = re.findall(r"typedef struct \{(.*?)\} (\w+);", (SOURCES / "jobs.h").read_text("utf-8"), re.DOTALL)
+    lines = re.findall(
+        r"^  (?:const )?(\w+) (\*?)(\w+);", next(body for body, own in structs if own == name), re.MULTILINE
+    )
+    numbers = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
+    fields = [(field, ctypes.c_void_p if pointer else numbers[kind]) for kind, pointer, field in lines]
+    return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+
+
+@functools.cache
+def load(name: str) -> ctypes.CDLL:
+    """The kernels for an instruction set. Raises BackendError with the cause if they cannot be had."""
+    try:
+        library = _cached_or_built(INSTRUCTION_SETS[name].features)
+    except OSError as error:
+        raise BackendError(str(error)) from error
+    for function, job in (
+        ("run_layer", "Layer"),
+        ("quantize", "Layer"),
+        ("requantize", "Requantize"),
+        ("attend", "Attention"),
+    ):
+        getattr(library, function).argtypes = [ctypes.POINTER(job_type(job))]
+    ctypes.c_void_p.in_dll(library, "run_on_team").value = team()
+    return library
+
+
+@functools.cache
+def team() -> int | None:
+    """The address of GOMP_parallel in the OpenMP library that torch uses, if it has one."""
+    linked = ctypes.CDLL(torch._C.__file__)  # a symbol is also looked for in all that this library depends on
+    if hasattr(linked, "omp_pause_resource_all") and hasattr(os, "register_at_fork"):
+        # A child would wait for ever for the team's threads, which a fork does not copy. They restart on demand.
+        os.register_at_fork(before=functools.partial(linked.omp_pause_resource_all, 1))
+    return ctypes.cast(linked.GOMP_parallel, ctypes.c_void_p).value if hasattr(linked, "GOMP_parallel") else None
+
+
+def compiler(features: tuple[str, ...]) -> list[str]:
+    """The command. pip brings Zig's clang, so that no compiler need be installed; without it, the system's serves."""
+    numbers = {dtype_name(dtype): number for dtype, number in DTYPES.items()} | FUNCTIONS
+    flags = [*_FLAGS, *(f"-D{name.upper()}={number}" for name, number in numbers.items() if name)]
+    if importlib.util.find_spec("ziglang") is not None:
+        return [sys.executable, "-m", "ziglang", "cc", "-mcpu=" + "+".join(("baseline", *features)), *flags]
+    return ["cc", *("-march=armv8.2-a+dotprod" if own == "dotprod" else f"-m{own}" for own in features), *flags]
+
+
+def _cached_or_built(features: tuple[str, ...]) -> ctypes.CDLL:
+    command = compiler(features)
+    recipe = [
+        platform.machine(),
+        sys.platform,
+        *command[1:],
+        *(path.read_bytes() for path in sorted(SOURCES.iterdir())),
+    ]
+    cached = cache_folder() / "cpu" / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]}.so"
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(str(cached))
+    with tempfile.TemporaryDirectory(prefix="tritonq-", ignore_cleanup_errors=True) as folder:
+        built = _build(command, Path(folder))
+        with contextlib.suppress(OSError):  # a read-only cache only means compiling again next time
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            Path(shutil.copy(built, cached.with_suffix(f".{Path(folder).name}"))).replace(cached)
+            return ctypes.CDLL(str(cached))
+        return ctypes.CDLL(str(built))
+
+
+def _build(command: list[str], folder: Path) -> Path:
+    # On Linux the process's own C library supplies malloc and memcpy, which spares Zig seconds of building stubs.
+    link = ["-shared", *["-nostdlib"] * (sys.platform == "linux"), "library.o", "-o", "library.so"]
+    environment = os.environ | dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder))
+    for arguments in (["-c", str(SOURCES / "library.c"), "-o", "library.o"], link):
+        result = subprocess.run([*command, *arguments], cwd=folder, env=environment, capture_output=True, check=False)
+        if result.returncode:
+            raise BackendError(f"the C compiler failed: {result.stderr.decode(errors='replace').strip()[:400]}")
+    return folder / "library.so"

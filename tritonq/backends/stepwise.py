@@ -1,0 +1,112 @@
+"""Whole layers as "quantize, then multiply", for back ends that have those as separate steps.
+
+`steps` has the functions of `reference`: it is that module, or stands in for it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritonq.backends.protocol import Backend, Call
+from tritonq.core import reference
+from tritonq.core.config import BatchNorm, Epilogue, Prologue, Quantizer
+from tritonq.core.spec import LayerSpec, NormWeights
+from tritonq.core.weight import QuantizedWeight
+
+
+def linear(
+    steps: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x: Tensor, residual: Tensor | None = None
+) -> Tensor:
+    rows, (n, width) = x.reshape(-1, x.shape[-1]), weight.codes.shape
+    if spec.x_scale is None:
+        rows, up = rows.chunk(2, dim=1) if spec.gate else (rows, None)
+        prologue = Prologue(up, norms.weight, norms.bias, spec.norm, spec.eps, spec.offset, spec.gate, spec.gate_param)
+        quantizer = _quantizer(spec, weight, width)._replace(prologue=prologue if spec.norm or spec.gate else None)
+        codes, scale = steps.quantize(rows, quantizer)
+    else:
+        codes, scale = padded_codes(rows, width, spec), None
+    epilogue = _epilogue(spec, weight, norms, scale, lambda: codes.sum(dim=1, dtype=torch.int32))
+    epilogue = epilogue._replace(residual=None if residual is None else residual.reshape(-1, n))
+    return steps.matmul(codes, weight.codes, epilogue).view(*x.shape[:-1], n)
+
+
+def conv(
+    steps: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x: Tensor, residual: Tensor | None = None
+) -> Tensor:
+    window = spec.window
+    assert window is not None
+    width = weight.codes.shape[1] // window.taps
+    if window.taps == 1 and not window.is_padded:  # quantize only the pixels that are read
+        x, window = x[:, :, :: window.stride[0], :: window.stride[1]], window._replace(stride=(1, 1))
+    if is_laid_out(x, width, window.groups) and not window.is_padded:
+        codes, scale = x.permute(0, 2, 3, 1)[:, None], None
+    else:
+        codes, scale = steps.pixels(x, _quantizer(spec, weight, width), window, spec.x_zero_point)
+    epilogue = _epilogue(spec, weight, norms, scale, lambda: reference.window_sums(codes, window))
+    if residual is not None:
+        epilogue = epilogue._replace(
+            residual=(residual.permute(0, 2, 3, 1) if spec.channels_last else residual).contiguous()
+        )
+    out = steps.conv(codes, weight.codes, window, epilogue, spec.channels_last)
+    return out.permute(0, 3, 1, 2) if spec.channels_last else out
+
+
+def experts(
+    steps: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x: Tensor, index: Tensor
+) -> Tensor:
+    expert = index if weight.multiplier is not None and weight.multiplier.dim() == 2 else None
+    codes, scale = steps.quantize(x, _quantizer(spec, weight, weight.codes.shape[2])._replace(expert=expert))
+    return steps.experts(codes, weight.codes, index, Epilogue(spec.out_dtype, scale, weight.scale, weight.bias))
+
+
+def backend(name: str, detail: str, steps: Any, bind: Callable[..., Call] | None = None) -> Backend:
+    """`bind(layer, spec, weight, norms)` may offer a faster way to call one of the three layers above."""
+    bind = bind or (lambda layer, *arguments: functools.partial(layer, steps, *arguments))
+    layers = {layer.__name__: functools.partial(bind, layer) for layer in (linear, conv, experts)}
+    single = {step: getattr(steps, step) for step in ("quantize", "matmul", "bmm", "activation", "softmax")}
+    return Backend(name, detail, **layers, **single)
+
+
+def padded_codes(x: Tensor, width: int, spec: LayerSpec) -> Tensor:
+    return x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]), value=spec.x_zero_point)
+
+
+def is_laid_out(x: Tensor, width: int, groups: int) -> bool:
+    """Whether images are codes that a convolution can read as they are."""
+    is_whole = x.dtype == torch.int8 and x.shape[1] == width and groups == 1
+    return is_whole and x.is_contiguous(memory_format=torch.channels_last)
+
+
+def _quantizer(spec: LayerSpec, weight: QuantizedWeight, width: int) -> Quantizer:
+    return Quantizer(width, spec.rotate, weight.multiplier, weight.input_scale, weight.input_zero_point)
+
+
+def _epilogue(
+    spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x_scale: Tensor | None, x_sum: Callable[[], Tensor]
+) -> Epilogue:
+    """`x_sum` gives the sums of the input's codes, pads included. Only weights with zero points call it."""
+    scale, batch_norm = spec.x_scale if x_scale is None else x_scale, None
+    assert scale is not None
+    if norms.batch_mean is not None and norms.batch_variance is not None:
+        batch_norm = BatchNorm(
+            norms.batch_mean, norms.batch_variance, norms.batch_weight, norms.batch_bias, spec.batch_eps
+        )
+    return Epilogue(
+        out_dtype=spec.out_dtype,
+        x_scale=scale,
+        weight_scale=weight.scale,
+        bias=weight.bias,
+        x_zero_point=None if weight.sums is None else spec.x_zero_point,
+        weight_sum=weight.sums,
+        weight_zero_point=weight.zero_point,
+        x_sum=None if weight.zero_point is None else x_sum() - spec.x_zero_point * weight.codes.shape[1],
+        out_scale=spec.out_scale,
+        out_zero_point=None if spec.out_scale is None else spec.out_zero_point,
+        activation=spec.activation,
+        activation_param=spec.activation_param,
+        batch_norm=batch_norm,
+    )

@@ -1,0 +1,59 @@
+"""The Triton back end: each layer is a quantize and a product, on the cached launch path."""
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from tritonq.backends import stepwise
+from tritonq.backends.protocol import Backend, Call
+from tritonq.backends.triton import launch, replay
+from tritonq.backends.triton.activation import activation
+from tritonq.backends.triton.bmm import bmm
+from tritonq.backends.triton.conv import conv
+from tritonq.backends.triton.experts import experts
+from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton.pixels import pixels
+from tritonq.backends.triton.quantize import quantize
+from tritonq.backends.triton.softmax import softmax
+from tritonq.core.spec import LayerSpec, NormWeights
+from tritonq.core.weight import QuantizedWeight
+
+_LAUNCHERS = (activation, bmm, conv, experts, matmul, pixels, quantize, softmax)
+
+
+def backend(device: torch.device) -> Backend:
+    gpu = launch.gpu_of(device)
+    detail = f"{gpu.name}, sm_{gpu.arch}" if device.type == "cuda" else "interpreted on the CPU"
+    if device.type == "cuda" and launch.TRITON not in replay.KNOWN_VERSIONS:
+        detail += f"; slower plain launches, as Triton {gpu.triton_version} is new to this tritonq"
+    return stepwise.backend("triton", detail, _steps(launch.RUNNER), _bind)._replace(gpu=gpu)
+
+
+def _steps(runner: launch.Runner) -> SimpleNamespace:
+    return SimpleNamespace(**{step.__name__: functools.partial(step, runner=runner) for step in _LAUNCHERS})
+
+
+def _bind(layer: Callable[..., Tensor], spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
+    """Eager decoding is bound by the time of `call`, so all that concerns only the weights is done before."""
+    weight, norms = (own._make(t if t is None else t.contiguous() for t in own) for own in (weight, norms))  # type: ignore[assignment]
+    fixed = (*weight, *norms)
+    kind = replay.kind_of((layer, spec), fixed)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in fixed]
+    takes_strides, up_start = layer is stepwise.conv, spec.in_features if spec.gate else 0
+
+    def call(x: Tensor, other: Tensor | None = None) -> Tensor:
+        """`other` is the residual, or the experts' index."""
+        if not takes_strides:  # a copy made any later could not be replayed
+            x, other = x.contiguous(), other if other is None else other.contiguous()
+        at, other_at = x.data_ptr(), 0 if other is None else other.data_ptr()
+        facts = other if other is None else (other.shape, other.stride(), other.dtype, other_at & 15, other_at == at)
+        key = (kind, x.shape, x.stride(), x.dtype, at & 15, facts)
+        if (again := replay.replays.get(key)) is not None:
+            return again((at, at + up_start * x.itemsize, other_at, *addresses))
+        inputs = (x, x[..., up_start:] if up_start else None, other, *fixed)
+        return replay.first_time(key, inputs, lambda runner: layer(_steps(runner), spec, weight, norms, x, other))
+
+    return call

@@ -1,0 +1,206 @@
+"""Smooth, rotate and quantize rows in one launch, after a norm or a gate if there is one.
+
+    u = x, or norm(x) * weight + bias, or activation(x) * up
+    v = (u * multiplier) @ H                  x [M, K]; H is block-diagonal Hadamard, over K padded to WIDTH
+    scale = max|v| / 127 per row, or static   [M]
+    codes = round(v / scale) + zero point     [M, WIDTH], int8
+
+A program keeps its rows in registers between finding the maximum and rounding, so it reads them once. From u on, each
+step is the reference's fp32 operation in the reference's order, so the codes are equal bit for bit.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonq.backends.triton import launch
+from tritonq.backends.triton.epilogue import activate
+from tritonq.backends.triton.rotation import magnitude, rotate, scale_of
+from tritonq.backends.triton.rounding import load_zero_point, round_to_int8, saturate_to_int8
+from tritonq.backends.triton.tiling import keys, rules
+from tritonq.backends.triton.tiling.configs import QuantizeConfig
+from tritonq.core.config import Prologue, Quantizer, cdiv
+
+
+class _Vectors(NamedTuple):
+    """What holds a value for each channel."""
+
+    multiplier: Any
+    norm_weight: Any
+    norm_bias: Any
+
+
+@triton.jit
+def _load(
+    x_ptrs: tl.tensor,
+    up_ptrs: tl.tensor,
+    offs_k: tl.tensor,
+    K: tl.constexpr,
+    GATE: tl.constexpr,
+    PARAM: tl.constexpr,
+) -> tl.tensor:
+    """[BLOCK_M, BLOCK_K] of x in fp32, gated. It is 0 past K."""
+    u = tl.load(x_ptrs + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+    if up_ptrs is not None:
+        u = activate(u, GATE, PARAM) * tl.load(up_ptrs + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+    return u
+
+
+@triton.jit
+def _centred(u: tl.tensor, mean: tl.tensor, offs_k: tl.tensor, K: tl.constexpr, NORM: tl.constexpr) -> tl.tensor:
+    return tl.where(offs_k < K, u - mean, 0.0) if NORM == "layer" else u
+
+
+@triton.jit
+def _prepare(
+    u: tl.tensor,
+    factor: tl.tensor,
+    vectors: _Vectors,
+    offs_k: tl.tensor,
+    K: tl.constexpr,
+    NORM: tl.constexpr,
+    OFFSET: tl.constexpr,
+    ROTATE: tl.constexpr,
+) -> tl.tensor:
+    """From a centred chunk to v, short of the rotation's normalising factor."""
+    if NORM is not None:
+        u *= factor
+    if vectors.norm_weight is not None:
+        u *= tl.load(vectors.norm_weight + offs_k, mask=offs_k < K, other=0.0).to(tl.float32) + OFFSET
+    if vectors.norm_bias is not None:
+        u += tl.load(vectors.norm_bias + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+    if vectors.multiplier is not None:
+        u *= tl.load(vectors.multiplier + offs_k, mask=offs_k < K, other=0.0)
+    return rotate(u, ROTATE)
+
+
+@triton.jit
+def _store(
+    row_ptrs: tl.tensor,
+    steps: tl.tensor,
+    zero_point_ptr: tl.tensor,
+    in_batch: tl.tensor,
+    offs_k: tl.tensor,
+    WIDTH: tl.constexpr,
+    STATIC: tl.constexpr,
+) -> None:
+    # A row's own scale keeps it within +-127, so only a static one needs the clamp.
+    codes = saturate_to_int8(steps, load_zero_point(zero_point_ptr)) if STATIC else round_to_int8(steps, 0)
+    tl.store(row_ptrs + offs_k, codes, mask=in_batch[:, None] & (offs_k < WIDTH))
+
+
+@triton.jit(do_not_specialize=["M"])
+def quantize_kernel(
+    x_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    multiplier_ptr: tl.tensor,
+    static_scale_ptr: tl.tensor,
+    zero_point_ptr: tl.tensor,
+    expert_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    norm_bias_ptr: tl.tensor,
+    M: tl.tensor,
+    stride_xm: tl.tensor,
+    stride_up: tl.tensor,
+    NORM: tl.constexpr,
+    EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    GATE: tl.constexpr,
+    PARAM: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROTATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    RESIDENT: tl.constexpr,
+) -> None:
+    CHUNKS: tl.constexpr = (WIDTH + BLOCK_K - 1) // BLOCK_K
+    STATIC: tl.constexpr = static_scale_ptr is not None
+    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_k = tl.arange(0, BLOCK_K)[None, :]
+    in_batch, rows = offs_m < M, tl.minimum(offs_m, M - 1)[:, None]
+    x_ptrs, codes_ptrs = x_ptr + rows * stride_xm, codes_ptr + offs_m[:, None] * WIDTH
+    up_ptrs = None if up_ptr is None else up_ptr + rows * stride_up
+    if expert_ptr is not None:
+        multiplier_ptr += tl.minimum(tl.maximum(tl.load(expert_ptr + rows), 0), EXPERTS - 1) * K
+    vectors = _Vectors(multiplier_ptr, norm_weight_ptr, norm_bias_ptr)
+
+    sums, squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32), tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+    peaks = tl.zeros((BLOCK_M, BLOCK_K), tl.int32)
+    if RESIDENT:  # the compiler drops the sums that NORM does not use
+        loaded: tl.tuple = ()
+        for i in tl.static_range(CHUNKS):
+            loaded = loaded + (_load(x_ptrs, up_ptrs, i * BLOCK_K + offs_k, K, GATE, PARAM),)  # noqa: RUF005
+            sums += loaded[i]
+        mean = tl.sum(sums, axis=1, keep_dims=True) / K if NORM == "layer" else 0.0
+        for i in tl.static_range(CHUNKS):
+            u = _centred(loaded[i], mean, i * BLOCK_K + offs_k, K, NORM)
+            squares += u * u
+        factor = 1.0 if NORM is None else tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / K + EPS)
+        chunks: tl.tuple = ()
+        for i in tl.static_range(CHUNKS):
+            u = _centred(loaded[i], mean, i * BLOCK_K + offs_k, K, NORM)
+            v = _prepare(u, factor, vectors, i * BLOCK_K + offs_k, K, NORM, OFFSET, ROTATE)
+            peaks = tl.maximum(peaks, magnitude(v))
+            chunks = chunks + (v,)  # noqa: RUF005 (Triton has no unpacking)
+    else:
+        if NORM == "layer":
+            for k in range(0, WIDTH, BLOCK_K):
+                sums += _load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM)
+        mean = tl.sum(sums, axis=1, keep_dims=True) / K if NORM == "layer" else 0.0
+        if NORM is not None:
+            for k in range(0, WIDTH, BLOCK_K):
+                u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
+                squares += u * u
+        factor = 1.0 if NORM is None else tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / K + EPS)
+        for k in range(0, WIDTH, BLOCK_K):
+            u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
+            peaks = tl.maximum(peaks, magnitude(_prepare(u, factor, vectors, k + offs_k, K, NORM, OFFSET, ROTATE)))
+    scale, inverse = scale_of(tl.max(peaks, axis=1), static_scale_ptr, ROTATE)
+    tl.store(scales_ptr + offs_m, scale, mask=in_batch)
+    inverse = inverse[:, None]
+
+    if RESIDENT:
+        for i in tl.static_range(CHUNKS):
+            _store(codes_ptrs, chunks[i] * inverse, zero_point_ptr, in_batch, i * BLOCK_K + offs_k, WIDTH, STATIC)
+    else:
+        for k in range(0, WIDTH, BLOCK_K):
+            u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
+            v = _prepare(u, factor, vectors, k + offs_k, K, NORM, OFFSET, ROTATE)
+            _store(codes_ptrs, v * inverse, zero_point_ptr, in_batch, k + offs_k, WIDTH, STATIC)
+
+
+def quantize(
+    x: Tensor, quantizer: Quantizer, config: QuantizeConfig | None = None, runner: launch.Runner = launch.RUNNER
+) -> tuple[Tensor, Tensor]:
+    """`reference.quantize`, for an `x` that is not empty."""
+    m, k = x.shape
+    device = x.device
+    if config is None:
+        gpu = launch.gpu_of(device)
+        key, by_rule = keys.quantize_key(gpu, m, k, x.dtype, quantizer), rules.quantize_config(gpu, m, quantizer.width)
+        return launch.tuned(gpu, key, by_rule, lambda chosen: quantize(x, quantizer, chosen, runner))
+    before = quantizer.prologue or Prologue()
+    x = x if x.stride(1) == 1 else x.contiguous()
+    up = before.up if before.up is None or before.up.stride(1) == 1 else before.up.contiguous()
+    codes = runner.empty((m, quantizer.width), torch.int8, device)
+    scales = runner.empty((m,), torch.float32, device)
+    experts = 1 if quantizer.multiplier is None else quantizer.multiplier.numel() // k
+    runner.launch(
+        quantize_kernel,
+        (cdiv(m, config.block_m),),
+        device,
+        *(x, up, codes, scales, quantizer.multiplier, quantizer.scale, quantizer.zero_point, quantizer.expert),
+        *(before.weight, before.bias, m, x.stride(0), 0 if up is None else up.stride(0)),
+        *(before.norm, before.eps, before.offset, before.gate, before.gate_param, experts),
+        *(k, quantizer.width, quantizer.rotate, config.block_m, config.block_k, config.resident),
+        num_warps=config.num_warps,
+        enable_fp_fusion=False,  # a fused multiply-add rounds once where the reference rounds twice
+    )
+    return codes, scales

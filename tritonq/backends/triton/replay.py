@@ -1,0 +1,147 @@
+"""Record a call's launches once, and repeat them on other tensors without Triton's per-launch Python.
+
+A plain `kernel[grid](...)` binds, specialises and hashes its arguments every time. A replay hands raw addresses to the
+launcher of the binary that the recorded call used. That leans on `CompiledKernel.run`, which is internal to Triton, so
+on a version not listed here every call takes the plain launch.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from tritonq.backends.triton import launch
+from tritonq.backends.triton.tiling import lookup
+from tritonq.core.config import round_up
+
+KNOWN_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
+
+_MAX_REPLAYS = 4096
+
+#: By everything that a call's launches are specialised on. None marks a call that cannot be replayed.
+replays: dict[Any, "Replay | None"] = {}
+lookup.on_reload.append(replays.clear)
+
+_kinds: dict[Any, int] = {}
+_numbers = itertools.count()
+
+
+def kind_of(settings: Any, tensors: Sequence[Tensor | None]) -> int:
+    """A number that is the same for layers that can share their replays. It is quick to hash."""
+    if len(_kinds) >= _MAX_REPLAYS:
+        _kinds.clear()
+    facts = (own if own is None else (own.shape, own.dtype, own.device, own.data_ptr() & 15) for own in tensors)
+    return _kinds.setdefault((settings, *facts), next(_numbers))
+
+
+def first_time(key: Any, inputs: Sequence[Tensor | None], call: Callable[[launch.Runner], Tensor]) -> Tensor:
+    """`call`, for a `key` that has no replay. It gets one if it can."""
+    if key in replays:
+        return call(launch.RUNNER)
+    result = call(recorder := Recorder(inputs))
+    if len(replays) >= _MAX_REPLAYS:
+        replays.clear()
+    replays[key] = recorder.replay(result)
+    return result
+
+
+class Recorder(launch.Runner):
+    """Runs launches as usual, and notes them along with the tensors that they allocate."""
+
+    def __init__(self, inputs: Sequence[Tensor | None]) -> None:
+        self.inputs = inputs
+        self.allocated: list[Tensor] = []
+        self.launches: list[tuple[Any, tuple[int, ...], tuple[Any, ...]]] = []
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        self.allocated.append(super().empty(shape, dtype, device))
+        return self.allocated[-1]
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
+        self.launches.append((super().launch(kernel, grid, device, *args, **options), grid, args))
+
+    def replay(self, result: Tensor) -> "Replay | None":
+        """None if the launches were interpreted, or took a TMA descriptor or a tensor that came from elsewhere."""
+        if launch.TRITON not in KNOWN_VERSIONS or any(binary is None for binary, _, _ in self.launches):
+            return None
+        try:
+            return Replay(self, result)
+        except _UnknownArgumentError:
+            return None
+
+
+class _UnknownArgumentError(Exception):
+    pass
+
+
+class Replay:
+    """Call it with the inputs' addresses. They must have the recorded shapes, strides, dtypes, alignment and device.
+
+    Each launch picks its arguments from one list: the stream, the inputs, the output, the scratch tensors, the
+    constants and, last to first, the tuples built from those. It keeps no tensor alive.
+    """
+
+    def __init__(self, recorder: Recorder, result: Tensor) -> None:
+        out = next((own for own in recorder.allocated if own.data_ptr() == result.data_ptr()), None)
+        if out is None:
+            raise _UnknownArgumentError
+        self._layout, self._dtype, self._device = (tuple(result.shape), result.stride()), out.dtype, out.device
+        self._index = out.device.index or 0
+        self._current_device = triton.runtime.driver.active.get_current_device
+        self._current_stream = triton.runtime.driver.active.get_current_stream
+        self._binaries = [binary for binary, _, _ in recorder.launches]  # they own the loaded code
+
+        scratch = [tensor for tensor in recorder.allocated if tensor is not out]
+        self._offsets, self._scratch_bytes = [], 0  # one allocation serves them all
+        for tensor in scratch:
+            self._offsets.append(self._scratch_bytes)
+            self._scratch_bytes += round_up(tensor.nbytes, 256)
+
+        variables = [None, *recorder.inputs, out, *scratch]  # the stream comes first
+        self._constants: list[Any] = []
+        self._tuples: list[Callable[[list[Any]], Any]] = []
+
+        def constant(value: Any) -> int:
+            self._constants.append(value)
+            return len(variables) + len(self._constants) - 1
+
+        def scalar(value: Any) -> int:
+            if isinstance(value, int | float | str | None):
+                return constant(value)
+            at = value.data_ptr() if isinstance(value, Tensor) else None
+            found = [i for i, variable in enumerate(variables) if variable is not None and variable.data_ptr() == at]
+            if len(found) != 1:
+                raise _UnknownArgumentError
+            return found[0]
+
+        def argument(value: Any) -> int:
+            if not isinstance(value, tuple) or len(value) < 2:
+                return scalar(value)
+            self._tuples.insert(0, itemgetter(*map(scalar, value)))
+            return -len(self._tuples)
+
+        self._launches = []
+        for binary, grid, args in recorder.launches:
+            head = [*map(constant, (*grid, 1, 1)[:3]), 0, constant(binary.function)]
+            head += map(constant, (binary.packed_metadata, None, None, None))  # no launch metadata and no hooks
+            self._launches.append((binary.run, itemgetter(*head, *map(argument, args))))
+
+    def __call__(self, addresses: Sequence[int]) -> Tensor:
+        if self._current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self(addresses)
+        out = torch.empty_strided(*self._layout, dtype=self._dtype, device=self._device)  # half of `empty`'s time
+        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+        base = scratch.data_ptr()
+        values = [self._current_stream(self._index), *addresses, out.data_ptr()]
+        for offset in self._offsets:
+            values.append(base + offset)
+        values += self._constants
+        values += [build(values) for build in self._tuples]
+        for run, arguments in self._launches:
+            run(*arguments(values))
+        return out

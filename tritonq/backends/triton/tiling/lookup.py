@@ -1,0 +1,67 @@
+"""The stored result for a key: from the user's table, else from a shipped one. A miss never starts a search."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from tritonq.backends.triton.tiling import table
+from tritonq.backends.triton.tiling.gpu import Gpu
+from tritonq.backends.triton.tiling.keys import Key
+from tritonq.backends.triton.tiling.table import Entry
+from tritonq.core.config import cache_folder
+from tritonq.core.errors import TritonqWarning
+
+SHIPPED = Path(__file__).parent / "tables"
+
+#: Called when the tables change, by those who cache what they looked up.
+on_reload: list[Callable[[], None]] = []
+
+
+def user_table() -> Path:
+    if named := os.environ.get("TRITONQ_TUNING_TABLE"):
+        return Path(os.path.expanduser(named))  # noqa: PTH111 (Path.expanduser raises for a user without a home)
+    return cache_folder() / "tuning.json"
+
+
+def reload() -> None:
+    """Read the tables again at the next launch."""
+    _entries.cache_clear()
+    for forget in on_reload:
+        forget()
+
+
+def find(gpu: Gpu, key: Key) -> Entry | None:
+    return _entries(gpu).get(key)
+
+
+def count(gpu: Gpu) -> int:
+    return len(_entries(gpu))
+
+
+def discard(gpu: Gpu, key: Key, cause: Exception) -> None:
+    """Stop using an entry whose launch failed."""
+    _entries(gpu).pop(key, None)
+    warnings.warn(
+        f"ignoring the tuned configuration for {key}, which cannot launch: {cause}", TritonqWarning, stacklevel=2
+    )
+
+
+@functools.cache
+def _entries(gpu: Gpu) -> dict[Key, Entry]:
+    found = {}
+    for path in (*sorted(SHIPPED.glob("*.json")), user_table()):
+        for key, entry in table.read(path).items():
+            if (key.gpu, key.triton) != (gpu.name, gpu.triton_version):
+                continue
+            if key.op == "shared" and entry.config.fits(gpu, key.m, key.k):
+                # Earlier releases had a kernel of its own for a group of layers. Its tiles suit the plain matmul.
+                steps = "+".join(step for step in key.epilogue.split("+") if not step.startswith("parts="))
+                plain = key._replace(op="matmul", epilogue=steps)
+                found.setdefault(plain, entry._replace(key=plain))
+            elif entry.config.fits(gpu, key.m, key.k):
+                found[key] = entry
+            else:
+                warnings.warn(f"ignoring {entry.config} in {path}: it does not fit {key}", TritonqWarning, stacklevel=2)
+    return found

@@ -1,0 +1,166 @@
+"""Give modules our forwards, run those, and say what they fuse.
+
+A block gets a subclass of its own class, with the same name. No module is replaced or moved.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from tritonq import backends
+from tritonq.blocks import attention, decoder, encoder, mlp, sequential
+from tritonq.blocks.planner import UNKNOWN, Planner, is_int8
+from tritonq.blocks.step import Step
+from tritonq.core.errors import InputError
+from tritonq.core.weight import join
+from tritonq.integrations import bodies, hooks
+from tritonq.nn import plans
+
+Plan = TypeVar("Plan", bound=Callable[..., Callable[..., Any]])
+
+#: By the name of a body: `plan(block, body, planner)` gives a forward, or None if there is nothing to fuse. The forward
+#: may answer NotImplemented, before it has done anything, for the block's own to run.
+_PLANS: dict[str, Any] = attention.PLANS | decoder.PLANS | encoder.PLANS | mlp.PLANS | sequential.PLANS
+
+#: The forwards that users have registered, each with its plan.
+_registered: list[tuple[Any, Any]] = []
+
+
+def register_block(block_class: type[nn.Module]) -> Callable[[Plan], Plan]:
+    """Decorate `plan(block, step)`, which returns a forward that computes what `block_class.forward` does.
+
+    `step(*layers, norm=None, gate=None, batch_norm=None, residual=False, activation=None)` fuses modules of the block
+    into one call. Later conversions and loads give the forward to each module that has this class's own.
+    """
+    if not (isinstance(block_class, type) and issubclass(block_class, nn.Module)):
+        raise InputError(f"register_block takes a subclass of torch.nn.Module, not {block_class!r}")
+
+    def register(plan: Plan) -> Plan:
+        def checked(block: nn.Module, body: str, planner: Planner) -> Callable[..., Any]:
+            for module in block.modules():  # we cannot tell which of them the plan calls
+                if module is not block:
+                    planner.bypass(module)
+            return plan(block, planner.step)
+
+        _registered.insert(0, (block_class.forward, checked))
+        return plan
+
+    return register
+
+
+def _plan_of(block: nn.Module) -> Any:
+    for forward, plan in _registered:
+        if bodies.own_class(block).forward is forward:
+            return plan
+    return _PLANS.get(bodies.name_of(block))
+
+
+def _planned(block: nn.Module) -> tuple[Any, Planner]:
+    planner, plan = Planner(), _plan_of(block)
+    if plan is None or "_hf_hook" in block.__dict__:  # accelerate may be swapping the tensors of all its modules
+        planner.obstacles.append((block, UNKNOWN if plan is None else "is placed or offloaded by accelerate"))
+        return None, planner
+    return planner.attempt(lambda: plan(block, bodies.name_of(block), planner)), planner
+
+
+def _for_keeping(block: nn.Module) -> tuple[tuple[Any, list[Any]], list[nn.Module]]:
+    forward, planner = _planned(block)
+    return (forward, planner.recorders), planner.inspected
+
+
+@functools.cache
+def fused_class(base: Any) -> Any:
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hooks.watches_every_call():
+            if torch.compiler.is_compiling():
+                (ours, recorders), _ = _for_keeping(self)
+            else:
+                ours, recorders = plans.plan_for(self, backends.requested(), _for_keeping)
+            if ours is not None and not (recorders and any(is_recording() for is_recording in recorders)):
+                if (out := ours(self, *args, **kwargs)) is not NotImplemented:
+                    return out
+        return base.forward(self, *args, **kwargs)
+
+    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        plans.forget(self)
+        base._apply(self, *args, **kwargs)
+        _join_groups(self)  # a move leaves each tensor in memory of its own
+        return self
+
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        # Earlier releases marked the modules that held fusions, and the norms and activations that took part in them.
+        held_fusions = state.pop("_tritonq_fusions", None)
+        base.__setstate__(self, state)
+        if held_fusions or _plan_of(self) is None:
+            fuse(self, True)
+        _join_groups(self)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return blank, (base,), self.__getstate__()
+
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    ours = {"forward": forward, "_apply": apply, "__setstate__": set_state, "__reduce_ex__": reduce}
+    return type(base)(base.__name__, (base,), names | ours | {bodies.BASE: base})
+
+
+def blank(base: Any) -> Any:
+    """What a pickled block is loaded into."""
+    return object.__new__(fused_class(base))
+
+
+def _join_groups(block: nn.Module) -> None:
+    if not hasattr(block, "_modules") or not all(hasattr(module, "_buffers") for module in block._modules.values()):
+        return  # a pickle with a cycle in it is still being loaded
+    for step in _planned(block)[1].steps:
+        if len(step.members.layers) > 1:
+            join([layer.quantized_weight() for layer in step.members.layers])
+
+
+def fuse(model: nn.Module, wanted: bool) -> None:
+    """Give our forward to every module in `model` that can use one; or take it from all, if none is `wanted`."""
+    for module in model.modules():
+        plans.forget(module)
+        base = bodies.own_class(module)
+        is_block = wanted and _plan_of(module) is not None and any(map(is_int8, module.modules()))
+        if is_block and bodies.name_of(module) == "Sequential":  # most only hold other blocks
+            is_block = bool((planner := _planned(module)[1]).steps or planner.obstacles)
+        if type(module) is not (kind := fused_class(base) if is_block else base):
+            if not hooks.is_patched(module):
+                vars(module).pop("forward", None)  # what accelerate leaves behind, bound to the class's own
+            module.__class__ = kind
+        if is_block:
+            _join_groups(module)
+
+
+def is_fused(module: nn.Module) -> bool:
+    return bodies.own_class(module) is not type(module)
+
+
+class Fusions(NamedTuple):
+    """What one module would fuse in a call without gradients now, and what keeps it from more."""
+
+    path: str
+    module: nn.Module
+    steps: list[Step]
+    remarks: list[str]
+    obstacles: list[tuple[Any, str]]
+
+
+def fusions_in(model: nn.Module) -> Iterator[Fusions]:
+    """For the blocks that are called, and for the other modules that call several int8 layers themselves."""
+    inlined: set[int] = set()
+    for path, module in model.named_modules():
+        if id(module) in inlined:
+            continue
+        if is_fused(module):
+            forward, planner = _planned(module)
+            if forward is not None:
+                used = {id(layer) for step in planner.steps for layer in step.members.layers}
+                inlined |= {id(own) for own in planner.inspected if any(id(inner) in used for inner in own.modules())}
+            yield Fusions(path, module, planner.steps, planner.remarks * (forward is not None), planner.obstacles)
+        elif _plan_of(module) is None and sum(map(is_int8, module.children())) > 1:
+            yield Fusions(path, module, [], [], [(module, UNKNOWN)])

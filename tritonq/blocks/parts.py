@@ -1,0 +1,83 @@
+"""Recognise the small modules that can run inside a layer's call, and read their settings."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tritonq.integrations import bodies
+
+_ACTIVATIONS = {
+    "ReLU": "relu",
+    "Tanh": "tanh",
+    "Sigmoid": "sigmoid",
+    "Hardswish": "hardswish",
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "NewGELUActivation": "gelu_tanh",
+}
+
+
+class Norm(NamedTuple):
+    kind: str  # "rms" or "layer"
+    eps: float
+    weight: Tensor | None
+    bias: Tensor | None = None
+    offset: float = 0.0  # added to the weight
+
+
+def activation_in(module: Any) -> tuple[str, float] | None:
+    """The epilogue's name for it, and its parameter."""
+    body = bodies.name_of(module)
+    if body in _ACTIVATIONS:
+        return _ACTIVATIONS[body], 0.0
+    if body == "LeakyReLU":
+        return "leaky_relu", float(module.negative_slope)
+    if body == "ELU":
+        return "elu", float(module.alpha)
+    if body == "Hardtanh" and (module.min_val, module.max_val) == (0, 6):
+        return "relu6", 0.0
+    approximation = module.approximate if body == "GELU" else None
+    if body == "GELUActivation":  # it calls `module.act`
+        act = module.act
+        if isinstance(act, functools.partial) and act.func is F.gelu and not act.args:
+            approximation = act.keywords.get("approximate", "none")
+        elif act is F.gelu:
+            approximation = "none"
+    return {"none": ("gelu", 0.0), "tanh": ("gelu_tanh", 0.0)}.get(approximation or "")
+
+
+def norm_in(module: Any, width: int) -> Norm | None:
+    """If it normalises the last dimension alone, of that width."""
+    body = bodies.name_of(module)
+    if body == "LlamaRMSNorm":
+        norm = Norm("rms", module.variance_epsilon, module.weight)
+    elif body == "GemmaRMSNorm" and bodies.method_name(module, "_norm") == "GemmaRMSNorm._norm":
+        norm = Norm("rms", module.eps, module.weight, offset=1.0)
+    elif body == "LayerNorm" and tuple(module.normalized_shape) == (width,):
+        norm = Norm("layer", module.eps, module.weight, module.bias)
+    elif body == "RMSNorm" and tuple(module.normalized_shape) == (width,) and module.eps is not None:
+        norm = Norm("rms", module.eps, module.weight)
+    else:
+        return None
+    fits = all(vector is None or vector.shape == (width,) for vector in (norm.weight, norm.bias))
+    return (
+        norm
+        if fits and isinstance(norm.eps, float | int) and (body != "LlamaRMSNorm" or norm.weight is not None)
+        else None
+    )
+
+
+def is_batch_norm(module: Any, layer: nn.Module) -> bool:
+    """Whether it is the kind that can follow `layer`, and has statistics of its outputs."""
+    kind = nn.BatchNorm2d if isinstance(layer, nn.Conv2d) else nn.BatchNorm1d if isinstance(layer, nn.Conv1d) else ()
+    if not isinstance(module, kind) or bodies.name_of(module) != "BatchNorm":
+        return False
+    statistics: Any = (module.running_mean, module.running_var)  # type: ignore[attr-defined]
+    return all(own is not None and own.shape == (layer.out_channels,) for own in statistics)
+
+
+def does_nothing(module: Any) -> bool:
+    body = bodies.name_of(module)
+    return body == "Identity" or (body == "Dropout" and (not module.training or module.p == 0))

@@ -1,0 +1,168 @@
+"""Check a block's modules, and make its steps from them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.blocks import parts
+from tritonq.blocks.step import Members, Step
+from tritonq.core.errors import InputError
+from tritonq.core.spec import NormWeights
+from tritonq.integrations import bodies, hooks
+from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
+from tritonq.nn.linear import Int8Linear
+
+Result = TypeVar("Result")
+
+UNKNOWN = "has a forward that tritonq does not know"
+
+
+class NotFusableError(Exception):
+    """Its arguments are a module, and what about it prevents fusion. It never reaches the user."""
+
+
+def is_int8(module: Any) -> bool:
+    """Whether it is a linear layer or convolution of ours, from floats to floats."""
+    return any(type(module).forward is kind.forward for kind in (Int8Linear, Int8Conv2d, Int8Conv1d))
+
+
+class Planner:
+    """It notes all the modules that a plan rests on, so that the plan is made anew when one of them changes."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.inspected: list[nn.Module] = []
+        self.obstacles: list[tuple[Any, str]] = []  # to the parts of the block that run unfused
+        self.recorders: list[Callable[[], bool]] = []  # whether a hook of transformers' is collecting outputs now
+        self.remarks: list[str] = []  # what else is fused
+
+    def bypass(self, module: Any) -> None:
+        """Raises unless nothing would miss a call of `module`."""
+        if not isinstance(module, nn.Module):
+            raise NotFusableError(module, "is not a module")
+        self.inspected.append(module)
+        recorders = hooks.recorders_on(module)
+        if recorders is None:
+            raise NotFusableError(module, "is hooked, patched or offloaded")
+        self.recorders += recorders
+
+    def inline(self, module: Any, *known: str) -> str:
+        """For a module whose forward the plan writes out. Returns which of the `known` bodies it has."""
+        self.bypass(module)
+        if (body := bodies.name_of(module)) not in known:
+            raise NotFusableError(module, UNKNOWN)
+        return body
+
+    def skip(self, module: Any) -> None:
+        """For a dropout that the plan leaves out."""
+        self.bypass(module)
+        if not parts.does_nothing(module):
+            raise NotFusableError(module, "is in training mode" if isinstance(module, nn.Dropout) else UNKNOWN)
+
+    def attempt(self, plan: Callable[[], Result]) -> Result | None:
+        """`plan()`, or None if that part of the block has to run as it is."""
+        count = len(self.steps)
+        try:
+            return plan()
+        except NotFusableError as error:
+            self.steps = self.steps[:count]
+            self.obstacles.append((error.args[0], error.args[1]))
+            return None
+
+    def step(
+        self,
+        *layers: Any,
+        norm: Any = None,
+        gate: Any = None,
+        batch_norm: Any = None,
+        residual: bool = False,
+        activation: Any = None,
+    ) -> Step:
+        """`activation(batch_norm(layers(norm(x))) + residual)` as one call.
+
+        With `gate`, an activation module, the input holds two halves, and the layers get `gate(first) * second`.
+        """
+        if not layers or (norm is not None and gate is not None):
+            raise InputError("a step takes at least one layer, and either a norm or a gate before it")
+        return self.step_of(Members(norm, gate, layers, batch_norm, residual, activation))
+
+    def step_of(self, members: Members, takes_codes: bool = False, feeds: Any = None) -> Step:
+        """`feeds` is the next layer, if it is to be handed codes."""
+        first = members.layers[0]
+        self._check_layers(members)
+        spec, tensors = first.spec(first.float_dtype), {}
+        if members.norm is not None:
+            norm = self.norm(members.norm, spec.in_features, first)
+            spec = spec._replace(norm=norm.kind, eps=float(norm.eps), offset=norm.offset)
+            tensors |= {"weight": norm.weight, "bias": norm.bias}
+        if members.gate is not None:
+            name, param = self._activation(members.gate)
+            spec = spec._replace(gate=name, gate_param=param)
+        if members.batch_norm is not None:
+            tensors |= self._batch_norm(members.batch_norm, first)
+            spec = spec._replace(batch_eps=float(members.batch_norm.eps))  # type: ignore[arg-type]
+        if members.activation is not None:
+            name, param = self._activation(members.activation)
+            spec = spec._replace(activation=name, activation_param=param)
+        if takes_codes:
+            spec = spec._replace(x_scale=first.input_params().scale)
+        if feeds is not None:
+            scale, zero_point = feeds.input_params()
+            spec = spec._replace(out_dtype=torch.int8, out_scale=scale, out_zero_point=zero_point)
+        self.steps.append(step := Step(members, spec, NormWeights(**tensors)))
+        return step
+
+    def norm(self, module: Any, width: int, layer: Any) -> parts.Norm:
+        self.bypass(module)
+        if (norm := parts.norm_in(module, width)) is None:
+            raise NotFusableError(module, "is not a norm that tritonq knows")
+        _check_vectors(module, [norm.weight, norm.bias], layer)
+        return norm
+
+    def _check_layers(self, members: Members) -> None:
+        first = members.layers[0]
+        for layer in members.layers:
+            self.bypass(layer)
+            if not is_int8(layer):
+                raise NotFusableError(layer, "is float, or is wrapped by an adapter")
+            has_prologue = members.norm is not None or members.gate is not None
+            if not isinstance(layer, nn.Linear) and (has_prologue or len(members.layers) > 1):
+                raise NotFusableError(layer, "is a convolution, which cannot share its input or take a norm or a gate")
+            if _input_settings(layer) != _input_settings(first):
+                raise NotFusableError(layer, "quantizes its input in another way than the layers beside it")
+
+    def _activation(self, module: Any) -> tuple[str, float]:
+        self.bypass(module)
+        if (found := parts.activation_in(module)) is None:
+            raise NotFusableError(module, "is not an activation that tritonq knows")
+        return found
+
+    def _batch_norm(self, module: Any, layer: Any) -> dict[str, Any]:
+        self.bypass(module)
+        if not parts.is_batch_norm(module, layer):
+            raise NotFusableError(module, "is not a BatchNorm with running statistics")
+        if module.training:
+            raise NotFusableError(module, "is in training mode")
+        vectors = {
+            "mean": module.running_mean,
+            "variance": module.running_var,
+            "weight": module.weight,
+            "bias": module.bias,
+        }
+        _check_vectors(module, list(vectors.values()), layer)
+        return {f"batch_{name}": vector for name, vector in vectors.items()}
+
+
+def _input_settings(layer: Any) -> tuple[Any, ...]:
+    return layer.input_key, layer.spec(layer.float_dtype), layer.compute_device
+
+
+def _check_vectors(module: nn.Module, vectors: list[Tensor | None], layer: Any) -> None:
+    """With another dtype, the module's result might have another dtype than its input."""
+    for vector in vectors:
+        if vector is not None and (vector.dtype, vector.device) != (layer.float_dtype, layer.compute_device):
+            raise NotFusableError(module, "has another dtype or device than its layer")
+    if module._modules or any(isinstance(vars(module).get(name), Tensor) for name in ("weight", "bias")):
+        raise NotFusableError(module, "is reparametrized")

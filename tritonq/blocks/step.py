@@ -1,0 +1,79 @@
+"""One fused call: int8 layers that read one input, with the modules before and after them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tritonq import backends
+from tritonq.core.spec import LayerSpec, NormWeights
+from tritonq.ops import fused
+from tritonq.ops.checks import needs_dispatcher
+
+
+class Members(NamedTuple):
+    """The modules of a step, in the order in which they apply."""
+
+    norm: nn.Module | None
+    gate: nn.Module | None
+    layers: tuple[Any, ...]
+    batch_norm: nn.Module | None
+    residual: bool
+    activation: nn.Module | None
+
+
+class Step:
+    """Call it as `step(x)`, or `step(x, residual)`. It gives the layers' outputs side by side in one tensor.
+
+    An input that the fused call cannot take, such as one of another dtype, goes through the modules one by one.
+    """
+
+    def __init__(self, members: Members, spec: LayerSpec, norms: NormWeights) -> None:
+        self.members, self.spec, self._norms = members, spec, norms
+        first = members.layers[0]
+        self.sizes = [layer.weight_shape()[0] for layer in members.layers]
+        self._conv = None if isinstance(first, nn.Linear) else first
+        self._dtype, self._device = first.float_dtype, first.compute_device
+        self._x_dtype = self._dtype if spec.x_scale is None else torch.int8
+        self._features, self._outputs = spec.in_features * (2 if spec.gate else 1), sum(self.sizes)
+        self._call: backends.Call | None = None
+
+    def __call__(self, x: Any, residual: Any = None) -> Tensor:
+        if not (isinstance(x, Tensor) and x.dtype == self._x_dtype and x.device == self._device and not x.is_nested):
+            return self._one_by_one(x, residual)
+        shape = x.shape
+        if self._conv is not None:
+            out_shape = self._conv.output_shape(shape)
+        else:
+            out_shape = (*shape[:-1], self._outputs) if shape and shape[-1] == self._features else None
+        if out_shape is None or not (residual is None or self._can_add(residual, out_shape)):
+            return self._one_by_one(x, residual)
+        if self._conv is not None:
+            return self._conv.convolve(x, self.spec, self._norms, residual)
+        if needs_dispatcher(x, None) or 0 in shape:
+            return fused.fused(x, residual, self.spec, self._weights(), self._norms)
+        if self._call is None:
+            self._call = fused.bind(self.spec, self._weights(), self._norms)
+        return self._call(x, residual)
+
+    def _can_add(self, residual: Any, shape: tuple[int, ...]) -> bool:
+        if not isinstance(residual, Tensor) or residual.is_nested:
+            return False
+        return residual.shape == shape and residual.dtype == self.spec.out_dtype and residual.device == self._device
+
+    def _weights(self) -> list[Any]:
+        return [layer.quantized_weight() for layer in self.members.layers]
+
+    def _one_by_one(self, x: Any, residual: Any) -> Tensor:
+        norm, gate, layers, batch_norm, _, activation = self.members
+        if self.spec.x_scale is not None and isinstance(x, Tensor) and x.dtype == torch.int8:
+            x = ((x.float() - self.spec.x_zero_point) * self.spec.x_scale).to(self._dtype)
+        if norm is not None:
+            x = norm(x)
+        if gate is not None:
+            x, up = x.chunk(2, dim=-1)
+            x = gate(x) * up
+        y = layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], dim=-1)
+        y = y if batch_norm is None else batch_norm(y)
+        y = y if residual is None else y + residual
+        return y if activation is None else activation(y)

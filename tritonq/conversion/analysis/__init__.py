@@ -1,0 +1,1 @@
+"""What `convert` learns by running the float model."""

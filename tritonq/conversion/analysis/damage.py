@@ -1,0 +1,121 @@
+"""What int8 costs: replacements run beside the float layers, on the inputs that the float model gives those."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
+from tritonq.calibration.heap import trim
+from tritonq.calibration.observe import Site
+from tritonq.calibration.padding import Padding
+from tritonq.conversion.sources import Convertible
+from tritonq.core.reference import absmax
+from tritonq.nn.scaling import Scaling
+
+#: A layer is measured until it has had this many rows or calls. Each call quantizes its weights anew, since keeping
+#: the codes beside the float model would raise the peak by half.
+_ROWS = 1024
+_CALLS = 4
+
+
+def typical_error(actual: Tensor, expected: Tensor) -> float:
+    """The median over the rows, the last dimension, of the error's length over the row's."""
+    actual, expected = (torch.atleast_1d(tensor.float()).nan_to_num(0, 0, 0) for tensor in (actual, expected))
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return float(errors.nanmedian().nan_to_num(0, math.inf))
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.signal, self.noise, self.rows = 0.0, 0.0, 0
+        self.typical: list[float] = []  # for each call
+        self.peaks: dict[str, tuple[Tensor, Tensor]] = {}  # of each part's input, before and after
+
+    @property
+    def is_done(self) -> bool:
+        return self.rows >= _ROWS or len(self.typical) >= _CALLS
+
+    @property
+    def sqnr(self) -> float | None:
+        if not self.typical:
+            return None
+        if not self.noise:
+            return math.inf
+        return 10 * math.log10(self.signal / self.noise) if self.signal / self.noise > 0 else -math.inf
+
+
+def _by_layer(scalings: Mapping[Site, Scaling]) -> dict[str, dict[str, Scaling]]:
+    layers: dict[str, dict[str, Scaling]] = defaultdict(dict)
+    for (name, part), scaling in scalings.items():
+        layers[name][part] = scaling
+    return layers
+
+
+def measure(
+    model: nn.Module, sources: Mapping[str, Convertible], scalings: Mapping[Site, Scaling], batches: Sequence[Any]
+) -> dict[str, Meter]:
+    """Each layer on its own."""
+    layers = _by_layer(scalings)
+    meters, padding = {name: Meter() for name in layers}, Padding()
+
+    def hook(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
+        source, meter = sources[name], meters[name]
+        if meter.is_done:
+            return
+        trim()
+        actual, expected = source.compare(layers[name], args, kwargs, out, padding)
+        if expected.numel() == 0:
+            return
+        meter.signal += float(torch.linalg.vector_norm(expected, dtype=torch.float32)) ** 2
+        meter.noise += float(torch.linalg.vector_norm(actual - expected, dtype=torch.float32)) ** 2
+        meter.rows += len(expected)
+        meter.typical.append(typical_error(actual, expected))
+        for read in source.inputs(args, kwargs, padding):
+            if read.rows.numel() and read.expert is None and (scaling := layers[name].get(read.part)) is not None:
+                rounded = source.transform(read.rows, scaling.multiplier, scaling.rotate)
+                before, after = (absmax(rows, dim=0).float().cpu() for rows in (read.rows, rounded))
+                earlier = meter.peaks.get(read.part, (before, after))
+                meter.peaks[read.part] = torch.maximum(before, earlier[0]), torch.maximum(after, earlier[1])
+
+    with ExitStack() as stack:
+        stack.enter_context(temporary_eval_mode(model))
+        for name in meters:
+            tap = functools.partial(hook, name)
+            stack.enter_context(sources[name].module.register_forward_hook(tap, prepend=True, with_kwargs=True))
+        for batch in stack.enter_context(tqdm(batches, desc="Measuring errors", unit="batch", delay=2, leave=False)):
+            if all(meter.is_done for meter in meters.values()):
+                break
+            padding = Padding(batch)
+            call(model, batch, "a calibration batch")
+    return meters
+
+
+def at_the_output(
+    model: nn.Module, sources: Mapping[str, Convertible], choices: Sequence[Mapping[Site, Scaling]], batch: Any
+) -> list[float]:
+    """The typical error of the model's output, with the layers of each choice in int8. NaN if it has no such output."""
+
+    def hook(name: str, scalings: Any, module: nn.Module, args: Any, kwargs: Any, out: Any) -> Any:
+        return sources[name].in_int8(scalings, args, kwargs)
+
+    def output(choice: Mapping[Site, Scaling]) -> Tensor | None:
+        with ExitStack() as stack:
+            stack.enter_context(temporary_eval_mode(model))
+            for name, scalings in _by_layer(choice).items():
+                tap = functools.partial(hook, name, scalings)
+                stack.enter_context(sources[name].module.register_forward_hook(tap, prepend=True, with_kwargs=True))
+            found = tensors_in(call(model, batch, "a calibration batch"))
+        return next((Padding(batch).rows(out) for out in found if out.is_floating_point() and out.dim() > 1), None)
+
+    expected = output({})
+    return [
+        math.nan if expected is None or (out := output(each)) is None else typical_error(out, expected)
+        for each in choices
+    ]

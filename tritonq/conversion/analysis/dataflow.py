@@ -1,0 +1,157 @@
+"""Run a model and record where its tensors go: between the modules that have no children, and the ops outside them."""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
+from tritonq.nn.weight import flatten, reads_values
+
+_MULTIPLY = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor, until something changes it in place."""
+
+    width: int
+    producer: "Node | None" = None
+    uses: list["Node"] = field(default_factory=list)
+    escapes: bool = False  # it outlived the model's call
+
+
+@dataclass(eq=False)
+class Node:
+    """A call of a module, or of an op."""
+
+    module: str | None
+    callers: tuple[str, ...]  # the modules that were running, outermost first
+    inputs: list[Value]
+    output: Value | None = None
+    is_unary: bool = False  # its one argument was a tensor
+    multiplies: bool = False
+
+
+@dataclass
+class Flow:
+    """Modules go by their first name."""
+
+    nodes: list[Node] = field(default_factory=list)
+    read_directly: set[str] = field(default_factory=set)  # layers whose weights are used while they are not running
+
+    def calls(self) -> dict[str, list[Node]]:
+        found: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            if node.module is not None:
+                found.setdefault(node.module, []).append(node)
+        return found
+
+
+def tied_parameters(model: nn.Module) -> set[int]:
+    """Ids of those that several modules hold."""
+    holders = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    return {weight for weight, count in holders.items() if count > 1}
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.flow = Flow()
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._stack: list[str] = []
+        self._leaf: Node | None = None  # the one that is running
+        self._is_recording = False
+        tied = tied_parameters(model)  # they stay for their other holder
+        # An offloaded layer's weight is a new tensor on each call. Holding the old one keeps its id from being reused.
+        self._weights = {
+            id(weight): (name, weight)
+            for name, layer in layers.items()
+            for weight in layer.parameters()
+            if weight.dim() > 1 and id(weight) not in tied
+        }
+
+    def _value(self, tensor: Tensor, producer: Node | None = None) -> Value:
+        reference, value = self._values.get(id(tensor), (None, None))
+        if producer is not None or value is None or reference is None or reference() is not tensor:
+            value = Value(tensor.size(-1) if tensor.dim() and not tensor.is_nested else 0, producer)
+            self._values[id(tensor)] = weakref.ref(tensor), value
+        return value
+
+    def _node(self, module: str | None, inputs: list[Tensor]) -> Node:
+        return Node(module, tuple(self._stack), [self._value(tensor) for tensor in inputs])
+
+    def _finish(self, node: Node, out: Any) -> None:
+        for value in node.inputs:
+            value.uses.append(node)
+        node.output = self._value(out, node) if isinstance(out, Tensor) else None
+        self.flow.nodes.append(node)
+
+    def enter(self, name: str, is_leaf: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._is_recording = True
+        inputs = tensors_in((args, kwargs))
+        if self._leaf is None and is_leaf:
+            node = self._node(name, inputs)
+            node.is_unary = len(args) == len(inputs) == 1 and not kwargs and args[0] is inputs[0]
+            self._leaf = node
+        self._stack.append(name)
+        self._is_recording = False
+
+    def leave(self, name: str, module: nn.Module, args: Any, out: Any) -> None:
+        self._is_recording = True
+        self._stack.pop()
+        if self._leaf is not None and len(self._stack) == len(self._leaf.callers):
+            node, self._leaf = self._leaf, None
+            if not (node.is_unary and args[0] is out and isinstance(module, nn.Identity | nn.Dropout)):
+                self._finish(node, out)
+        self._is_recording = False
+
+    def end_of_batch(self) -> None:
+        for reference, value in self._values.values():
+            value.escapes |= reference() is not None
+        self._values.clear()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        out = func(*args, **kwargs)
+        if self._is_recording:
+            return out
+        tensors = [value for value in flatten((*args, *kwargs.values())) if isinstance(value, Tensor)]
+        read = [tensor for tensor in tensors if reads_values(func, args, tensor)]
+        for name, _ in (self._weights[id(tensor)] for tensor in read if id(tensor) in self._weights):
+            if name not in self._stack:
+                self.flow.read_directly.add(name)
+        if read and self._leaf is None and not (func is F.dropout and not kwargs.get("training", True)):
+            node = self._node(None, read)
+            node.multiplies = len(read) == len(args) == 2 and not kwargs and func in _MULTIPLY
+            self._finish(node, out)
+        return out
+
+
+def trace(model: nn.Module, layers: Iterable[str], batches: Iterable[Any], label: str) -> Flow:
+    """`layers` names the modules that are about to convert. Each counts as one call, whatever it holds."""
+    modules = dict(model.named_modules())
+    whole = {name: modules[name] for name in layers}
+    tracer = _Tracer(model, whole)
+    with ExitStack() as stack:
+        stack.enter_context(temporary_eval_mode(model))
+        for name, module in modules.items():
+            if not isinstance(module, torch.jit.ScriptModule):
+                is_leaf = name in whole or isinstance(module, nn.MultiheadAttention) or not module._modules
+                enter = functools.partial(tracer.enter, name, is_leaf)
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(functools.partial(tracer.leave, name), prepend=True))
+        for batch in batches:
+            with tracer:
+                out = call(model, batch, label)
+            tracer.end_of_batch()
+            del out
+    return tracer.flow

@@ -1,0 +1,1 @@
+"""All that leans on the internals of transformers and accelerate."""

@@ -1,0 +1,24 @@
+"""transformers shards some layers by patching their `forward`. Any other patch counts as the user's."""
+
+from typing import Any
+
+from torch import nn
+
+
+def wrapped_forward(module: nn.Module) -> Any:
+    """The cell in which transformers' patch of `forward` keeps the layer's own, if it has that patch."""
+    patch = vars(module).get("forward")
+    if not getattr(patch, "__module__", "").startswith("transformers.") or not hasattr(patch, "__closure__"):
+        return None
+    cells = (cell for cell in patch.__closure__ or () if getattr(cell.cell_contents, "__self__", None) is module)  # type: ignore[union-attr]
+    return next(cells, None)
+
+
+def is_patched(module: nn.Module) -> bool:
+    return "forward" in vars(module) and wrapped_forward(module) is None
+
+
+def rebind(module: nn.Module) -> None:
+    """Point that patch at the class that the module has now."""
+    if (cell := wrapped_forward(module)) is not None:
+        cell.cell_contents = type(module).forward.__get__(module)

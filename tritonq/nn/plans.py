@@ -1,0 +1,105 @@
+"""Keep what a module has worked out for its calls, for as long as nothing that it rests on changes.
+
+A plan may hold the addresses of weights and the values of settings. So before each use, every attribute, hook, class
+and tensor of the modules that it was made from is compared with what it was. That takes a few calls into C.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter, getitem, is_
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+Value = TypeVar("Value")
+
+_KEY = "_tritonq_plan"
+_TABLES = attrgetter("_modules", "_forward_hooks", "_forward_pre_hooks")
+_FORWARD, _LAYOUT = attrgetter("forward"), attrgetter("shape", "dtype")
+
+
+def plan_for(module: nn.Module, key: Hashable, make: Callable[[Any], tuple[Value, Iterable[nn.Module]]]) -> Value:
+    """The value that `make(module)` gives, with the other modules that it rests on. It must not hold `module`."""
+    kept = module.__dict__.get(_KEY)
+    if type(kept) is _Plan and kept.key == key and kept.is_current(module):
+        return kept.value
+    value, others = make(module)
+    modules = [module, *dict.fromkeys(other for other in others if other is not module)]
+    # An offloaded module has new tensors for each call, which a plan must not keep alive. So only a second call with
+    # the same ones makes a plan.
+    if type(kept) is _FirstCall and all(storage() is not None for storage in kept.storages):
+        module.__dict__[_KEY] = _Plan(key, value, modules)
+    else:
+        module.__dict__[_KEY] = _FirstCall(modules)
+    return value
+
+
+def forget(module: nn.Module) -> None:
+    module.__dict__.pop(_KEY, None)
+
+
+def _entries(modules: list[nn.Module]) -> list[tuple[dict[str, Any], str]]:
+    return [(table, name) for module in modules for table in (module._parameters, module._buffers) for name in table]
+
+
+def _stored(tensors: Iterable[Any]) -> list[Tensor]:
+    """Those whose memory a back end can be reading."""
+    plain = (tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter))
+    return [tensor for tensor in plain if tensor.dim() and not (tensor.is_sparse or _is_wrapper(tensor))]
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    try:
+        tensor.data_ptr()
+    except RuntimeError:  # one of torch.func's, which has no memory of its own
+        return True
+    return False
+
+
+class _Transient:
+    """A copy or a pickle of the module has None in its place. When attributes are compared, it equals anything."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+class _FirstCall(_Transient):
+    def __init__(self, modules: list[nn.Module]) -> None:
+        tensors = _stored(table[name] for table, name in _entries(modules))
+        self.storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+
+
+class _Plan(_Transient):
+    def __init__(self, key: Hashable, value: Any, modules: list[nn.Module]) -> None:
+        self.key, self.value, self._others = key, value, modules[1:]
+        self._attributes = vars(modules[0]) | {_KEY: _Transient()}  # holding the dict itself would make a cycle
+        self._dicts = [*map(vars, self._others), *(table for module in modules for table in _TABLES(module))]
+        self._copies = [own | {_KEY: _Transient()} if _KEY in own else own.copy() for own in self._dicts]
+        self._types = list(map(type, self._others))
+        self._classes = list({kind for module in modules for kind in type(module).__mro__ if "forward" in vars(kind)})
+        self._forwards = list(map(_FORWARD, self._classes))
+        entries = _entries(modules)
+        self._tables, self._names = [table for table, _ in entries], [name for _, name in entries]
+        self._values = list(map(getitem, self._tables, self._names))
+        self._tensors = _stored(self._values)
+        self._addresses, self._layouts = list(map(Tensor.data_ptr, self._tensors)), list(map(_LAYOUT, self._tensors))
+
+    def is_current(self, module: nn.Module) -> bool:
+        try:
+            return (
+                all(map(is_, map(getitem, self._tables, self._names), self._values))
+                and self._attributes == module.__dict__
+                and self._copies == self._dicts
+                and self._types == list(map(type, self._others))
+                and self._forwards == list(map(_FORWARD, self._classes))
+                and self._addresses == list(map(Tensor.data_ptr, self._tensors))
+                and self._layouts == list(map(_LAYOUT, self._tensors))
+                and all(map(Tensor.is_contiguous, self._tensors))  # or a back end is reading a copy
+            )
+        except (KeyError, RuntimeError, ValueError):  # an entry has gone, or another tensor or array is in its place
+            return False

@@ -1,0 +1,93 @@
+"""A layer, or a group of layers with one input, together with what is fused around it. It passes no gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonq import backends
+from tritonq.core.spec import LayerSpec, NormWeights
+from tritonq.core.weight import QuantizedWeight, concatenated
+from tritonq.ops import layer
+
+_OPTIONS = (
+    f"int in_features, {layer.OPTIONS}, str? norm, float eps, float offset, str? gate, float gate_param, "
+    f"float batch_eps, {layer.WINDOW}"
+)
+_OPTION_NAMES = layer.names_in(_OPTIONS)
+_WEIGHT_FIELDS = len(QuantizedWeight._fields)
+
+
+def bind(spec: LayerSpec, weights: Sequence[QuantizedWeight], norms: NormWeights) -> backends.Call:
+    """`call(x, residual=None)` on the back end for these weights. It gives their outputs side by side."""
+    chosen = backends.select(weights[0].codes.device)
+    bind_one = chosen.linear if spec.window is None else chosen.conv
+    if (whole := concatenated(weights)) is not None:
+        return bind_one(spec, whole, norms)
+    calls, sizes = [bind_one(spec, weight, norms) for weight in weights], [len(weight.codes) for weight in weights]
+
+    def one_by_one(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        residuals = [None] * len(calls) if residual is None else residual.split(sizes, dim=-1)
+        return torch.cat([call(x, own) for call, own in zip(calls, residuals, strict=True)], dim=-1)
+
+    return one_by_one
+
+
+def fused(
+    x: Tensor, residual: Tensor | None, spec: LayerSpec, weights: Sequence[QuantizedWeight], norms: NormWeights
+) -> Tensor:
+    """The same as one registered op, for a call that is being traced."""
+    tensors = [tensor for weight in weights for tensor in weight]
+    return _fused(x, residual, tensors, list(norms), *layer.spec_arguments(spec, _OPTION_NAMES))
+
+
+def _run(
+    x: Tensor, residual: Tensor | None, spec: LayerSpec, weights: Sequence[QuantizedWeight], norms: NormWeights
+) -> Tensor:
+    return bind(spec, weights, norms)(x, residual) if x.numel() else _fake(x, residual, spec, weights, norms)
+
+
+def _fake(x: Tensor, residual: Any, spec: LayerSpec, weights: Sequence[QuantizedWeight], norms: Any) -> Tensor:
+    return layer.empty_output(x, spec, sum(weight.codes.shape[0] for weight in weights))
+
+
+def _records(
+    x: Tensor, residual: Tensor | None, tensors: list[Any], norms: list[Any], *options: Any
+) -> tuple[Any, ...]:
+    arguments = dict(zip(_OPTION_NAMES, options, strict=True))
+    weights = [QuantizedWeight(*tensors[at : at + _WEIGHT_FIELDS]) for at in range(0, len(tensors), _WEIGHT_FIELDS)]
+    return x, residual, layer.spec_from(arguments, arguments["in_features"]), weights, NormWeights(*norms)
+
+
+_fused = torch.library.custom_op(
+    "tritonq::fused",
+    lambda *values: _run(*_records(*values)),
+    mutates_args=(),
+    schema=f"(Tensor x, Tensor? residual, Tensor?[] weights, Tensor?[] norms, {_OPTIONS}) -> Tensor",
+)
+_fused.register_fake(lambda *values: _fake(*_records(*values)))
+
+
+# Programs that earlier releases exported call this one. Its outputs are flat, and lie one after another.
+_SHARED = (
+    "Tensor x, Tensor? up, Tensor? norm_weight, Tensor? norm_bias, str? norm, float eps, float offset, str? gate, "
+    "float gate_param, Tensor[] codes, Tensor[] scales, Tensor?[] biases, Tensor? multiplier, Tensor? input_scale, "
+    "ScalarType out_dtype, bool rotate, str? activation, float activation_param, float? out_scale, int out_zero_point"
+)
+
+
+def _shared(run: Any, *values: Any) -> Tensor:
+    given = dict(zip(layer.names_in(_SHARED), values, strict=True))
+    x, norms = given["x"], NormWeights(given["norm_weight"], given["norm_bias"])
+    spec, x = layer.spec_from(given, x.shape[-1]), x if given["up"] is None else torch.cat([x, given["up"]], dim=-1)
+    members = zip(given["codes"], given["scales"], given["biases"], strict=True)
+    weights = [
+        QuantizedWeight._make((*own, given["multiplier"], given["input_scale"], None, None, None)) for own in members
+    ]
+    return torch.cat([run(x, None, spec, [weight], norms).flatten() for weight in weights])
+
+
+torch.library.custom_op(
+    "tritonq::shared", lambda *values: _shared(_run, *values), mutates_args=(), schema=f"({_SHARED}) -> Tensor"
+).register_fake(lambda *values: _shared(_fake, *values))
