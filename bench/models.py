@@ -1,34 +1,99 @@
-"""Time whole models beside float: prefill and decode tokens per second, and peak memory. The weights are random."""
+"""Time whole models through `generate`, eagerly and with every layer in int8, beside float and the peers.
 
+A model is a hub name or a folder, or the name of some sizes in `shapes.py`, which get random weights and no peers.
+"""
+
+import copy
+import statistics
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
+import torch
 import transformers
-from tqdm.auto import tqdm
 
-from bench import results
+import tritonq
+from bench import engines, results
 from bench.shapes import MODELS
-from tritonq.benchmark.models import measure_model
+from tritonq.benchmark.models import weight_bytes
+from tritonq.benchmark.provenance import version_of
 from tritonq.cli.arguments import placement
-from tritonq.cli.loading import random_model
+from tritonq.cli.loading import load_model, random_model
+from tritonq.core.config import dtype_name
+
+SMOLLM2 = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+
+_NEW_TOKENS = 33
+_TEXT = "One, two, three, four, five, six, seven, eight, nine, ten. "  # what comes next is never in doubt
+_PACKAGES = {"CTranslate2": "ctranslate2", "llama.cpp": "llama-cpp-python"}
+
+
+def prompts(name: str, batch: int, tokens: int) -> torch.Tensor:
+    if name in MODELS:
+        return torch.randint(MODELS[name]["vocab_size"], (batch, tokens), generator=torch.Generator().manual_seed(0))
+    ids = transformers.AutoTokenizer.from_pretrained(name)(_TEXT * (tokens // 8 + batch)).input_ids
+    return torch.tensor([ids[start : start + tokens] for start in range(batch)])
+
+
+def measure(
+    rivals: dict[str, engines.Engine], ids: torch.Tensor, rounds: int, floats: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """The rivals take turns. A row's speed-up is over the faster of the `floats`."""
+    runs = [{name: engine(ids, _NEW_TOKENS) for name, engine in rivals.items()} for _ in range(rounds)]
+    for phase, tokens, start, end in (("prefill", ids.numel(), 0, 1), ("decode", len(ids) * (_NEW_TOKENS - 1), 1, -1)):
+        rates = {name: [tokens / (run[name].times[end] - run[name].times[start]) for run in runs] for name in rivals}
+        baseline = max(statistics.median(rates[name]) for name in floats)
+        for name, own in rates.items():
+            firsts = zip(runs[0][name].first_tokens, runs[0][floats[0]].first_tokens, strict=True)
+            yield {
+                **{"batch": len(ids), "prompt_tokens": ids.shape[1], "phase": phase, "rival": name},
+                **{"tokens_per_second": statistics.median(own), "slowest": min(own), "fastest": max(own)},
+                "speedup": statistics.median(own) / baseline,
+                "same_first_token": statistics.mean(ours == theirs for ours, theirs in firsts),
+            }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = results.parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, help="default: 7B and 8B; on a CPU, a small one")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64])
-    parser.add_argument("--prompt-tokens", type=int, help="default: 1024; on a CPU, 512 shared among the batch")
+    parser.set_defaults(dtype="bfloat16" if torch.cpu.get_capabilities().get("avx512_bf16") else None)
+    parser.add_argument("--models", nargs="+", help="default: llama-3-8b and qwen2.5-7b; on a CPU, the three SmolLM2s")
+    parser.add_argument("--cases", nargs="+", default=["1x512", "1x16", "1x2048", "8x64"], metavar="BATCHxTOKENS")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--without", nargs="+", default=[], metavar="RIVAL", help="such as float32 or CTranslate2")
     args = parser.parse_args(argv)
     device, dtype = placement(args)
-    on_gpu = device.type == "cuda"
-    for name in args.models or (["llama-3-8b", "qwen2.5-7b"] if on_gpu else ["smollm2-135m"]):
-        model = random_model(transformers.AutoConfig.for_model(**MODELS[name]), device, dtype)
-        prompts = [(batch, args.prompt_tokens or (1024 if on_gpu else max(512 // batch, 1))) for batch in args.batches]
-        rows = [{"model": name} | row for row in tqdm(measure_model(model, prompts), name, 4 * len(prompts))]
+    for name in args.models or (SMOLLM2 if device.type == "cpu" else ["llama-3-8b", "qwen2.5-7b"]):
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            rows = list(_rows(name, device, dtype, args, Path(folder)))
         frame = results.save("models", rows, args, device, dtype)
-        print(frame.loc[:, "model":"peak_mb"].round(2).to_string(index=False))  # type: ignore[misc]
-        del model
+        print(frame.loc[:, "model":"same_first_token"].round(2).to_string(index=False))  # type: ignore[misc]
     return 0
+
+
+def _rows(name: str, device: torch.device, dtype: torch.dtype, args: Any, folder: Path) -> Iterator[dict[str, Any]]:
+    config = transformers.AutoConfig.for_model(**MODELS[name]) if name in MODELS else None
+    model = load_model(name, device, dtype) if config is None else random_model(config, device, dtype)
+    peers = engines.installed_peers() if config is None and device.type == "cpu" else {}
+    rivals = {peer: make(name, model, folder) for peer, make in peers.items() if peer not in args.without}
+    models = {"tritonq": tritonq.convert(copy.deepcopy(model), include="*"), dtype_name(dtype): model}
+    for other in {torch.float32, torch.bfloat16} - {dtype} if device.type == "cpu" else ():
+        models |= {} if dtype_name(other) in args.without else {dtype_name(other): copy.deepcopy(model).to(other)}
+    rivals |= {rival: engines.in_transformers(own) for rival, own in models.items()}
+    floats = [rival for rival in models if rival != "tritonq"]
+    for engine in rivals.values():  # it warms up, and reads its weights
+        engine(prompts(name, 1, 16), 4)
+    for case in args.cases:
+        rows = list(measure(rivals, prompts(name, *map(int, case.split("x"))), args.rounds, floats))
+        for row in rows:
+            rival = row["rival"]
+            size = weight_bytes(models[rival]) / 1e6 if rival in models else None
+            yield {"model": name, **row, "weight_mb": size, "version": version_of(_PACKAGES.get(rival, "transformers"))}
+        for rival in list(floats):  # a float dtype that loses both phases is not worth the time of the other cases
+            if all(row["speedup"] < 1 for row in rows if row["rival"] == rival):
+                floats.remove(rival)
+                del rivals[rival]
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ class Backend(NamedTuple):
     activation: Callable[[Tensor, QuantParams, QuantParams, str | None, float, Tensor | None], Tensor]
     softmax: Callable[[Tensor, QuantParams, QuantParams], Tensor]
 
-    attend: Callable[..., Call] | None = None  # a decode step's attention, if it has its own: see `cpu.attention`
+    attend: Callable[..., Call] | None = None  # self-attention, if it has its own: see `cpu.attention`
+    attends_prompts: bool = False  # whether that is also faster than PyTorch's for many tokens
     gpu: Gpu | None = None  # what tuning results are filed under
 
     def __str__(self) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritonq import backends
 from tritonq.blocks.planner import NotFusableError, Planner
-from tritonq.integrations import bodies, kv_cache
+from tritonq.integrations import attention_functions, bodies, kv_cache
 from tritonq.ops.checks import needs_dispatcher
 
 
@@ -74,59 +74,89 @@ class Attention:
             self._sizes = [query, (self._sizes[0] - query) // 2, (self._sizes[0] - query) // 2]
         head_norms = (module.q_norm, module.k_norm) if family.head_norms else ()
         self._head_norms = [planner.norm(own, self._size, layers[0]) for own in head_norms]
-        self._decode = None
-        if not torch.compiler.is_compiling() and self.signature.cache and family.output:
-            self._decode = self._plan_decoding(module, layers[0].compute_device, planner)
+        self._native: backends.Call | None = None
+        if not torch.compiler.is_compiling() and layers[0].compute_device.type == "cpu":
+            self._plan_native(module, backends.select(layers[0].compute_device), planner)
 
-    def _plan_decoding(self, module: Any, device: torch.device, planner: Planner) -> Callable[..., Tensor] | None:
-        attend = backends.select(device).attend if device.type == "cpu" else None
+    def _plan_native(self, module: Any, backend: backends.Backend, planner: Planner) -> None:
         query, key, value = self._sizes
-        if attend is None or (module.training and self._family.dropout(module)):
-            return None
+        if backend.attend is None or (module.training and self._family.dropout(module)):
+            return
         if key != value or key % self._size or query % key or any(own.kind != "rms" for own in self._head_norms):
-            return None
-        if (obstacle := kv_cache.obstacle(self.signature.namespace if self._family.rotary else None)) is not None:
-            planner.obstacles.append((module, f"decodes with PyTorch's attention, as {obstacle}"))
-            return None
-        planner.remarks.append("a decode step's rotary embedding, cache write and attention are one native call")
+            return
+        home = bodies.namespace(self.signature.namespace) if self._family.rotary else None
+        if (unknown := attention_functions.unknown_function(home)) is not None:
+            planner.obstacles.append((module, f"uses PyTorch's attention, as tritonq does not know this {unknown}"))
+            return
+        planner.remarks.append("attention is one native call, with any rotary embedding and cache write")
         norms = [(own.weight, own.eps, own.offset) for own in self._head_norms]
-        return attend(query // self._size, key // self._size, self._size, norms)
+        self._native = backend.attend(query // self._size, key // self._size, self._size, norms)
+        self._attends_prompts = backend.attends_prompts
 
     def __call__(
         self, module: Any, x: Tensor, residual: Tensor | None, arguments: dict[str, Any]
     ) -> tuple[Tensor, Any]:
         """`arguments` has all those of the module's forward but the input, by name. It is used up."""
-        family, signature = self._family, self.signature
+        family, signature, home = self._family, self.signature, bodies.namespace(self.signature.namespace)
         named = {name: arguments.pop(name, None) for name in signature.names[1:]}
         mask, cache = named.get("attention_mask"), named.get(signature.cache)
         rotary = named["position_embeddings"] if family.rotary else None
-        options, function = family.options(module), kv_cache.attention_function(module, signature.namespace)
+        options, function = family.options(module) | arguments, attention_functions.function_of(module, home)
         qkv, out, weights = self._project(x), None, None
-        if self._decode is not None and qkv.shape[1:-1] == (1,) and not needs_dispatcher(qkv, None):
-            shape = (len(qkv), self._sizes[1] // self._size, self._size)
-            namespace = signature.namespace if family.rotary else None
-            if kv_cache.is_plain_step(function, namespace, qkv, rotary, options, arguments):
-                scale = options.get("scaling")
-                scale = self._size**-0.5 if scale is None else scale
-                out = kv_cache.decode(self._decode, cache, module.layer_idx, shape, qkv, scale, rotary, mask)
+        if self._native is not None and attention_functions.is_plain(function, options):
+            out = self._attend_natively(module, home, qkv, rotary, mask, cache, options)
         if out is None:
             query, key, value = (part.unflatten(-1, (-1, self._size)) for part in qkv.split(self._sizes, dim=-1))
             if family.head_norms:
                 query, key = module.q_norm(query), module.k_norm(key)
             query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-            if family.rotary:
-                query, key = bodies.namespace(signature.namespace).apply_rotary_pos_emb(query, key, *rotary)  # type: ignore[misc]
+            if rotary is not None:
+                query, key = home.apply_rotary_pos_emb(query, key, *rotary)
             if cache is not None:
                 key, value = kv_cache.update(cache, key, value, module.layer_idx, named, arguments)
             dropout = family.dropout(module) if module.training else 0.0
-            out, weights = function(module, query, key, value, mask, dropout=dropout, **options, **arguments)
+            out, weights = function(module, query, key, value, mask, dropout=dropout, **options)
             out = out.reshape(*x.shape[:-1], -1)
         return self._output(out, residual) if self._output else out.contiguous(), weights
+
+    def _attend_natively(
+        self, module: Any, home: Any, qkv: Tensor, rotary: Any, mask: Any, cache: Any, options: dict[str, Any]
+    ) -> Tensor | None:
+        """None if the cache, the mask or the rotary embedding does not allow it."""
+        shape, dtype, heads = qkv.shape, qkv.dtype, self._sizes[1] // self._size
+        if len(shape) != 3 or 0 in shape or needs_dispatcher(qkv, None) or not (shape[1] == 1 or self._attends_prompts):
+            return None
+        batch, tokens, _ = shape
+        if rotary is not None:
+            cos, sin = rotary
+            if not (cos.dtype == sin.dtype == dtype and cos.shape[:-1] in ((1, tokens), (batch, tokens))):
+                return None
+            if not attention_functions.is_usual_rotary(home.apply_rotary_pos_emb, home.rotate_half):
+                return None
+        layer, length = None, 0
+        if cache is not None:
+            if (layer := kv_cache.dynamic_layer(cache, module.layer_idx, qkv, heads, self._size)) is None:
+                return None
+            length = layer.keys.shape[2]
+        is_causal = False
+        if mask is not None:
+            sizes = mask.shape if type(mask) is Tensor and mask.dtype in (torch.bool, dtype) else ()
+            if sizes[1:] not in ((1, 1, length + tokens), (1, tokens, length + tokens)) or sizes[0] not in (1, batch):
+                return None
+        elif tokens > 1:
+            is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+            if is_causal and length:  # PyTorch would align the mask with the first key, not the last
+                return None
+        store = (
+            qkv.new_empty((2, batch, heads, tokens, self._size)) if layer is None else kv_cache.extend(layer, tokens)
+        )
+        scale = self._size**-0.5 if options.get("scaling") is None else options["scaling"]
+        return self._native(qkv, store, length, scale, rotary, mask, is_causal)  # type: ignore[misc]
 
     def can_take(self, arguments: dict[str, Any]) -> bool:
         """Whether the module's forward would take the branch that is written out here."""
         if self._family.rotary:
-            return "position_embeddings" in arguments
+            return arguments.get("position_embeddings") is not None
         cache = arguments.get(self.signature.cache)
         is_crossing = self._is_gpt2 and arguments.get("encoder_hidden_states") is not None
         return not is_crossing and not hasattr(cache, "self_attention_cache")

@@ -29,7 +29,7 @@ def llama(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
     feed_forward = mlp.second_half(block.mlp, norm, planner, not is_gemma)
 
     def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
-        if (arguments := signature.bind(args, kwargs)) is None:
+        if (arguments := signature.bind(args, kwargs)) is None or not attention.can_take(arguments):
             return NotImplemented
         x = arguments.pop("hidden_states")
         if is_gemma:

@@ -15,7 +15,6 @@ from tritonq.cli.blockwise import convert_blockwise
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import InputError
 from tritonq.integrations import hub
-from tritonq.nn.batch_norm import FOLDED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,10 +71,9 @@ def _converted(args: argparse.Namespace, config: Any, device: torch.device, dtyp
         return loading.load_int8(args.model, config, dtype)
     if not calibrates:
         skeleton = loading.random_model(config, torch.device("meta"), torch.float32, causal=False)
-        if not any(type(module) in FOLDED for module in skeleton.modules()):  # a fold takes the whole float model
-            args.out.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=args.out if args.out.exists() else args.out.parent) as scratch:
-                return convert_blockwise(args.model, skeleton, dtype, device, Path(scratch), args.format)
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=args.out if args.out.exists() else args.out.parent) as scratch:
+            return convert_blockwise(args.model, skeleton, dtype, device, Path(scratch), args.format)
     options = arguments.calibration_options(args, config)
     with loading.loading(args.model):
         model = loading.model_class(config).from_pretrained(args.model, dtype=dtype).to(device)

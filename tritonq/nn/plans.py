@@ -1,7 +1,7 @@
 """Keep what a module has worked out for its calls, for as long as nothing that it rests on changes.
 
-A plan may hold the addresses of weights and the values of settings. So before each use, every attribute, hook, class
-and tensor of the modules that it was made from is compared with what it was. That takes a few calls into C.
+A plan may hold the addresses of weights and the values of settings. So before each use, every public attribute, hook,
+class and tensor of the modules that it was made from is compared with what it was, in a few calls into C.
 """
 
 import weakref
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 Value = TypeVar("Value")
 
 _KEY = "_tritonq_plan"
-_TABLES = attrgetter("_modules", "_forward_hooks", "_forward_pre_hooks")
-_FORWARD, _LAYOUT = attrgetter("forward"), attrgetter("shape", "dtype")
+_GROWING = ("_modules", "_forward_hooks", "_forward_pre_hooks")
+_FORWARD, _LAYOUT = attrgetter("forward"), attrgetter("nbytes", "dtype")
 
 
 def plan_for(module: nn.Module, key: Hashable, make: Callable[[Any], tuple[Value, Iterable[nn.Module]]]) -> Value:
@@ -57,15 +57,10 @@ def _is_wrapper(tensor: Tensor) -> bool:
 
 
 class _Transient:
-    """A copy or a pickle of the module has None in its place. When attributes are compared, it equals anything."""
+    """A copy or a pickle of the module has None in its place."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
-
-    def __eq__(self, other: object) -> bool:
-        return True
-
-    __hash__ = None  # type: ignore[assignment]
 
 
 class _FirstCall(_Transient):
@@ -75,31 +70,40 @@ class _FirstCall(_Transient):
 
 
 class _Plan(_Transient):
+    """Decoding pushes all this out of the CPU's caches between calls, so its cost is the objects that it touches."""
+
     def __init__(self, key: Hashable, value: Any, modules: list[nn.Module]) -> None:
-        self.key, self.value, self._others = key, value, modules[1:]
-        self._attributes = vars(modules[0]) | {_KEY: _Transient()}  # holding the dict itself would make a cycle
-        self._dicts = [*map(vars, self._others), *(table for module in modules for table in _TABLES(module))]
-        self._copies = [own | {_KEY: _Transient()} if _KEY in own else own.copy() for own in self._dicts]
-        self._types = list(map(type, self._others))
-        self._classes = list({kind for module in modules for kind in type(module).__mro__ if "forward" in vars(kind)})
-        self._forwards = list(map(_FORWARD, self._classes))
-        entries = _entries(modules)
+        self.key, self.value, self._owner, self._others = key, value, weakref.ref(modules[0]), modules[1:]
+        self._own_names = _settings(modules[0])  # to hold its dict, as for the others, would make a cycle
+        self._own_values, self._own_count = list(map(vars(modules[0]).get, self._own_names)), len(vars(modules[0]))
+        entries = _entries(modules) + [(module._modules, name) for module in modules for name in module._modules]
+        entries += [(vars(module), name) for module in self._others for name in _settings(module)]
         self._tables, self._names = [table for table, _ in entries], [name for _, name in entries]
         self._values = list(map(getitem, self._tables, self._names))
+        self._growing = [*map(vars, self._others), *(vars(own)[name] for own in modules for name in _GROWING)]
+        self._sizes, self._types = list(map(len, self._growing)), list(map(type, self._others))
+        self._classes = list({kind for module in modules for kind in type(module).__mro__ if "forward" in vars(kind)})
+        self._forwards = list(map(_FORWARD, self._classes))
         self._tensors = _stored(self._values)
         self._addresses, self._layouts = list(map(Tensor.data_ptr, self._tensors)), list(map(_LAYOUT, self._tensors))
 
     def is_current(self, module: nn.Module) -> bool:
         try:
             return (
-                all(map(is_, map(getitem, self._tables, self._names), self._values))
-                and self._attributes == module.__dict__
-                and self._copies == self._dicts
+                self._owner() is module
+                and self._own_count == len(module.__dict__)
+                and all(map(is_, map(module.__dict__.get, self._own_names), self._own_values))
+                and all(map(is_, map(getitem, self._tables, self._names), self._values))
+                and self._sizes == list(map(len, self._growing))
                 and self._types == list(map(type, self._others))
                 and self._forwards == list(map(_FORWARD, self._classes))
                 and self._addresses == list(map(Tensor.data_ptr, self._tensors))
                 and self._layouts == list(map(_LAYOUT, self._tensors))
                 and all(map(Tensor.is_contiguous, self._tensors))  # or a back end is reading a copy
             )
-        except (KeyError, RuntimeError, ValueError):  # an entry has gone, or another tensor or array is in its place
+        except KeyError:
             return False
+
+
+def _settings(module: nn.Module) -> list[str]:
+    return [name for name in vars(module) if not name.startswith("_") or name in ("_modules", "_forward_hooks")]

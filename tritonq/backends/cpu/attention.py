@@ -1,4 +1,4 @@
-"""A decode step's rotary embedding, cache write and attention, in one native call."""
+"""Self-attention with its rotary embedding and cache write, in one native call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,45 +26,54 @@ def attend(
     copy, run, threads = type(job.fields).from_buffer_copy, library.attend, torch.get_num_threads
 
     def call(
-        qkv: Tensor, store: Tensor, length: int, scale: float, rotary: tuple[Tensor, Tensor] | None, mask: Tensor | None
+        qkv: Tensor,
+        store: Tensor,
+        length: int,
+        scale: float,
+        rotary: tuple[Tensor, Tensor] | None,
+        mask: Tensor | None,
+        is_causal: bool,
     ) -> Tensor:
-        """[batch, 1, heads * size]: one new token of each sequence attends to the `length` before it, and to itself.
+        """[batch, tokens, heads * size]: the new tokens of each sequence attend to the `length` before and to each other.
 
         Args:
-            qkv: [batch, 1, (heads + 2 * kv_heads) * size], the queries, keys and values side by side.
+            qkv: [batch, tokens, (heads + 2 * kv_heads) * size], the queries, keys and values side by side.
             store: [2, batch, kv_heads, room, size], the keys and the values. The new ones are written at `length`.
-            rotary: cosines and sines [batch or 1, 1, at most size], which turn the first channels of each head.
-            mask: [batch or 1, 1, 1, length + 1]: true where a token may be seen, or else floats to add to the scores.
+            rotary: cosines and sines [batch or 1, tokens, at most size], which turn the first channels of each head.
+            mask: [batch or 1, 1, tokens or 1, length + tokens]: true where a token may be seen, or else floats to add.
+            is_causal: whether each token sees none after it.
         """
-        _, batch, _, room, _ = shape = store.shape
-        qkv, dtype = qkv.contiguous(), store.dtype
-        if shape != (2, batch, kv_heads, room, size) or not (
-            0 <= length < room and store.is_contiguous() and store.is_cpu
-        ):
-            raise misfit("cache", store, f"keys and values with room for {length + 1} tokens")
-        if qkv.shape != (batch, 1, (heads + 2 * kv_heads) * size) or not (batch and qkv.is_cpu and qkv.dtype == dtype):
-            raise misfit("query, key and value", qkv, f"one token for each sequence of the cache {list(shape)}")
-        fields, out = copy(job.fields), qkv.new_empty((batch, 1, heads * size))
+        batch, tokens, features = qkv.shape
+        qkv, dtype, shape, seen = qkv.contiguous(), qkv.dtype, store.shape, length + tokens
+        if features != (heads + 2 * kv_heads) * size or not (batch and tokens and qkv.is_cpu and dtype in _FLOATS):
+            raise misfit("query, key and value", qkv, f"{heads} + 2 x {kv_heads} heads of {size} floats for each token")
+        fits = shape == (2, batch, kv_heads, room := shape[-2], size) and length >= 0 and seen <= room
+        if not (fits and store.dtype == dtype and store.is_contiguous() and store.is_cpu):
+            raise misfit("cache", store, f"keys and values of {dtype} with room for {seen} tokens")
+        fields, out = copy(job.fields), qkv.new_empty((batch, tokens, heads * size))
         fields.qkv, fields.store, fields.out = qkv.data_ptr(), store.data_ptr(), out.data_ptr()
-        fields.dtype, fields.batch, fields.room, fields.length = _FLOATS[dtype], batch, room, length
-        fields.scale, fields.threads = scale, threads()
+        fields.dtype, fields.batch, fields.tokens, fields.room, fields.length = (
+            _FLOATS[dtype],
+            batch,
+            tokens,
+            room,
+            length,
+        )
+        fields.scale, fields.is_causal, fields.threads = scale, is_causal, threads()
         if rotary is not None:
             cos, sin = rotary[0].contiguous(), rotary[1].contiguous()
-            turned, count = cos.shape[-1], cos.numel()
-            fits = 0 < turned <= size and not turned % 2 and count in (turned, batch * turned) and sin.numel() == count
-            if not (fits and cos.dtype == sin.dtype == dtype and cos.is_cpu and sin.is_cpu):
-                raise misfit("rotary embedding", cos, f"one position of {dtype} for each sequence")
-            fields.cos, fields.sin = cos.data_ptr(), sin.data_ptr()
-            fields.turned, fields.rotary_stride = turned, turned * (count > turned)
+            sequences, positions, turned = shape = cos.shape
+            fits = 0 < turned <= size and not turned % 2 and sequences in (1, batch) and positions == tokens
+            if not (fits and sin.shape == shape and cos.dtype == sin.dtype == dtype and cos.is_cpu and sin.is_cpu):
+                raise misfit("rotary embedding", cos, f"{tokens} positions of {dtype} for each sequence")
+            fields.cos, fields.sin, fields.turned = cos.data_ptr(), sin.data_ptr(), turned
+            fields.rotary_stride = tokens * turned * (sequences > 1)
         if mask is not None:
-            mask, count, seen = mask.contiguous(), mask.numel(), length + 1
-            if count not in (seen, batch * seen) or mask.dtype not in (torch.bool, dtype) or not mask.is_cpu:
-                raise misfit("attention mask", mask, f"{seen} values for each sequence")
-            fields.mask, fields.mask_dtype, fields.mask_stride = (
-                mask.data_ptr(),
-                DTYPES[mask.dtype],
-                seen * (count > seen),
-            )
+            mask = mask if mask.stride(-1) == 1 else mask.contiguous()
+            if not (mask.dtype in (torch.bool, dtype) and mask.is_cpu and mask.shape[-1] == seen):
+                raise misfit("attention mask", mask, f"{seen} values for each token")
+            fields.mask_stride, _, fields.mask_token_stride, _ = mask.expand(batch, 1, tokens, seen).stride()
+            fields.mask, fields.mask_dtype = mask.data_ptr(), DTYPES[mask.dtype]
         if run(fields):
             raise out_of_memory()
         return out

@@ -33,7 +33,9 @@ def backend() -> Backend:
     }
     functions |= {step.__name__: step for step in (steps.quantize, steps.matmul, steps.activation, steps.softmax)}
     bound: dict[str, Any] = {field: functools.partial(function, kernels) for field, function in functions.items()}
-    return Backend("cpu", detail, functools.partial(layers.linear, kernels, product), **bound)
+    return Backend(
+        "cpu", detail, functools.partial(layers.linear, kernels, product), **bound, attends_prompts=product is None
+    )
 
 
 def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -82,7 +82,8 @@ def job_type(name: str) -> Any:
 def load(name: str) -> ctypes.CDLL:
     """The kernels for an instruction set. Raises BackendError with the cause if they cannot be had."""
     try:
-        library = _cached_or_built(INSTRUCTION_SETS[name].features)
+        is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))
+        library = _cached_or_built(INSTRUCTION_SETS[name].features + ("sse4a",) * is_amd)
     except OSError as error:
         raise BackendError(str(error)) from error
     for function, job in (

@@ -106,11 +106,12 @@ typedef struct {
   int8_t *out;
 } Requantize;
 
-// One decode step's attention. See `attention.py` for the shapes.
+// Self-attention for the new tokens of each sequence. See `attention.py` for the shapes.
 typedef struct {
   int64_t threads;
   int64_t dtype;
   int64_t batch;
+  int64_t tokens;
   int64_t heads;
   int64_t kv_heads;
   int64_t size;
@@ -126,7 +127,7 @@ typedef struct {
   const void *qkv;
   void *store;
   int64_t room;
-  int64_t length;  // of the cache before this step
+  int64_t length;  // of the cache before these tokens
   double scale;
   const void *cos;
   const void *sin;
@@ -135,5 +136,7 @@ typedef struct {
   const void *mask;
   int64_t mask_dtype;
   int64_t mask_stride;
+  int64_t mask_token_stride;
+  int64_t is_causal;
   void *out;
 } Attention;

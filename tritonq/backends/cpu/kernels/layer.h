@@ -7,6 +7,8 @@
 #define BLOCK_BYTES (512 << 10)
 // Threads take several tasks each, so that a slow one holds up little.
 #define TASKS_PER_THREAD 8
+// With few rows, though, a task of fewer weights than this would keep breaking their stream.
+#define LEAST_STREAM (256 << 10)
 // A product with fewer multiplications than this, or weights for one row, is over before a second thread has started.
 #define LEAST_SHARED (1 << 16)
 
@@ -84,7 +86,8 @@ static int multiply(const Layer *layer) {
     for (int64_t at = first; at < end; at += step) blocks[count++] = (Block){item, at, MIN(end - at, step)};
   }
   const int64_t threads = CDIV(total, 4) * n * depth < LEAST_SHARED ? 1 : layer->threads;
-  const int64_t wanted = threads == 1 ? 1 : CDIV(TASKS_PER_THREAD * threads, MAX(count, 1));
+  const int64_t streams = total <= FEW_ROWS ? CDIV(count * n * depth, threads * LEAST_STREAM) : TASKS_PER_THREAD;
+  const int64_t wanted = threads == 1 || !count ? 1 : CDIV(MIN(streams, TASKS_PER_THREAD) * threads, count);
   const int64_t span = ROUND_UP(CDIV(n, wanted), total <= FEW_ROWS ? 32 : COLUMNS), spans = CDIV(n, span);
   const Product product = {layer, blocks, layer->index ? slots : NULL, padding, span, spans};
   const int64_t packed = total <= FEW_ROWS && column_stride(layer) == 1 ? total : ROUND_UP(MIN(step, total), LANES);

@@ -20,26 +20,38 @@
 // Up to this many rows, a vector holds a stretch of one row. Beyond it, a vector holds four codes each of LANES rows.
 #define FEW_ROWS (LANES / 2)
 
-// Few rows. The time goes to reading the weights, so each is read once, with the next ones prefetched.
+// Memory delivers one sequential stream fastest, so the weights are prefetched in order, this many bytes ahead.
+#define AHEAD 4096
+// On AMD's CPUs, which alone have SSE4a, they can also be kept out of the larger caches, where they would push out the
+// interpreter. Intel's would then fetch them more slowly.
+#ifdef __SSE4A__
+#define STREAMED 0
+#else
+#define STREAMED 3
+#endif
+
+// Few rows, whose time goes to reading the weights. A tile has four columns, and takes them `together` at a time.
 // `x` is [rows, stride], padded with zeros. `acc` is [rows, COLUMNS], and lacks the correction for BIAS.
 INLINE void stream_tile(int rows, int symmetric, int32_t *acc, const int8_t *x, int64_t stride, const int8_t *weight,
                         int64_t depth, int64_t columns) {
+  const int together = rows <= 2 ? 1 : 4;
+  const int8_t *next = weight + AHEAD + (together > 1) * together * depth;
   vi sums[TILE_ROWS][4] = {0};
-  const int8_t *w[4];
-  UNROLL for (int j = 0; j < 4; j++) w[j] = weight + MIN(j, columns - 1) * depth;
-#define STEP(count)                                                                                         \
-  UNROLL for (int j = 0; j < 4; j++) {                                                                      \
-    __builtin_prefetch(w[j] + k + AHEAD);                                                                   \
-    const vi codes = load_bytes(w[j] + k, count);                                                           \
-    UNROLL for (int i = 0; i < rows; i++) {                                                                 \
-      const vi input = *(const vi *)(x + i * stride + k);                                                   \
+#define STEP(count)                                                                                           \
+  UNROLL for (int j = first; j < first + together; j++) {                                                     \
+    const vi codes = load_bytes(weight + MIN(j, columns - 1) * depth + k, count);                             \
+    __builtin_prefetch(next, 0, STREAMED);                                                                           \
+    next += count;                                                                                            \
+    UNROLL for (int i = 0; i < rows; i++) {                                                                   \
+      const vi input = *(const vi *)(x + i * stride + k);                                                     \
       sums[i][j] = BIAS ? dot(sums[i][j], codes ^ FLIP, input, 0) : dot(sums[i][j], input, codes, symmetric); \
-    }                                                                                                       \
+    }                                                                                                         \
   }
-  const int64_t AHEAD = 4 * depth;
-  int64_t k = 0;
-  for (; k + BYTES <= depth; k += BYTES) STEP(BYTES);
-  if (k < depth) STEP(depth - k);
+  UNROLL for (int first = 0; first < 4; first += together) {
+    int64_t k = 0;
+    for (; k + BYTES <= depth; k += BYTES) STEP(BYTES);
+    if (k < depth) STEP(depth - k);
+  }
 #undef STEP
   UNROLL for (int i = 0; i < rows; i++) {
     const vi even = ADD_ZIPPED(sums[i][0], sums[i][2]), odd = ADD_ZIPPED(sums[i][1], sums[i][3]);
