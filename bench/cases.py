@@ -1,24 +1,23 @@
 """The calls that the compile audit makes. Their tensors are empty and on the CPU."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-from tritonq.ops.shared import shared
 
 from bench.shapes import CONVOLUTIONS, Convolution, distinct_shapes
 from tritonq.backends.triton.matmul import matmul
 from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import DECODE_ROWS, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
-from tritonq.core.config import Epilogue, Prologue, QuantParams, Window, group_width
+from tritonq.core.config import Epilogue, QuantParams, Window, group_width
+from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
+from tritonq.core.weight import QuantizedWeight
 from tritonq.ops import bmm
 from tritonq.ops.activation import activation
-from tritonq.ops.conv import conv
 from tritonq.ops.experts import experts
-from tritonq.ops.layer import Steps
-from tritonq.ops.linear import linear
+from tritonq.ops.fused import bind
 from tritonq.ops.softmax import softmax
 
 ROWS = (1, 16, 128, 4096)
@@ -43,24 +42,24 @@ def layer_case(m: int, n: int, k: int, smoothed: bool) -> Case:
 
     def call() -> None:
         width = -(-k // 64) * 64
-        linear(
-            _halves(m, k), _codes(n, width), _floats(n), None, _floats(k) if smoothed else None, True, torch.bfloat16
-        )
+        weight = QuantizedWeight(_codes(n, width), _floats(n), None, _floats(k) if smoothed else None)
+        bind(LayerSpec(k, torch.bfloat16, True), [weight], NO_NORMS)(_halves(m, k))
 
     return Case("smoothed layer" if smoothed else "layer", m, n, k, call)
 
 
-def fused_case(m: int, widths: Sequence[int], k: int, prologue: str) -> Case:
-    def call() -> None:
-        before = {
-            "rms": Prologue(None, _halves(k), None, "rms", 1e-5),
-            "layer": Prologue(None, _halves(k), _halves(k), "layer", 1e-5),
-            "silu": Prologue(_halves(m, k), gate="silu"),
-        }[prologue]
-        members = [QuantizedWeight(_codes(n, k), _floats(n), None, _floats(k)) for n in widths]
-        shared(_halves(m, k), before, members, Steps(torch.bfloat16, True))
+def fused_case(m: int, n: int, k: int, prologue: str) -> Case:
+    """After a norm; or after a gate, and with a residual."""
 
-    return Case(f"{prologue} into {len(widths)}", m, sum(widths), k, call)
+    def call() -> None:
+        spec, weight = LayerSpec(k, torch.bfloat16, True), QuantizedWeight(_codes(n, k), _floats(n), None, _floats(k))
+        if prologue == "silu":
+            bind(spec._replace(gate="silu"), [weight], NO_NORMS)(_halves(m, 2 * k), _halves(m, n))
+        else:
+            norms = NormWeights(_halves(k), _halves(k) if prologue == "layer" else None)
+            bind(spec._replace(norm=prologue, eps=1e-5), [weight], norms)(_halves(m, k))
+
+    return Case(f"layer after {prologue}", m, n, k, call)
 
 
 def matmul_case(gpu: Gpu, m: int, n: int, k: int, persistent: bool = False, heavy: bool = False) -> Case:
@@ -98,23 +97,29 @@ def experts_case(tokens: int, top_k: int, count: int, n: int, k: int, down: bool
 
 
 def conv_case(shape: Convolution, channels_last: bool = True, kernel: int = 3, kind: str = "dynamic") -> Case:
-    """`kind` is "dynamic", "static", or "codes" for a layer within a chain."""
+    """`kind` is "dynamic", "static", "codes" for a layer within a chain, or "residual" for the end of a ResNet's block."""
     batch, side, channels, n, stride = shape[:5]
     k, padding = kernel**2 * group_width(channels), (kernel // 2,) * 2
 
     def call() -> None:
         layout = torch.channels_last if channels_last else torch.contiguous_format
         x = (_codes if kind == "codes" else _halves)(batch, channels, side, side, memory_format=layout)
-        weights, steps = (
+        window = Window((kernel, kernel), (stride, stride), (1, 1), padding, padding)
+        weight, norms, residual = (
             QuantizedWeight(_codes(n, k), _floats(n), _halves(n), _floats(channels)),
-            Steps(torch.bfloat16, True),
+            NO_NORMS,
+            None,
         )
+        spec = LayerSpec(channels, torch.bfloat16, True, window=window, channels_last=channels_last)
         if kind == "static":
-            weights = weights._replace(input_scale=_floats(1))
+            weight = weight._replace(input_scale=_floats(1))
         elif kind == "codes":
-            weights = weights._replace(multiplier=None, sums=_integers(n))
-            steps = Steps(torch.int8, False, 0.1, -128, "relu", 0.0, 0.1, -128)
-        conv(x, weights, steps, Window((kernel, kernel), (stride, stride), (1, 1), padding, padding), channels_last)
+            weight = weight._replace(multiplier=None, sums=_integers(n))
+            spec = spec._replace(out_dtype=torch.int8, rotate=False, x_scale=0.1, x_zero_point=-128, out_scale=0.1)
+        elif kind == "residual":
+            norms = NormWeights(None, None, *(_halves(n) for _ in range(4)))
+            residual = _halves(batch, n, side // stride, side // stride, memory_format=layout)
+        bind(spec._replace(activation="relu" if kind in ("codes", "residual") else None), [weight], norms)(x, residual)
 
     label = f"{kernel}x{kernel} {kind} conv" + ", NCHW" * (not channels_last)
     return Case(label, batch * (side // stride) ** 2, n, k, call)
@@ -140,9 +145,9 @@ def cases(gpu: Gpu) -> Iterator[Case]:
             yield layer_case(m, n, k, smoothed=False)
             if gpu.has_tma and m > DECODE_ROWS:
                 yield matmul_case(gpu, m, n, k, persistent=True)
-        yield fused_case(m, (4096, 1024, 1024), 4096, "rms")
-        yield fused_case(m, (14336, 14336), 4096, "layer" if m == 128 else "rms")
-        yield fused_case(m, (4096,), 14336, "silu")
+        yield fused_case(m, 4096 + 2 * 1024, 4096, "rms")
+        yield fused_case(m, 2 * 14336, 4096, "layer" if m == 128 else "rms")
+        yield fused_case(m, 4096, 14336, "silu")
     for tokens in (1, 32, 4096):  # Mixtral-8x7B and Qwen3-30B-A3B
         yield experts_case(tokens, 2, 8, 2 * 14336, 4096, down=False)
         yield experts_case(tokens, 8, 128, 2048, 768, down=True)
@@ -154,4 +159,5 @@ def cases(gpu: Gpu) -> Iterator[Case]:
     yield from map(conv_case, (*resnet, CONVOLUTIONS["sdxl"][0]))
     yield from (conv_case(resnet[2], channels_last=False), conv_case(Convolution(64, 28, 512, 128), kernel=1))
     yield from (conv_case(resnet[2], kind=kind) for kind in ("static", "codes"))
+    yield from (conv_case(Convolution(64, 28, 128, 512), last, 1, "residual") for last in (True, False))
     yield from (bmm_case(32, 1024, 1024, 64), bmm_case(32, 1024, 64, 1024), codes_case())

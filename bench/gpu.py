@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     tests = ["pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
     if args.rehearse:
-        tests += ["tests/kernels/test_matmul.py", "-k", "accumulators"]
+        tests += ["tests/backends/triton/test_matmul.py", "-k", "accumulators"]
     if importlib.util.find_spec("xdist"):  # most of the time goes to compiling
         tests += ["-n", "1" if args.rehearse else str(min(os.cpu_count() or 1, 12))]
     outcomes = [step("tests", tests, _TEST_SECONDS, logs / "tests.log")] if "tests" in args.steps else []

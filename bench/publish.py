@@ -43,7 +43,7 @@ def _conversion(rows: pd.DataFrame) -> str:
 
 def _resnet(rows: pd.DataFrame) -> str:
     same = rows.same_top1.astype(str) + " of " + rows.crops.astype(str)
-    columns = {"recipe": rows.recipe, "KL": rows.kl, "same top class": same, "norms folded": rows.folded}
+    columns = {"recipe": rows.recipe, "KL": rows.kl, "same top class": same, "BatchNorms fused": rows.folded}
     return _markdown(pd.DataFrame(columns | {"layers handed int8": rows.chained}), {"KL": ".3f"})
 
 

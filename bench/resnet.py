@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 "crops": len(scored),
                 "same_top1": int((ours.argmax(-1) == theirs.argmax(-1)).sum()),
                 "coverage": report.coverage,
-                "folded": sum("BatchNorm" in line for line in report.fusions),
+                "folded": int(report.to_frame().fusions.str.contains("batch_norm").sum()),
                 "chained": sum(" hands " in line for line in report.fusions),
             }
         )

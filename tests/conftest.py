@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import tritonq
 from tests.support import HAS_GPU, KERNEL_DEVICE
-from tritonq import backends
+from tritonq.backends import choice
 from tritonq.backends.triton.tiling import lookup
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 
@@ -32,7 +32,7 @@ def _isolated(monkeypatch, tmp_path):
     monkeypatch.delenv("TRITONQ_BACKEND", raising=False)
     monkeypatch.setenv("TRITONQ_TUNING_TABLE", str(tmp_path / "cache" / "tuning.json"))
     lookup.reload()
-    backends._resolve.cache_clear()
+    choice._resolve.cache_clear()
 
 
 @pytest.fixture(autouse=True)

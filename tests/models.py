@@ -37,8 +37,9 @@ ARCHITECTURES = {
 
 def causal(kind, **options):
     """Norm weights and biases are random too, since ones and zeros would hide a mistake."""
+    attention = options.pop("attn_implementation", None)
     config = transformers.AutoConfig.for_model(kind, **_DECODER | ARCHITECTURES.get(kind, {}) | options)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
     for name, parameter in model.named_parameters():
         if "norm" in name or "bias" in name:
             parameter.data += torch.randn_like(parameter) * (0.1 if "norm" in name else 0.02)
@@ -69,3 +70,12 @@ def mlp():
 
 def tokens(batch=2, length=12):
     return torch.randint(3, VOCABULARY, (batch, length))
+
+
+def with_statistics(model):
+    """In eval mode, with BatchNorms that do something."""
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
+            for vector in (norm.running_mean, norm.running_var, norm.weight, norm.bias):
+                vector.data += torch.rand_like(vector) - 0.5
+    return model.eval()

@@ -1,47 +1,65 @@
 import ast
+from collections import defaultdict
 
-import pytest
+import torch
 
 from tests.support import ROOT
-from tritonq import backends, cpu
-from tritonq.core import reference
 
-#: Each may import only those before it.
-ORDER = "errors config reference timing tuning kernels cpu ops nn fusion calibration conversion".split()
-ORDER += "checkpoint tuner measure cli".split()
+#: Each may import only those before it. `integrations` has two parts: what blocks and conversion use, and the loader's.
+ORDER = (
+    "core backends ops nn integrations blocks calibration conversion checkpoint benchmark tuner cli released".split()
+)
+LOADER = {f"integrations.{name}" for name in ("hub", "quantizer", "registration")}
+
+PATHS = [path for path in (ROOT / "tritonq").rglob("*.py") if path.parent.name != "tritonq" or path.stem[0] != "_"]
+
+
+def parts(path):
+    return path.relative_to(ROOT / "tritonq").with_suffix("").parts
+
+
+def rank(parts):
+    return ORDER.index("checkpoint" if ".".join(parts[:2]) in LOADER else parts[0])
+
+
+def nodes(path):
+    return ast.walk(ast.parse(path.read_text()))
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in nodes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_go_one_way_and_only_the_kernels_import_triton():
-    paths = [path for path in (ROOT / "tritonq").rglob("*.py") if path.parent.name != "tritonq" or path.stem[0] != "_"]
-    assert len(paths) > len(ORDER)
-    for path in paths:
-        part = path.relative_to(ROOT / "tritonq").parts[0].removesuffix(".py")
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def test_imports_go_one_way_and_only_its_back_end_imports_triton():
+    assert len(PATHS) > len(ORDER)
+    for path in PATHS:
         for package, *rest in (name.split(".") for name in imports(path)):
-            assert package != "triton" or part == "kernels", path
+            assert package != "triton" or parts(path)[:2] == ("backends", "triton"), path
             if package == "tritonq" and rest:
-                assert ORDER.index(rest[0]) <= ORDER.index(part), (path, rest[0])
+                assert rank(rest) <= rank(parts(path)), (path, rest)
 
 
-def test_only_one_guarded_place_imports_what_a_dependency_keeps_private():
-    def is_private(name):
-        return any(part.startswith("_") and not part.startswith("__") for part in name.split("."))
-
-    importers = {path.name for path in (ROOT / "tritonq").rglob("*.py") if any(map(is_private, imports(path)))}
+def test_only_one_guarded_place_imports_a_private_name():
+    importers = {path.name for path in PATHS if any(any(map(is_private, name.split("."))) for name in imports(path))}
     assert importers == {"interpreter.py"}
 
 
-@pytest.mark.parametrize("op", backends.OPS)
-def test_an_op_has_one_name_everywhere(op):
-    assert callable(getattr(reference, op))
-    assert callable(getattr(cpu, op))
-    for folder in ["kernels", "ops"][: 1 if op == "pixels" else 2]:  # only `ops.conv` launches that one
-        assert f"\ndef {op}(" in (ROOT / "tritonq" / folder / f"{op}.py").read_text()
-    assert (ROOT / "tests" / "kernels" / f"test_{op}.py").exists()
+def test_no_package_reads_anothers_private_attributes():
+    defined, read = defaultdict(set), defaultdict(set)
+    for path in PATHS:
+        for node in nodes(path):
+            if isinstance(node, ast.FunctionDef):
+                defined[parts(path)[0]].add(node.name)
+            elif isinstance(node, ast.Attribute) and is_private(node.attr):
+                is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+                (defined if is_own else read)[parts(path)[0]].add(node.attr)
+    ours = set().union(*defined.values()) - set(dir(torch.nn.Module())) - {"_replace"}
+    assert {package: found for package in read if (found := read[package] & ours - defined[package])} == {}

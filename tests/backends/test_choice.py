@@ -42,11 +42,11 @@ def test_the_fallback_runs_on_a_real_gpu(cuda, monkeypatch):
     layer, x = tritonq.convert(nn.Linear(2000, 40, device=cuda)), torch.randn(3, 2000, device=cuda)
     expected = layer(x)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    token = backends._requested.set(None)
+    token = backends.choice._requested.set(None)
     with pytest.warns(tritonq.TritonqWarning, match="sm_75"):
         torch.testing.assert_close(layer(x), expected)
     assert "sm_75" in tritonq.report(layer).backend
-    backends._requested.reset(token)
+    backends.choice._requested.reset(token)
 
 
 def test_the_cpu_back_end_refuses_other_devices():

@@ -32,10 +32,10 @@ def test_a_block_sums_its_seven_projections():
 
 def test_a_rerun_replaces_its_own_rows(tmp_path):
     for tokens in ("4", "6"):
-        options = ["--models", "tiny", "--batches", "2", "--prompt-tokens", tokens, "--device", "cpu"]
+        options = ["--models", "tiny", "--cases", f"2x{tokens}", "--rounds", "1", "--device", "cpu"]
         assert models.main([*options, "--out", str(tmp_path)]) == 0
     (rows,) = map(pd.read_csv, tmp_path.glob("cpu-*/models.csv"))
-    assert rows.prompt_tokens.tolist() == [6] * 4
+    assert rows.prompt_tokens.tolist() == [6] * 6
 
 
 def test_conversion_is_measured_at_two_sizes(tmp_path):

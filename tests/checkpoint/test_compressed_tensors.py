@@ -80,7 +80,7 @@ def test_it_runs_the_stored_codes(device, tmp_path, options, decibels):
         "model.layers.0.mlp.down_proj",
         "lm_head",
     ]
-    assert any("share" in line for line in tritonq.report(model).fusions) == options.get("symmetric", True)
+    assert any("share" in line for line in tritonq.report(model).fusions)
     tritonq.save(model, tmp_path / "ours")
     assert torch.equal(
         tritonq.load(tmp_path / "ours", device=device)(ids.to(device)).logits, model(ids.to(device)).logits

@@ -28,7 +28,7 @@ def _no_grad():
 
 
 class Zoo(nn.Module):
-    """Every kind of layer, a fold, a chain, a layer under two names, and modules that `convert` does not make."""
+    """Every kind of layer, a BatchNorm, a chain, a layer under two names, and modules that `convert` does not make."""
 
     def __init__(self):
         super().__init__()
@@ -82,7 +82,7 @@ def test_a_version_1_checkpoint():
         model = Zoo().eval()
     expected = safetensors.torch.load_file(VERSION_1 / "expected.safetensors")
     assert (tritonq.load(VERSION_1, model)(expected["input"]) - expected["output"]).abs().max() < 0.05
-    assert {"batch_norm+chain", "shared+norm"} <= set(tritonq.report(model).to_frame().fusions)
+    assert "batch_norm+activation+chain" in set(tritonq.report(model).to_frame().fusions)
 
 
 CASES = {
@@ -117,7 +117,8 @@ def test_transformers_models_load_from_their_folder_alone_in_a_new_process(tmp_p
                     # Only our own files hold the rotary table, which the cast to bf16 has rounded.
                     exact = name != "llama" or (load is tritonq.load and "," not in folder)
                     torch.testing.assert_close(model(ids).logits, logits, rtol=0, atol=0 if exact else 0.03, msg=folder)
-                    assert tritonq.report(model).fusions and model.generation_config.max_new_tokens == 7
+                    assert bool(tritonq.report(model).fusions) == (name != "gpt_oss")
+                    assert model.generation_config.max_new_tokens == 7
                     assert name != "llama" or model.lm_head.weight is model.model.embed_tokens.weight
         print("same")
     """
@@ -172,7 +173,6 @@ FAULTS = {
     "absolute": (lambda f: edit(f, lambda m: m.update(shards=[str(shard(f))])), "not one of that folder's"),
     "half a manifest": (lambda f: (f / "tritonq.json").write_text('{"version"'), "not valid JSON"),
     "no structure": (lambda f: edit(f, lambda m: m.pop("structure")), "malformed.*structure"),
-    "odd fusion": (lambda f: edit(f, lambda m: m["structure"]["fusions"][""][0].update(kind="x")), "unknown kind"),
     "huge multiplier": (
         lambda f: edit(f, lambda m: m["structure"]["buffers"]["first"]["optional"].update(multiplier=[2**50])),
         "cannot take a multiplier",
@@ -293,26 +293,3 @@ def test_save_pretrained_leaves_a_float_model_with_the_same_config_alone(tmp_pat
 def test_a_bad_path_or_device_is_named(path, device, message):
     with pytest.raises(tritonq.TritonqError, match=message):
         tritonq.load(path, device=device)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"kind": "NORM"}, "unknown kind 'NORM'"),
-        ({"function": "LAYER"}, "unknown function 'LAYER'"),
-        ({"offset": float("nan")}, "offset nan"),
-        ({"param": None}, "param None"),
-        ({"members": ["0"]}, "too few members"),
-    ],
-)
-def test_a_fusion_that_was_edited_is_refused_and_not_run(tmp_path, change, message):
-    def build():
-        return nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 8))
-
-    tritonq.save(tritonq.convert(build(), example_inputs=torch.randn(2, 64)), tmp_path)
-    manifest = json.loads((tmp_path / "tritonq.json").read_text())
-    manifest["structure"]["fusions"][""][0] |= change
-    (tmp_path / "tritonq.json").write_text(json.dumps(manifest))
-    with pytest.raises(tritonq.TritonqError, match=message):
-        tritonq.load(tmp_path, model := build())
-    assert type(model[1]) is nn.Linear

@@ -2,7 +2,7 @@ import json
 
 import torch
 
-from tritonq import cpu
+from tritonq import backends
 from tritonq.cli import main
 
 
@@ -15,6 +15,7 @@ def test_it_names_what_is_in_use(device, capsys):
 
 
 def test_a_wrong_back_end_fails_it(monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "route", lambda: ("off by one", lambda x, weight: x.int() @ weight.int().T + 1))
+    sound = backends.select(torch.device("cpu"))
+    monkeypatch.setattr(backends, "select", lambda device: sound._replace(matmul=lambda *args: sound.matmul(*args) + 1))
     assert main(["doctor", "--device", "cpu"]) == 1
     assert "FAILED at 3 rows and 130 rows" in capsys.readouterr().out

@@ -17,84 +17,14 @@ def norm(channels, kind=nn.BatchNorm2d):
     return module
 
 
-class Block(nn.Module):
-    def __init__(self, route=lambda self, x: self.norm(self.conv(x))):
-        super().__init__()
-        self.conv, self.other, self.norm, self.route = (
-            nn.Conv2d(8, 8, 3, padding=1, bias=False),
-            nn.Conv2d(8, 8, 1),
-            norm(8),
-            route,
-        )
-
-    def forward(self, x):
-        return self.route(self, x)
-
-
-def folded(model):
-    return any("BatchNorm" in line for line in tritonq.report(model).fusions)
-
-
-@pytest.mark.parametrize("option", ["example_inputs", "calibration"])
 @pytest.mark.parametrize("rank", [1, 2])
 @torch.no_grad()
-def test_a_batch_norm_is_folded(device, option, rank):
+def test_a_batch_norm_runs_in_the_epilogue(device, rank):
     conv, kind = (nn.Conv2d, nn.BatchNorm2d) if rank == 2 else (nn.Conv1d, nn.BatchNorm1d)
     model, x = nn.Sequential(conv(40, 8, 3), norm(8, kind)).to(device), torch.randn(2, 40, *[7] * rank, device=device)
     expected = model(x)
-    assert folded(tritonq.convert(model, **{option: x}))
+    assert tritonq.report(tritonq.convert(model)).fusions == ["Sequential: 1 runs in the epilogue of 0"]
     assert sqnr(model(x), expected) > 35
-    assert torch.equal(model[0](x), model(x))
-
-
-def kept_outside(self, x):
-    self.features = self.conv(x)
-    return self.norm(self.features)
-
-
-UNSAFE = {
-    "a second reader": lambda self, x: self.norm(y := self.conv(x)) + y,
-    "returned": lambda self, x: (self.norm(y := self.conv(x)), y)[1],
-    "kept": kept_outside,
-    "a shared norm": lambda self, x: self.norm(self.conv(x)) + self.norm(self.other(x)),
-    "a shared convolution": lambda self, x: self.conv(self.norm(self.conv(x))),
-    "something between": lambda self, x: self.norm(self.conv(x).relu_()),
-}
-
-
-@pytest.mark.parametrize("route", UNSAFE.values(), ids=UNSAFE)
-@torch.no_grad()
-def test_a_fold_that_the_dataflow_does_not_prove_safe_is_not_made(route):
-    model, x = Block(route).eval(), torch.randn(2, 8, 6, 6)
-    expected = model(x)
-    assert not folded(tritonq.convert(model, example_inputs=x))
-    assert sqnr(model(x), expected) > 33
-
-
-@pytest.mark.parametrize("why", ["training", "hooked", "fuse=False", "no example"])
-def test_other_reasons_not_to_fold(why):
-    model, x = Block().train(why == "training"), torch.randn(2, 8, 6, 6)
-    if why == "hooked":
-        model.conv.register_forward_hook(lambda *_: None)
-    assert not folded(
-        tritonq.convert(model, example_inputs=None if why == "no example" else x, fuse=why != "fuse=False")
-    )
-    assert ("pass it `example_inputs`" in str(tritonq.report(model))) == (why == "no example")
-
-
-@torch.no_grad()
-def test_a_folded_norm_still_trains_and_loads():
-    original, x = Block().eval(), torch.randn(4, 8, 6, 6)
-    model = tritonq.convert(copy.deepcopy(original), example_inputs=x)
-    fresh, state = copy.deepcopy(model), copy.deepcopy(model.state_dict())
-    for mode in (True, False):
-        assert sqnr(model.train(mode)(x), original.train(mode)(x)) > 33
-    other = copy.deepcopy(fresh)
-    for source in (model, original):  # one that has trained since its fold, and a float one
-        other.load_state_dict(source.state_dict())
-        assert sqnr(other(x), original(x)) > 33
-    other.load_state_dict(state)
-    assert torch.equal(other(x), fresh(x))
 
 
 def test_stems_and_depthwise_layers_convert_only_when_named():
@@ -134,7 +64,10 @@ def test_static_layers_fuse_their_activations_and_hand_on_codes(kernel_device, l
     steps[1].weight.fill_(1), steps[1].running_var.fill_(1), steps[1].running_mean.zero_(), steps[1].bias.mul_(0.1)
     expected = model(x)
     tritonq.convert(model, calibration=[x], activations="static")
-    assert tritonq.report(model).to_frame().fusions.tolist() == ["batch_norm+chain", "chain", "chain+activation"]
+    assert tritonq.report(model).to_frame().fusions.tolist() == [
+        "batch_norm+activation+chain",
+        *["activation+chain"] * 2,
+    ]
     assert sqnr(model(x), expected) > 30
     assert model(x).stride() == expected.stride()
     layout_passes = ["pixels"] * (layout != torch.channels_last)
@@ -151,7 +84,7 @@ def test_a_chain_that_would_cost_accuracy_is_not_made():
     model[4].weight[:, 7] /= 100
     expected = model(x)
     tritonq.convert(model, calibration=[x], activations="static")
-    assert tritonq.report(model).to_frame().fusions.tolist() == ["chain", "chain+activation", ""]
+    assert tritonq.report(model).to_frame().fusions.tolist() == ["activation+chain", "activation+chain", ""]
     assert sqnr(model(x), expected) > 32
 
 
@@ -170,10 +103,3 @@ def test_a_diffusers_unet():
         converted = tritonq.convert(copy.deepcopy(model), **options)
         assert tritonq.report(converted).coverage == 1
         assert sqnr(converted(*inputs).sample, expected) > 25
-
-
-def test_a_norm_that_is_not_finite_is_not_folded():
-    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1)).eval()
-    model[1].running_var[3] = -1
-    report = tritonq.report(tritonq.convert(model, example_inputs=torch.randn(1, 8, 4, 4)))
-    assert (report.coverage, report.fusions, type(model[1])) == (1, [], nn.BatchNorm2d)

@@ -89,13 +89,13 @@ def test_hooks_handles_and_attributes_carry_over():
 
 def test_each_float_weight_is_freed_before_the_next_but_one_converts(monkeypatch):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5)))
-    weights, alive, from_float = [weakref.ref(layer.weight) for layer in model], [], Int8Linear._of
+    weights, alive, from_float = [weakref.ref(layer.weight) for layer in model], [], Int8Linear.with_scaling
 
     def counting(*args, **kwargs):
         alive.append(sum(weight() is not None for weight in weights))
         return from_float(*args, **kwargs)
 
-    monkeypatch.setattr(Int8Linear, "_of", counting)
+    monkeypatch.setattr(Int8Linear, "with_scaling", counting)
     tritonq.convert(model, calibration=[torch.randn(2, 8)])
     assert alive[-5:] == [5, 4, 3, 2, 1]  # before that, each was built to measure its error
     assert not any(weight() for weight in weights)
@@ -278,14 +278,14 @@ def test_a_model_converted_in_inference_mode_works_outside_it():
     with torch.inference_mode():
         expected = tritonq.convert(model, calibration=[x])(x)
     model.load_state_dict(model.state_dict())
-    assert torch.equal(model(x), expected)
+    torch.testing.assert_close(model(x), expected)  # with gradients, GELU is PyTorch's
 
 
-@pytest.mark.parametrize("step", ["_of", "get_submodule"])
+@pytest.mark.parametrize("step", ["with_scaling", "get_submodule"])
 def test_an_interruption_leaves_a_model_that_runs_and_a_second_call_finishes_it(monkeypatch, step):
     shared, x = nn.Linear(16, 16), torch.randn(3, 16)
     model = nn.Sequential(nn.Linear(16, 16), shared, nn.Linear(16, 16), shared)
-    expected, owner = tritonq.convert(copy.deepcopy(model))(x), Int8Linear if step == "_of" else model
+    expected, owner = tritonq.convert(copy.deepcopy(model))(x), Int8Linear if step == "with_scaling" else model
     calls, real = itertools.count(1), getattr(owner, step)
 
     def interrupted(*args, **kwargs):

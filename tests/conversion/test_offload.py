@@ -21,11 +21,12 @@ def model(request):
 @pytest.mark.parametrize("buffers", [False, True])
 def test_a_converted_model_can_be_offloaded_and_brought_back(model, buffers):
     ids = models.tokens()
+    unfused = tritonq.convert(copy.deepcopy(model), calibration=[ids], fuse=False)(ids).logits
     expected, table = tritonq.convert(model, calibration=[ids])(ids).logits, tritonq.report(model).to_frame()
     for _ in range(2):
         accelerate.cpu_offload(model, CPU, offload_buffers=buffers)
         assert model.model.layers[0].self_attn.q_proj.codes.is_meta == buffers
-        assert torch.equal(model(ids).logits, expected)
+        assert torch.equal(model(ids).logits, unfused)
         assert tritonq.report(model).to_frame().drop(columns="fusions").equals(table.drop(columns="fusions"))
         remove_hook_from_submodules(model)
         assert torch.equal(model(ids).logits, expected)
@@ -44,12 +45,12 @@ def once_offloaded(model):
 def test_a_model_that_accelerate_has_placed_converts_to_the_same(model, place, calibrated):
     ids = models.tokens()
     options = {"calibration": [ids], "activations": "static"} if calibrated else {}
-    expected = tritonq.convert(copy.deepcopy(model), **options)(ids).logits
+    expected, unfused = (tritonq.convert(copy.deepcopy(model), fuse=on, **options)(ids).logits for on in (True, False))
     place(model)
     layer = model.model.layers[0].self_attn.q_proj
     before = (hasattr(layer, "_hf_hook"), layer.weight.is_meta)
     layer = tritonq.convert(model, **options).model.layers[0].self_attn.q_proj
-    assert torch.equal(model(ids).logits, expected)
+    assert torch.equal(model(ids).logits, expected if place is once_offloaded else unfused)
     assert (hasattr(layer, "_hf_hook"), layer.codes.is_meta) == before
     remove_hook_from_submodules(model)
     assert torch.equal(model(ids).logits, expected)
@@ -71,3 +72,20 @@ def test_layers_on_disk_stay_float_with_the_way_out(model, tmp_path):
     with pytest.warns(tritonq.TritonqWarning, match="nothing to convert.*convert first, then offload"):
         tritonq.convert(model)
     assert torch.equal(model(ids).logits, expected)
+
+
+def test_no_weights_stay_loaded_where_a_parent_fetches_those_of_all_its_layers():
+    model, loaded = tritonq.convert(models.causal("llama")), []
+    accelerate.cpu_offload(model, CPU, offload_buffers=True, preload_module_classes=["LlamaModel"])
+    layers = model.model.layers[0]
+    for layer in (layers.mlp.down_proj, layers.self_attn.o_proj):  # as a move to a GPU would, it makes new tensors
+        layers.register_forward_pre_hook(lambda *_, own=layer: loaded.append(weakref.ref(fetch(own))))
+
+    def fetch(layer):
+        layer.codes = layer.codes.clone()
+        return layer.codes.untyped_storage()
+
+    with torch.no_grad():
+        for _ in range(3):
+            model(models.tokens())
+            assert not any(storage() for storage in loaded)

@@ -6,14 +6,13 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
-from tritonq.ops.shared import shared
 
 from tests.support import codes, unit_scale
 from tritonq import QTensor, ops
 from tritonq import nn as qnn
-from tritonq.core.config import Prologue
+from tritonq.core.spec import NO_NORMS, LayerSpec
 from tritonq.nn import Int8Linear
-from tritonq.ops.layer import Steps
+from tritonq.ops.fused import fused
 
 
 @pytest.mark.parametrize("op", ["quantize", "matmul", "linear", "experts"])
@@ -33,7 +32,7 @@ def test_opcheck(device, op):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("op", ["bmm", "conv", "fused_linear", "shared", "activation", "softmax"])
+@pytest.mark.parametrize("op", ["bmm", "conv", "fused_linear", "fused", "activation", "softmax"])
 def test_opcheck_with_the_arguments_that_modules_pass(device, op):
     def passed(call):
         class Catcher(TorchDispatchMode):
@@ -52,7 +51,7 @@ def test_opcheck_with_the_arguments_that_modules_pass(device, op):
         "bmm": lambda: ops.bmm(q.codes, q.codes, 0.1, 0.1, x_zero_point=3),
         "conv": lambda: qnn.Int8Conv2d.from_float(nn.Conv2d(16, 8, 3, padding=1, padding_mode="reflect").to(device))(x),
         "fused_linear": lambda: qnn.LinearTanh(16, 8).to(device)(q),
-        "shared": torch.no_grad()(lambda: shared(x, Prologue(norm="rms", eps=0.1), members, Steps(x.dtype, True))),
+        "fused": torch.no_grad()(lambda: fused(x, None, LayerSpec(16, x.dtype, True, norm="rms"), members, NO_NORMS)),
         "activation": lambda: qnn.ELU(0.1, 0)(q),
         "softmax": lambda: qnn.Softmax(1)(q),
     }

@@ -222,7 +222,7 @@ def conv_chain():
 @pytest.mark.parametrize(
     ("build", "make_input", "options", "ops"),
     [
-        (lambda: models.llama(num_hidden_layers=1), lambda: models.tokens(1, 3), {}, {"quantize", "matmul", "shared"}),
+        (lambda: models.llama(num_hidden_layers=1), lambda: models.tokens(1, 3), {}, {"quantize", "matmul"}),
         (conv_chain, lambda: torch.randn(1, 16, 8, 8), {}, {"conv"}),
         (
             conv_chain,

@@ -58,9 +58,9 @@ def _plan_of(block: nn.Module) -> Any:
     return _PLANS.get(bodies.name_of(block))
 
 
-def _planned(block: nn.Module) -> tuple[Any, Planner]:
-    planner, plan = Planner(), _plan_of(block)
-    if plan is None or "_hf_hook" in block.__dict__:  # accelerate may be swapping the tensors of all its modules
+def _planned(block: nn.Module, ignore_hooks: bool = False) -> tuple[Any, Planner]:
+    planner, plan = Planner(ignore_hooks), _plan_of(block)
+    if plan is None or (hooks.is_placed(block) and not ignore_hooks):
         planner.obstacles.append((block, UNKNOWN if plan is None else "is placed or offloaded by accelerate"))
         return None, planner
     return planner.attempt(lambda: plan(block, bodies.name_of(block), planner)), planner
@@ -115,7 +115,7 @@ def blank(base: Any) -> Any:
 def _join_groups(block: nn.Module) -> None:
     if not hasattr(block, "_modules") or not all(hasattr(module, "_buffers") for module in block._modules.values()):
         return  # a pickle with a cycle in it is still being loaded
-    for step in _planned(block)[1].steps:
+    for step in _planned(block, ignore_hooks=True)[1].steps:  # a hook may be gone by the next call
         if len(step.members.layers) > 1:
             join([layer.quantized_weight() for layer in step.members.layers])
 
@@ -129,9 +129,7 @@ def fuse(model: nn.Module, wanted: bool) -> None:
         if is_block and bodies.name_of(module) == "Sequential":  # most only hold other blocks
             is_block = bool((planner := _planned(module)[1]).steps or planner.obstacles)
         if type(module) is not (kind := fused_class(base) if is_block else base):
-            if not hooks.is_patched(module):
-                vars(module).pop("forward", None)  # what accelerate leaves behind, bound to the class's own
-            module.__class__ = kind
+            hooks.change_class(module, kind)
         if is_block:
             _join_groups(module)
 

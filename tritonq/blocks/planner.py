@@ -11,12 +11,14 @@ from tritonq.blocks.step import Members, Step
 from tritonq.core.errors import InputError
 from tritonq.core.spec import NormWeights
 from tritonq.integrations import bodies, hooks
-from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
+from tritonq.nn.conv import Int8Conv2d
 from tritonq.nn.linear import Int8Linear
 
 Result = TypeVar("Result")
 
 UNKNOWN = "has a forward that tritonq does not know"
+
+_FORWARDS = (Int8Linear.forward, Int8Conv2d.forward)  # as they are before anyone patches them
 
 
 class NotFusableError(Exception):
@@ -25,13 +27,14 @@ class NotFusableError(Exception):
 
 def is_int8(module: Any) -> bool:
     """Whether it is a linear layer or convolution of ours, from floats to floats."""
-    return any(type(module).forward is kind.forward for kind in (Int8Linear, Int8Conv2d, Int8Conv1d))
+    return any(type(module).forward is forward for forward in _FORWARDS)
 
 
 class Planner:
     """It notes all the modules that a plan rests on, so that the plan is made anew when one of them changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignore_hooks: bool = False) -> None:
+        self._ignores_hooks = ignore_hooks
         self.steps: list[Step] = []
         self.inspected: list[nn.Module] = []
         self.obstacles: list[tuple[Any, str]] = []  # to the parts of the block that run unfused
@@ -43,7 +46,7 @@ class Planner:
         if not isinstance(module, nn.Module):
             raise NotFusableError(module, "is not a module")
         self.inspected.append(module)
-        recorders = hooks.recorders_on(module)
+        recorders = [] if self._ignores_hooks else hooks.recorders_on(module)
         if recorders is None:
             raise NotFusableError(module, "is hooked, patched or offloaded")
         self.recorders += recorders
@@ -126,7 +129,7 @@ class Planner:
         for layer in members.layers:
             self.bypass(layer)
             if not is_int8(layer):
-                raise NotFusableError(layer, "is float, or is wrapped by an adapter")
+                raise NotFusableError(layer, "is float, patched or wrapped by an adapter")
             has_prologue = members.norm is not None or members.gate is not None
             if not isinstance(layer, nn.Linear) and (has_prologue or len(members.layers) > 1):
                 raise NotFusableError(layer, "is a convolution, which cannot share its input or take a norm or a gate")

@@ -12,12 +12,14 @@ from tqdm.auto import tqdm
 
 import tritonq
 from tritonq import backends
+from tritonq.benchmark import timing
 from tritonq.benchmark.models import weight_bytes
 from tritonq.cli import arguments, loading
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import InputError
 
 _TOKENS = 64
+_LONG_PROMPT = 512
 _INTERPRETED_TOKENS = 4  # the interpreter takes seconds for each
 
 
@@ -26,6 +28,7 @@ class Run:
     text: str
     tokens: int
     first_token_seconds: float
+    prompt_tokens_per_second: float | None  # on a long prompt
     tokens_per_second: float | None  # after the first
     weight_bytes: int
     peak_gpu_bytes: int | None
@@ -55,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     graphed = device.type == "cuda" and not args.eager
     is_float = tritonq.report(model).coverage == 0  # and not an int8 checkpoint
     before = _generate(model, tokenizer, prompt, tokens, "float", True, graphed) if is_float else None
-    summary = tritonq.report(tritonq.convert(model) if is_float else model)
+    summary = tritonq.report(tritonq.convert(model, include="*") if is_float else model)
     if summary.coverage == 0:
         raise InputError(f"no layer of {args.model} converts, so there is no int8 model to run")
     after = _generate(model, tokenizer, prompt, tokens, "int8", not interpreted, graphed)
@@ -114,27 +117,41 @@ def _generate(model: Any, tokenizer: Any, prompt: Tensor, tokens: int, label: st
             torch.cuda.reset_peak_memory_stats(prompt.device)
         clock = _Clock(tqdm(total=tokens, desc=f"Generating ({label})", unit="token", leave=False, disable=None))
         new = model.generate(prompt, max_new_tokens=tokens, streamer=clock, **options)[0, prompt.shape[1] :]
+        peak = torch.cuda.max_memory_allocated(prompt.device) if on_gpu else None
+        prompt_speed = _prompt_speed(model, prompt) if warm_up else None
     start, first, *rest = clock.times
     return Run(
         text=tokenizer.decode(new, skip_special_tokens=True),
         tokens=len(new),
         first_token_seconds=first - start,
+        prompt_tokens_per_second=prompt_speed,
         tokens_per_second=len(rest) / (rest[-1] - first) if rest else None,
         weight_bytes=weight_bytes(model),
-        peak_gpu_bytes=torch.cuda.max_memory_allocated(prompt.device) if on_gpu else None,
+        peak_gpu_bytes=peak,
     )
 
 
+def _prompt_speed(model: Any, prompt: Tensor) -> float:
+    """The user's prompt is usually too short to time, so it is repeated."""
+    length = min(_LONG_PROMPT, getattr(model.config, "max_position_embeddings", None) or _LONG_PROMPT)
+    ids = prompt.repeat(1, length // prompt.shape[1] + 1)[:, :length]
+    (time,) = timing.measure({"prompt": [lambda: model(ids, logits_to_keep=1)]}, ids.device, rounds=1).values()
+    return 1e6 * length / time.median_us
+
+
 def _table(runs: dict[str, Run]) -> str:
-    lines = [" " * 22 + "".join(f"{name:>10}" for name in runs)]
+    lines = [" " * 26 + "".join(f"{name:>10}" for name in (*runs, *["speed-up"] * (len(runs) > 1)))]
     for title, field, unit in (
         ("weights in memory, MB", "weight_bytes", 1e6),
         ("peak GPU memory, MB", "peak_gpu_bytes", 1e6),
         ("first token, ms", "first_token_seconds", 1e-3),
-        ("tokens per second", "tokens_per_second", 1),
+        ("long prompt, tokens/s", "prompt_tokens_per_second", 1),
+        ("decoding, tokens/s", "tokens_per_second", 1),
     ):
         values = [getattr(run, field) for run in runs.values()]
         if any(value is not None for value in values):
-            cells = ("-" if value is None else f"{value / unit:.{1 if value / unit >= 1 else 3}f}" for value in values)
-            lines.append(f"{title:<22}" + "".join(f"{cell:>10}" for cell in cells))
+            cells = ["-" if value is None else f"{value / unit:.{1 if value / unit >= 1 else 3}f}" for value in values]
+            if field.endswith("per_second") and len(values) > 1 and all(values):
+                cells.append(f"{values[1] / values[0]:.1f}x")
+            lines.append(f"{title:<26}" + "".join(f"{cell:>10}" for cell in cells))
     return "\n".join(lines)

@@ -46,7 +46,8 @@ def absorb_fold(norm: Any) -> None:
     _absorb_entries(norm.eps, state, "")
     del norm.folded
     for name, value in state.items():
-        getattr(norm, name).data = value.detach()
+        if value is not (old := getattr(norm, name)):
+            setattr(norm, name, nn.Parameter(value.detach(), old.requires_grad) if name == "weight" else value)
     accept_folds(norm)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -50,3 +51,17 @@ def _recorder(hook: Any) -> Callable[[], bool] | None:
 
 def _is_collecting(collector: Any, key: str) -> bool:
     return key in (collector.get() or ())
+
+
+def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """accelerate keeps the class's forward on the instance, bound, both under its hook and after it."""
+    if getattr(vars(module).get("_old_forward"), "__func__", None) is type(module).forward:
+        vars(module)["_old_forward"] = types.MethodType(kind.forward, module)
+    if not is_patched(module):
+        vars(module).pop("forward", None)
+    module.__class__ = kind
+
+
+def is_placed(module: nn.Module) -> bool:
+    """Whether accelerate moves its inputs, and perhaps swaps the tensors of all its modules."""
+    return "_hf_hook" in module.__dict__

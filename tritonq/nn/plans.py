@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter, getitem, is_
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 Value = TypeVar("Value")
@@ -20,6 +21,9 @@ _FORWARD, _LAYOUT = attrgetter("forward"), attrgetter("nbytes", "dtype")
 
 def plan_for(module: nn.Module, key: Hashable, make: Callable[[Any], tuple[Value, Iterable[nn.Module]]]) -> Value:
     """The value that `make(module)` gives, with the other modules that it rests on. It must not hold `module`."""
+    if torch._C._is_torch_function_mode_enabled():  # a tracer would take our look at a tensor for a use of it
+        with torch._C.DisableTorchFunction():
+            return plan_for(module, key, make)
     kept = module.__dict__.get(_KEY)
     if type(kept) is _Plan and kept.key == key and kept.is_current(module):
         return kept.value

@@ -9,15 +9,15 @@ from unittest import mock
 import torch
 import triton
 from torch import nn
-from tritonq.ops.shared import shared
 
 import tritonq
 from bench import stub_driver
 from tritonq.backends.triton import launch, replay
 from tritonq.backends.triton.tiling import lookup, table
 from tritonq.backends.triton.tiling.configs import MatmulConfig
-from tritonq.core.config import Prologue
-from tritonq.ops.layer import Steps
+from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
+from tritonq.core.weight import join
+from tritonq.ops.fused import bind
 
 binaries, seen = {}, []
 
@@ -96,24 +96,27 @@ class Fused(nn.Module):
     def __init__(self, count=2):
         super().__init__()
         self.layers, self.gain = nn.ModuleList([plain_layer() for _ in range(count)]), nn.Parameter(torch.ones(128))
+        join(self.weights())
+
+    def weights(self):
+        return [layer.quantized_weight() for layer in self.layers]
 
     def forward(self, x):
-        members = [layer.quantized_weight() for layer in self.layers]
-        return shared(x, Prologue(None, self.gain, None, "rms", 1e-5), members, Steps(x.dtype, True))
+        return bind(LayerSpec(128, x.dtype, True, norm="rms", eps=1e-5), self.weights(), NormWeights(self.gain))(x)
 
 
 class Gated(Fused):
-    """Its gate and its up are halves of one tensor, so neither is contiguous."""
+    """Its gate and its up are halves of one tensor, and it adds a residual."""
 
     def forward(self, x):
-        gate, up = x.chunk(2, dim=-1)
-        self.register_buffer("up", up)  # for `trace` to know its address
-        return shared(gate, Prologue(up, gate="silu"), [self.layers[0].quantized_weight()], Steps(x.dtype, True))
+        self.register_buffer("up", x[..., 128:])  # for `trace` to know their addresses
+        self.register_buffer("residual", x.new_zeros(*x.shape[:-1], 128))
+        return bind(LayerSpec(128, x.dtype, True, gate="silu"), self.weights(), NO_NORMS)(x, self.residual)
 
 
 class Activating(Fused):
     def forward(self, x):
-        return self.layers[0]._run(x, Steps(x.dtype, True, activation="relu"))
+        return bind(LayerSpec(128, x.dtype, True, activation="relu"), self.weights(), NO_NORMS)(x)
 
 
 def conv_layer(**options):
@@ -139,9 +142,9 @@ def main(folder):
     assert len(binaries) == compiled, "a new length compiled a new kernel"
     check(full_layer, (2, 50, 128), ["quantize", "grouped"])
 
-    check(Fused, (1, 3, 128), ["quantize", "shared"])
-    check(Fused, (3, 1, 128), ["quantize", "shared"])
-    check(lambda: Fused(3), (2, 35, 128), ["quantize", "shared"])
+    check(Fused, (1, 3, 128), ["quantize", "decode"])
+    check(Fused, (3, 1, 128), ["quantize", "decode"])
+    check(lambda: Fused(3), (2, 35, 128), ["quantize", "grouped"])
     check(lambda: Fused(1), (2, 3, 128), ["quantize", "decode"])
     for shape in ((2, 3), (3, 2)):
         check(Gated, (*shape, 256), ["quantize", "decode"])

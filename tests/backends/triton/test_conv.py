@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import codes
-from tritonq import backends
 from tritonq.backends.triton.conv import conv
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core import reference
@@ -46,8 +45,9 @@ def check_product(run, device, window, n, channels, channels_last, size=(13, 14)
     channels=st.sampled_from([16, 32, 64]),
     channels_last=st.booleans(),
 )
-def test_any_window_on_every_back_end(device, window, n, channels, channels_last):
-    check_product(backends.select(device).conv, device, window, n, channels, channels_last)
+def test_any_window(kernel_device, window, n, channels, channels_last):
+    for run in (conv, reference.conv):
+        check_product(run, kernel_device, window, n, channels, channels_last)
 
 
 @pytest.mark.parametrize("tile", [(128, 128, 128, 8), (64, 32, 64, 4), (16, 64, 256, 4)])

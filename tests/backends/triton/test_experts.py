@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import assert_same_output, codes, exact_product
-from tritonq import backends
 from tritonq.backends.triton import experts as kernel
 from tritonq.backends.triton.quantize import quantize
 from tritonq.backends.triton.tiling.configs import MatmulConfig
@@ -50,9 +49,10 @@ def test_each_slot_gets_its_own_expert(kernel_device, config, routing, monkeypat
 
 
 @given(tokens=st.integers(1, 40), fan_out=st.integers(1, 4), count=st.integers(1, 9), n=st.integers(1, 80))
-def test_any_shape_on_every_back_end(device, tokens, fan_out, count, n):
+def test_any_shape(kernel_device, tokens, fan_out, count, n):
     index = torch.randint(count + 1, (tokens * fan_out,))
-    check(backends.select(device).experts, device, index, count, fan_out, n, 64)
+    for run in (kernel.experts, reference.experts):
+        check(run, kernel_device, index, count, fan_out, n, 64)
 
 
 def test_each_row_takes_its_experts_multiplier(kernel_device):

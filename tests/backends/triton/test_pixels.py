@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import assert_same_codes, codes
-from tritonq import backends
 from tritonq.backends.triton import launch
 from tritonq.backends.triton.pixels import pixels
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
@@ -48,8 +47,9 @@ def test_pixels_are_the_references_bit_for_bit(kernel_device, window, kind, chan
 
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
-def test_the_borders_are_pytorchs(device, mode):
+def test_the_borders_are_pytorchs(kernel_device, mode):
     x, window = torch.randn(2, 16, 5, 6), Window((3, 3), before=(2, 0), after=(1, 4), mode=mode)
     padded = F.pad(x, (0, 4, 2, 1), "constant" if mode == "zeros" else mode).permute(0, 2, 3, 1)
-    actual, _ = backends.select(device).pixels(x.to(device), Quantizer(16), window, 0)
-    assert_same_codes(actual.flatten(1), reference.quantize(padded.flatten(1), Quantizer(padded[0].numel()))[0])
+    for run in (pixels, reference.pixels):
+        actual, _ = run(x.to(kernel_device), Quantizer(16), window, 0)
+        assert_same_codes(actual.flatten(1), reference.quantize(padded.flatten(1), Quantizer(padded[0].numel()))[0])

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.support import run_python
-from tritonq.backends.triton import launch, linear, replay
+from tritonq.backends.triton import launch, replay
 from tritonq.nn import Int8Linear
 
 pytestmark = pytest.mark.skipif(launch.TRITON not in replay.KNOWN_VERSIONS, reason="this Triton takes plain launches")
@@ -27,12 +27,12 @@ def test_a_replay_hands_the_driver_what_a_plain_launch_does(tmp_path):
 def test_a_replay_equals_a_plain_launch_and_keeps_nothing_alive(cuda, m, n, k):
     first, second = (Int8Linear.from_float(nn.Linear(k, n, device=cuda)) for _ in range(2))
     first(torch.randn(m, k, device=cuda))
-    assert all(linear._replays.values())
+    assert all(replay.replays.values())
     codes = weakref.ref(first.codes)
     del first
     assert codes() is None
 
     x = torch.randn(m, k, device=cuda)
     replayed = second(x)
-    linear._replays.clear()
+    replay.replays.clear()
     assert torch.equal(replayed, second(x))

@@ -157,7 +157,7 @@ def _layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, cod
     if codes.dim() != codes_dims or not codes.numel() or codes.shape[-1] % taps or groups < 1 or len(codes) % groups:
         raise misfit("weight", codes, f"{codes_dims} dimensions, for {taps} taps and {groups} groups")
     k, width, outputs = spec.in_features // groups, codes.shape[-1] // taps, codes.shape[:-1].numel()
-    if not 0 < k <= width or width % (multiple := BLOCK if spec.rotate else 4):
+    if width % (multiple := BLOCK if spec.rotate else 4) or not 0 < k <= width:
         raise misfit("weight", codes, f"rows of {k} codes, padded to a multiple of {multiple}")
     if spec.out_dtype not in FLOATS_OR_CODES or (spec.out_dtype == torch.int8) != bool(spec.out_scale):
         raise InputError(f"a layer cannot give {spec.out_dtype} with the output scale {spec.out_scale}")

@@ -35,7 +35,7 @@ def _parts(step: Step, names: Mapping[int, str]) -> Iterator[tuple[str, str]]:
         if concatenated([layer.quantized_weight() for layer in members.layers]) is not None:
             yield "shared", f"{layers} share a quantize and a matmul"
         else:
-            yield "apart", f"{layers} each have a matmul of their own, as their weights are not in one buffer"
+            yield "apart", f"{layers} each have a matmul, as their weights lie apart; `convert` joins them again"
     if members.norm is not None:
         yield "norm", f"{short(members.norm)} runs in the quantize of {layers}"
     if members.gate is not None:

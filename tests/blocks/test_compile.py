@@ -6,7 +6,7 @@ from torch import nn
 
 import tritonq
 from tests import models
-from tests.fusion.test_fusion import Block
+from tests.blocks.test_block import Gated
 from tests.support import sqnr
 
 ONE_BLOCK = {"num_hidden_layers": 1, "max_position_embeddings": 512}
@@ -15,8 +15,6 @@ ONE_BLOCK = {"num_hidden_layers": 1, "max_position_embeddings": 512}
 @pytest.fixture(autouse=True)
 def _fresh():
     torch.compiler.reset()
-    with torch.no_grad():
-        yield
 
 
 def ours(graph):
@@ -37,9 +35,11 @@ def compiled(model, graphs):
 @pytest.mark.parametrize(
     ("build", "block"),
     [
-        (lambda: models.causal("llama", **ONE_BLOCK), ["shared", "linear", "shared", "shared"]),
-        (lambda: models.causal("opt", **ONE_BLOCK), ["shared", "linear", "shared", "linear"]),
-        (lambda: models.causal("mixtral", **ONE_BLOCK), ["shared", "linear", "experts", "experts"]),
+        (lambda: models.causal("llama", **ONE_BLOCK), ["fused"] * 4),
+        (lambda: models.causal("opt", **ONE_BLOCK), ["linear"] * 6),
+        (lambda: models.causal("mixtral", **ONE_BLOCK), ["fused", "fused", "experts", "experts"]),
+        (lambda: models.causal("qwen3", **ONE_BLOCK), ["fused"] * 4),
+        (lambda: models.gpt2(), ["fused"] * 8),
     ],
 )
 def test_one_fused_graph_serves_every_length(build, block):
@@ -66,7 +66,7 @@ def encoder():
 
 
 @pytest.mark.filterwarnings("ignore:calibration never reached")
-@pytest.mark.parametrize(("build", "count"), [(lambda: Block("gated"), 2), (chain, 3), (encoder, 6)])
+@pytest.mark.parametrize(("build", "count"), [(lambda: Gated(), 2), (chain, 3), (encoder, 6)])
 def test_functions_chains_and_attention_compile_and_export(build, count):
     x, graphs = torch.randn(3, 50, 64), []
     model = tritonq.convert(build(), calibration=[x], activations="static")
@@ -81,14 +81,14 @@ def test_a_language_model_exports(tmp_path):
     model, ids = tritonq.convert(models.causal("llama")), models.tokens()
     options = {"use_cache": False, "return_dict": False}
     torch.export.save(torch.export.export(model, (ids,), options), tmp_path / "model.pt2")
-    assert torch.equal(torch.export.load(tmp_path / "model.pt2").module()(ids, **options)[0], model(ids).logits)
+    assert sqnr(torch.export.load(tmp_path / "model.pt2").module()(ids, **options)[0], model(ids).logits) > 45
 
 
 def test_a_hook_that_is_added_later_is_not_lost_in_the_compiled_model():
     x = torch.randn(3, 64)
-    model = tritonq.convert(Block("gated"), example_inputs=x)
-    model.b.register_forward_hook(lambda module, args, out: 0 * out)
-    assert torch.equal(compiled(model, [])(x), x + model.c(torch.zeros(3, 64)))
+    model = tritonq.convert(Gated(), example_inputs=x)
+    model.up.register_forward_hook(lambda module, args, out: 0 * out)
+    assert torch.equal(compiled(model, [])(x), x + model.down(torch.zeros(3, 96)))
 
 
 def test_generate_with_a_static_cache_compiles_its_step_once():

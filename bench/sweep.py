@@ -1,0 +1,134 @@
+"""Compare fused with unfused int8, on a small random model of every causal and masked LM that transformers has."""
+
+import argparse
+import collections
+import contextlib
+import copy
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.models.auto import modeling_auto
+
+import tritonq
+from tritonq.blocks import is_fused
+from tritonq.core.errors import first_line
+
+#: In decibels, for the worst token. A fused norm moves a few codes by one step; a wrong fusion is off by far more.
+LEAST_SQNR = 30
+_MOST_PARAMETERS = 60_000_000
+_VOCABULARY = 128
+
+_SIZES = {
+    64: "hidden_size d_model n_embd embedding_size emb_dim dim word_embed_proj_dim true_hidden_size",
+    96: "intermediate_size ffn_dim n_inner d_ff encoder_ffn_dim decoder_ffn_dim hidden_dim moe_intermediate_size "
+    "shared_expert_intermediate_size shared_intermediate_size ffn_hidden_size expert_ffn_hidden_size",
+    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_experts_per_tok top_k moe_topk",
+    4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
+    "num_key_value_heads num_experts num_local_experts n_routed_experts moe_num_experts",
+    16: "head_dim kv_lora_rank q_lora_rank v_head_dim rotary_dim",
+    1: "n_group topk_group first_k_dense_replace",
+    _VOCABULARY: "vocab_size vocab_size_per_layer_input",
+}
+_SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
+
+
+def _shrunk(config: Any) -> Any:
+    """Built anew from its smaller sizes, so that what it derives from them follows."""
+    small: dict[str, Any] = {}
+    for name, value in vars(config).items():
+        if isinstance(value, transformers.PreTrainedConfig):
+            small[name] = _shrunk(value).to_dict()
+        elif name in _SMALL and (isinstance(value, int) or name == "num_key_value_heads"):
+            small[name] = _SMALL[name]
+        elif name.endswith(("_token_id", "_token_index")) and isinstance(value, int) and value >= _VOCABULARY:
+            small[name] = 1
+    if "qk_rope_head_dim" in vars(config):
+        small |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
+    return type(config)(**small)
+
+
+def small_model(kind: str, auto: Any) -> Any:
+    config = _shrunk(transformers.AutoConfig.for_model(kind))
+    with torch.device("meta"):
+        if (size := sum(own.numel() for own in auto.from_config(config).parameters())) > _MOST_PARAMETERS:
+            raise ValueError(f"it still has {size} parameters")
+    torch.manual_seed(0)
+    model = auto.from_config(config).float().eval()
+    for name, parameter in model.named_parameters():  # ones, zeros and tiny weights would hide a mistake
+        if parameter.dim() == 1 and ("norm" in name.lower() or "ln_" in name or "bias" in name):
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        elif parameter.dim() == 2 and "embed" not in name:
+            parameter.data.normal_(std=0.08)
+    return model
+
+
+def outputs(model: Any, is_causal: bool) -> list[Any]:
+    """The logits and every hidden state of a padded batch; then the logits of tokens decoded from a cache."""
+    ids = torch.randint(3, _VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
+    mask = torch.ones_like(ids)
+    mask[1, slice(3) if is_causal else slice(-3, None)] = 0
+    torch.manual_seed(0)
+    out = model(input_ids=ids, attention_mask=mask, output_hidden_states=True)
+    found = [out.logits, *(out.get("hidden_states") or ())]
+    found = [own[mask.bool()] if type(own) is Tensor and own.shape[:2] == mask.shape else own for own in found]
+    with contextlib.suppress(Exception) if is_causal else contextlib.nullcontext():  # then the float model fails too
+        if is_causal:
+            options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False, "pad_token_id": 0}
+            forced = {"max_new_tokens": 3, "min_new_tokens": 3, "prefix_allowed_tokens_fn": lambda *_: [5]}
+            found += model.generate(ids, attention_mask=mask, **options, **forced).logits
+    return found
+
+
+def worst_sqnr(actual: Tensor, expected: Tensor) -> float:
+    """Over the rows."""
+    actual, expected = (own.double().nan_to_num(0, 0, 0) for own in (actual, expected))
+    return float((20 * torch.log10((expected.norm(dim=-1) + 1e-30) / ((actual - expected).norm(dim=-1) + 1e-40))).min())
+
+
+@torch.no_grad()
+def compare(kind: str, is_causal: bool) -> tuple[str, str]:
+    """The outcome, and what there is to say about it."""
+    try:
+        model = small_model(kind, transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMaskedLM)
+        count = len(outputs(model, is_causal))
+    except Exception as error:
+        return "no small float model", first_line(error)[:100]
+    try:
+        fused, plain = (tritonq.convert(copy.deepcopy(model), fuse=fuse) for fuse in (True, False))
+        actual, expected = outputs(fused, is_causal), outputs(plain, is_causal)
+    except Exception as error:
+        return "FAILED", f"{type(error).__name__}: {first_line(error)[:100]}"
+    if not len(actual) == len(expected) == count or list(map(type, actual)) != list(map(type, expected)):
+        return "FAILED", f"{len(actual)} outputs fused, {len(expected)} unfused and {count} in float, or other types"
+    sqnr = min(worst_sqnr(*pair) for pair in zip(actual, expected, strict=True) if isinstance(pair[0], Tensor))
+    if not any(map(is_fused, fused.modules())):
+        return "same, with no known block" if sqnr > 100 else "FAILED", ""
+    return "same" if sqnr >= LEAST_SQNR else "FAILED", f"{len(tritonq.report(fused).fusions)} fusions, {sqnr:.0f} dB"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help="model types, such as llama (default: all)")
+    wanted, outcomes = parser.parse_args(argv).kinds, collections.Counter[str]()
+    tables = {
+        True: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        False: modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    }
+    for is_causal, kind in (
+        (own, kind) for own, table in tables.items() for kind in table if kind in wanted or not wanted
+    ):
+        with warnings.catch_warnings(action="ignore"):
+            outcome, detail = compare(kind, is_causal)
+        outcomes[outcome] += 1
+        print(f"{'causal' if is_causal else 'masked'} {kind:<32}{outcome:<28}{detail}", flush=True)
+    print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
+    return int(outcomes["FAILED"] > 0 or not outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

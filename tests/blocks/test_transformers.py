@@ -1,0 +1,236 @@
+"""The blocks of transformers' models. A new release that changes a body which we match fails here."""
+
+import copy
+import importlib
+import inspect
+
+import pytest
+import torch
+import transformers
+
+import tritonq
+from bench import sweep
+from tests import models
+from tests.blocks.support import assert_same, both, kinds
+from tests.support import kernels
+from tritonq.integrations import bodies
+
+DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
+MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "phimoe")
+GREEDY = {"do_sample": False, "pad_token_id": 0, "max_new_tokens": 6, "min_new_tokens": 6}
+
+
+def build(kind, **options):
+    """With weights large enough for attention to matter."""
+    sizes = {"head_dim": 16, "pad_token_id": 0, "initializer_range": 0.08, "num_local_experts": 4}
+    return models.causal(kind, **sizes | options)
+
+
+def logits(model, ids, **options):
+    """Of each generated token. The tokens are forced, so that a near-tie cannot send two models different ways."""
+    forced = {"prefix_allowed_tokens_fn": lambda *_: [5], "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(ids, **GREEDY | forced | options).logits)
+
+
+def padded(ids):
+    return {"attention_mask": (torch.arange(ids.shape[1]) >= 3 * torch.arange(len(ids))[:, None]).long()}
+
+
+def assert_nothing_is_unknown(model, but=()):
+    lines = [line for line in str(tritonq.report(model)).splitlines() if line.startswith("not fused")]
+    unknown = {
+        type(module).__name__: bodies.fingerprint(inspect.getsource(bodies.unwrapped(type(module).forward)))
+        for module in model.modules()
+        if type(module).__module__.startswith("transformers.") and not bodies.name_of(module)
+    }
+    assert not [line for line in lines if not any(name in line for name in but)], f"read these: {unknown}"
+
+
+@pytest.mark.parametrize("kind", DECODERS + MIXTURES)
+def test_a_decoder_is_known_and_computes_the_same(kind):
+    (fused, plain), ids = both(build(kind)), models.tokens(3, 20)
+    assert_nothing_is_unknown(fused, but=[" mlp ", "MoeBlock"] * (kind in MIXTURES))
+    found = kinds(fused)
+    assert "norm" in found["qkv_proj" if kind == "phi3" else "v_proj"]
+    assert found["o_proj"] == ("" if kind in ("gemma2", "gemma3_text") else "residual")
+    assert kind in MIXTURES or found["down_proj"].startswith("gate")
+    assert sum("attention is one native call" in line for line in tritonq.report(fused).fusions) == 2
+    assert_same(fused(ids).logits, plain(ids).logits)
+    assert_same(logits(fused, ids), logits(plain, ids))
+    assert_same(logits(fused, ids, **padded(ids)), logits(plain, ids, **padded(ids)))
+    assert fused.state_dict().keys() == plain.state_dict().keys()
+    assert repr(fused) == repr(plain)
+    assert not tritonq.report(plain).fusions
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
+def test_half_floats(kind, dtype):
+    (fused, plain), ids = both(build(kind).to(dtype)), models.tokens()
+    assert_same(logits(fused, ids), logits(plain, ids), least=23)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("options", [{}, {"calibration": [models.tokens()], "activations": "static"}])
+def test_a_llama_block_takes_eight_launches_with_its_residuals(kernel_device, tokens, options):
+    model = models.causal("llama", num_hidden_layers=1, max_position_embeddings=128).to(kernel_device)
+    (fused, plain), ids = both(model, **options), models.tokens(1, tokens).to(kernel_device)
+    assert kernels(lambda: fused(ids)) == ["quantize", "decode" if tokens == 1 else "grouped"] * 4
+    assert len(kernels(lambda: plain(ids))) == 14
+    assert_same(fused(ids).logits, plain(ids).logits)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_on_the_cpu_a_llama_block_leaves_torch_no_arithmetic(tokens):
+    model, profiler = tritonq.convert(build("llama")), torch.profiler.profile()
+    cache = model(models.tokens()).past_key_values
+    model.model.layers[0].register_forward_pre_hook(lambda *_: profiler.start())
+    model.model.layers[1].register_forward_hook(lambda *_: profiler.stop())
+    model(models.tokens(2, tokens), past_key_values=cache)
+    seen = {event.name for event in profiler.events()}
+    assert "aten::new_empty" in seen
+    assert seen <= {f"aten::{name}" for name in ("new_empty", "empty", "as_strided", "expand", "set_")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "options"),
+    [
+        ("llama", {}, {"cache_implementation": "static"}),
+        ("llama", {}, {"use_cache": False}),
+        (
+            "llama",
+            {},
+            {"num_beams": 2, "prefix_allowed_tokens_fn": lambda *_: [5, 6], "max_new_tokens": 2, "min_new_tokens": 2},
+        ),
+        (
+            "llama",
+            {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
+            {"max_new_tokens": 45, "min_new_tokens": 45},
+        ),
+        ("llama", {"attn_implementation": "eager"}, {}),
+        ("mistral", {"sliding_window": 4}, {}),
+        ("mistral", {"sliding_window": 4}, {"cache_implementation": "static"}),
+        ("gemma2", {"attn_implementation": "eager", "attn_logit_softcapping": 0.5, "sliding_window": 4}, {}),
+        ("phi3", {"partial_rotary_factor": 0.5}, {}),
+    ],
+)
+def test_caches_windows_and_soft_caps(kind, config, options):
+    (fused, plain), ids = both(build(kind, **config)), models.tokens()
+    assert_same(*(logits(model, ids, **padded(ids), **options) for model in (fused, plain)))
+
+
+def test_a_cache_that_is_copied_cropped_or_edited_stays_what_it_was():
+    def story(model):
+        cache = model(ids).past_key_values
+        step = lambda cache, token: model(ids[:, token : token + 1], past_key_values=cache).logits  # noqa: E731
+        step(cache, 0)
+        deep, shallow, keys = copy.deepcopy(cache), copy.copy(cache), cache.layers[0].keys
+        shallow.layers, before = list(map(copy.copy, cache.layers)), keys.clone()
+        outs = [step(cache, 1), step(shallow, 2), step(deep, 3), step(cache, 4), step(shallow, 5)]
+        cache.crop(-4)
+        outs += [step(cache, 6), model(ids[:, :5], past_key_values=cache).logits[:, -1:]]
+        assert torch.equal(keys, before)
+        cache.layers[0].values.mul_(-2)
+        cache.layers[1].keys = -cache.layers[1].keys
+        return torch.cat([*outs, step(cache, 7), step(deep, 8)])
+
+    ids = models.tokens()
+    assert_same(*map(story, both(build("llama"))))
+
+
+def test_attentions_and_hidden_states_are_tensors_and_asking_for_them_unfuses_nothing_for_good():
+    (fused, plain), ids = both(build("llama", attn_implementation="eager")), models.tokens()
+    before = tritonq.report(fused).fusions
+    ours, theirs = (model(ids, output_attentions=True, output_hidden_states=True) for model in (fused, plain))
+    assert (len(ours.attentions), len(ours.hidden_states)) == (2, 3)
+    for pair in zip(ours.attentions + ours.hidden_states, theirs.attentions + theirs.hidden_states, strict=True):
+        assert_same(*pair)
+    assert tritonq.report(fused).fusions == before
+    with tritonq.use_backend("triton"):
+        assert len(kernels(lambda: fused(ids))) == 16
+
+
+def test_a_patched_rotary_embedding_or_attention_function_is_called(monkeypatch):
+    (fused, plain), ids = both(build("llama")), models.tokens()
+    usual, home = logits(fused, ids), importlib.import_module(type(plain.model).__module__)
+    monkeypatch.setattr(home, "rotate_half", lambda x: -x)
+    assert_same(changed := logits(fused, ids), logits(plain, ids))
+    assert sweep.worst_sqnr(changed, usual) < 20
+    monkeypatch.undo()
+    mean = lambda module, query, key, value, *_, **__: (query.transpose(1, 2) + value.mean(), None)  # noqa: E731
+    monkeypatch.setitem(home.ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", mean)
+    assert_same(logits(fused, ids), logits(plain, ids))
+
+
+def test_continuous_batching():
+    pytest.importorskip("psutil")
+    if not hasattr(transformers, "ContinuousBatchingConfig"):
+        pytest.skip("this transformers batches continuously only on a GPU")
+    prompts, config = [[5, 6, 7, 8], [9, 10], [11] * 7], transformers.GenerationConfig(**GREEDY, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
+    fused, plain = both(build("llama"))
+    results = fused.generate_batch(
+        prompts, generation_config=config, continuous_batching_config=batching, progress_bar=False
+    )
+    expected = [
+        plain.generate(torch.tensor([own]), generation_config=config)[0, len(own) :].tolist() for own in prompts
+    ]
+    assert [result.generated_tokens for result in results.values()] == expected
+
+
+def test_gpt2():
+    model = models.gpt2()
+    for parameter in model.parameters():
+        parameter.add_(0.07 * torch.randn_like(parameter))
+    (fused, plain), ids = both(model), models.tokens()
+    assert_nothing_is_unknown(fused)
+    assert kinds(fused) == {"c_attn": "norm", "c_proj": "residual", "c_fc": "norm+activation"}
+    assert_same(logits(fused, ids, **padded(ids)), logits(plain, ids, **padded(ids)))
+    assert_same(logits(fused, ids), logits(plain, ids))
+    for model in (fused, plain):
+        model.set_attn_implementation("eager")
+    assert_same(*(model(ids, output_attentions=True).attentions[1] for model in (fused, plain)))
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_bert(device, kind):
+    (fused, plain), ids = (
+        both(sweep.small_model(kind, transformers.AutoModelForMaskedLM).to(device)),
+        models.tokens().to(device),
+    )
+    assert_nothing_is_unknown(fused)
+    assert set(tritonq.report(fused).to_frame().fusions) == {"", "shared", "residual", "activation"}
+    for options in ({}, {"attention_mask": padded(ids.cpu())["attention_mask"].to(device)}):
+        ours, theirs = (model(ids, output_hidden_states=True, **options) for model in (fused, plain))
+        for pair in zip((ours.logits, *ours.hidden_states), (theirs.logits, *theirs.hidden_states), strict=True):
+            assert_same(*pair)
+
+
+def test_vit():
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.ViTConfig(image_size=16, patch_size=4, initializer_range=0.1, **sizes)
+    (fused, plain), x = both(transformers.ViTModel(config).eval()), torch.randn(2, 3, 16, 16)
+    assert_nothing_is_unknown(fused)
+    assert set(tritonq.report(fused).to_frame().fusions) == {"", "shared+norm", "residual", "norm+activation"}
+    assert_same(fused(x).last_hidden_state, plain(x).last_hidden_state)
+
+
+@pytest.mark.parametrize("layer_type", ["basic", "bottleneck"])
+def test_resnet(device, layer_type):
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1], layer_type=layer_type)
+    (fused, plain), x = (
+        both(models.with_statistics(transformers.ResNetModel(config)).to(device)),
+        torch.randn(2, 3, 24, 24, device=device),
+    )
+    assert_nothing_is_unknown(fused)
+    rows = tritonq.report(fused).to_frame().query("status == 'int8'")
+    assert set(rows.fusions) == {"batch_norm", "batch_norm+activation", "batch_norm+residual+activation"}
+    assert_same(*(model(x).last_hidden_state.flatten(1) for model in (fused, plain)))
+
+
+def test_the_sweep_passes_sound_blocks_and_fails_a_wrong_one(monkeypatch, capsys):
+    assert sweep.main(["llama", "bert", "opt"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == "3 same, 1 same, with no known block"
+    monkeypatch.setitem(tritonq.blocks.parts._ACTIVATIONS, "SiLUActivation", "relu")
+    monkeypatch.setitem(tritonq.blocks.parts._ACTIVATIONS, "SiLU", "relu")
+    assert sweep.main(["llama"]) == 1
