@@ -249,3 +249,13 @@ def test_an_input_that_the_fused_call_cannot_take_goes_through_the_modules():
 def test_only_a_module_class_can_be_registered():
     with pytest.raises(tritonq.TritonqError, match="takes a subclass"):
         tritonq.register_block(Gated())
+
+
+@pytest.mark.parametrize("kind", ["llama", "channels last"])
+def test_a_block_is_planned_only_for_its_first_two_calls(monkeypatch, kind):
+    image = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)).to(memory_format=torch.channels_last).eval()
+    model, x = (llama(), models.tokens()) if kind == "llama" else (image, torch.randn(1, 8, 5, 5))
+    tritonq.convert(model, include="*")(x), model(x)
+    monkeypatch.setattr(tritonq.nn.plans, "_FirstCall", None)
+    monkeypatch.setattr(tritonq.blocks.block, "Planner", None)
+    torch.testing.assert_close(model(x)[0], model(x)[0])

@@ -1,5 +1,6 @@
 """One fused call: int8 layers that read one input, with the modules before and after them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -36,25 +37,41 @@ class Step:
         self._dtype, self._device = first.float_dtype, first.compute_device
         self._x_dtype = self._dtype if spec.x_scale is None else torch.int8
         self._features, self._outputs = spec.in_features * (2 if spec.gate else 1), sum(self.sizes)
-        self._call: backends.Call | None = None
+        self._calls: dict[LayerSpec, backends.Call] = {}
+        self._last: tuple[Any, ...] = (
+            None,
+            None,
+            None,
+        )  # the last eager call's kind of input, its call, and output shape
 
     def __call__(self, x: Any, residual: Any = None) -> Tensor:
-        if not (isinstance(x, Tensor) and x.dtype == self._x_dtype and x.device == self._device and not x.is_nested):
+        if not isinstance(x, Tensor) or x.is_nested:
             return self._one_by_one(x, residual)
-        shape = x.shape
+        if needs_dispatcher(x, None):
+            call, out_shape = self._prepare(x, True)
+        else:
+            kind, call, out_shape = self._last
+            if kind != (own := (x.shape, x.dtype, x.device, self._conv is not None and x.stride())):
+                _, call, out_shape = self._last = (own, *self._prepare(x, x.numel() == 0))
+        if call is None or not (residual is None or self._can_add(residual, out_shape)):
+            return self._one_by_one(x, residual)
+        return call(x, residual)
+
+    def _prepare(self, x: Tensor, is_traced: bool) -> tuple[backends.Call | None, Any]:
+        """The call for inputs like `x`, if the fused one can take them, and the shape of its output."""
+        shape, spec = x.shape, self.spec
         if self._conv is not None:
             out_shape = self._conv.output_shape(shape)
         else:
             out_shape = (*shape[:-1], self._outputs) if shape and shape[-1] == self._features else None
-        if out_shape is None or not (residual is None or self._can_add(residual, out_shape)):
-            return self._one_by_one(x, residual)
-        if self._conv is not None:
-            return self._conv.convolve(x, self.spec, self._norms, residual)
-        if needs_dispatcher(x, None) or 0 in shape:
-            return fused.fused(x, residual, self.spec, self._weights(), self._norms)
-        if self._call is None:
-            self._call = fused.bind(self.spec, self._weights(), self._norms)
-        return self._call(x, residual)
+        if out_shape is None or x.dtype != self._x_dtype or x.device != self._device:
+            return None, None
+        spec = spec if self._conv is None else self._conv.spec_for(x, spec)
+        if is_traced:
+            call: backends.Call = functools.partial(fused.fused, spec=spec, weights=self._weights(), norms=self._norms)
+        else:
+            call = self._calls[spec] = self._calls.get(spec) or fused.bind(spec, self._weights(), self._norms)
+        return functools.partial(_on_one_row, call) if isinstance(self._conv, nn.Conv1d) else call, out_shape
 
     def _can_add(self, residual: Any, shape: tuple[int, ...]) -> bool:
         if not isinstance(residual, Tensor) or residual.is_nested:
@@ -77,3 +94,8 @@ class Step:
         y = y if batch_norm is None else batch_norm(y)
         y = y if residual is None else y + residual
         return y if activation is None else activation(y)
+
+
+def _on_one_row(call: backends.Call, x: Tensor, residual: Tensor | None) -> Tensor:
+    """A 1-D convolution's input is an image one pixel high."""
+    return call(x[:, :, None], None if residual is None else residual[:, :, None])[:, :, 0]

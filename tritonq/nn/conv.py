@@ -11,12 +11,10 @@ from tritonq.backends.triton.tiling.problem import ConvProblem
 from tritonq.core import reference
 from tritonq.core.config import BLOCK, Window, group_width
 from tritonq.core.errors import InputError
-from tritonq.core.spec import LayerSpec, NormWeights
+from tritonq.core.spec import LayerSpec
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.nn.single import SingleLayer
-from tritonq.ops import fused
-from tritonq.ops.checks import needs_dispatcher
 from tritonq.ops.conv import conv, float_weight
 
 _OPTIONS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
@@ -81,7 +79,10 @@ class _Int8Conv(SingleLayer):
         is_batched = input.dim() != rank + 1
         if (fault := self._fault(input.shape if is_batched else (1, *input.shape))) is not None:
             raise InputError(f"{self._label} got shape {list(input.shape)}, {fault}")
-        return self.convolve(input, spec) if is_batched else self.convolve(input[None], spec)[0]
+        x = input if is_batched else input[None]
+        out = conv(x if rank == 2 else x[:, :, None], self.spec_for(x, spec), self.quantized_weight())
+        out = out if rank == 2 else out[:, :, 0]
+        return out if is_batched else out[0]
 
     def _fault(self, shape: Sequence[int]) -> str | None:
         rank, window = len(self.kernel_size), self._window
@@ -104,22 +105,10 @@ class _Int8Conv(SingleLayer):
         size = self._window.output(self._window.padded((1, *shape[2:])[-2:]))
         return shape[0], self.out_channels, *size[-len(self.kernel_size) :]
 
-    def convolve(
-        self, x: Tensor, spec: LayerSpec, norms: NormWeights | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        """For a batch that has been checked. With `norms`, it is a block's fused call."""
-        is_flat = len(self.kernel_size) == 1
-        if is_flat:
-            x, residual = x[:, :, None], None if residual is None else residual[:, :, None]
-        channels_last = not is_flat and (is_channels_last(x) or self._buffers["_layout"].stride(1) == 1)  # type: ignore[union-attr]
-        spec, weight = spec._replace(window=self._window, channels_last=channels_last), self.quantized_weight()
-        if norms is None:
-            out = conv(x, spec, weight)
-        elif needs_dispatcher(x, None) or x.numel() == 0:
-            out = fused.fused(x, residual, spec, [weight], norms)
-        else:
-            out = fused.bind(spec, [weight], norms)(x, residual)
-        return out[:, :, 0] if is_flat else out
+    def spec_for(self, x: Tensor, spec: LayerSpec) -> LayerSpec:
+        """With the window, and the layout that the output for the batch `x` is to have."""
+        channels_last = x.dim() == 4 and (is_channels_last(x) or self._buffers["_layout"].stride(1) == 1)  # type: ignore[union-attr]
+        return spec._replace(window=self._window, channels_last=channels_last)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Earlier releases gave a convolution a bias when they folded a BatchNorm into it."""

@@ -46,8 +46,9 @@ def _entries(modules: list[nn.Module]) -> list[tuple[dict[str, Any], str]]:
     return [(table, name) for module in modules for table in (module._parameters, module._buffers) for name in table]
 
 
-def _stored(tensors: Iterable[Any]) -> list[Tensor]:
-    """Those whose memory a back end can be reading."""
+def _stored(modules: list[nn.Module]) -> list[Tensor]:
+    """The tensors whose memory a back end can be reading."""
+    tensors = (table[name] for table, name in _entries(modules) if not name.startswith("_"))
     plain = (tensor for tensor in tensors if type(tensor) in (Tensor, nn.Parameter))
     return [tensor for tensor in plain if tensor.dim() and not (tensor.is_sparse or _is_wrapper(tensor))]
 
@@ -69,8 +70,7 @@ class _Transient:
 
 class _FirstCall(_Transient):
     def __init__(self, modules: list[nn.Module]) -> None:
-        tensors = _stored(table[name] for table, name in _entries(modules))
-        self.storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+        self.storages = [weakref.ref(tensor.untyped_storage()) for tensor in _stored(modules)]
 
 
 class _Plan(_Transient):
@@ -88,7 +88,7 @@ class _Plan(_Transient):
         self._sizes, self._types = list(map(len, self._growing)), list(map(type, self._others))
         self._classes = list({kind for module in modules for kind in type(module).__mro__ if "forward" in vars(kind)})
         self._forwards = list(map(_FORWARD, self._classes))
-        self._tensors = _stored(self._values)
+        self._tensors = _stored(modules)
         self._addresses, self._layouts = list(map(Tensor.data_ptr, self._tensors)), list(map(_LAYOUT, self._tensors))
 
     def is_current(self, module: nn.Module) -> bool:

@@ -56,10 +56,7 @@ def linear(
             if spec.gate:
                 fields.up = at + spec.in_features * x.itemsize
         if residual is not None:
-            residual = residual.contiguous()
-            fields.residual = residual.data_ptr()
-            if residual.shape != out.shape or residual.dtype != out_dtype or not (residual.is_cpu and fields.residual):
-                raise misfit("residual", residual, f"{out_dtype} {list(out.shape)}")
+            fields.residual = _address_like(residual := residual.contiguous(), out)
         if product is not None and rows >= MANY_ROWS:
             codes, scales = x.new_empty((rows, width), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
             fields.codes, fields.x_scales = codes.data_ptr(), scales.data_ptr()
@@ -74,62 +71,65 @@ def linear(
 
 
 def conv(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
-    return functools.partial(_convolve, library, spec, weight, norms)
+    job, given, dtypes = _layer_job(spec, weight, norms, codes_dims=2), spec.window, _input_dtypes(spec)
+    assert given is not None
+    # The kernels pad only with zeros, and only windows over one pixel. Under a 1x1 window they get just the pixels read.
+    pads_first = given.is_padded and (given.mode != "zeros" or given.taps == 1)
+    window = given._replace(before=(0, 0), after=(0, 0)) if pads_first else given
+    skips = window.taps == 1 and window.stride != (1, 1)
+    window = window._replace(stride=(1, 1)) if skips else window
+    layout = torch.channels_last if spec.channels_last else torch.contiguous_format
+
+    @functools.lru_cache(maxsize=8)
+    def for_shape(shape: torch.Size) -> tuple[Any, tuple[int, ...]]:
+        size = window.output(window.padded(shape[2:])) if len(shape) == 4 else (0, 0)
+        if min(*window.kernel, *window.stride, *window.dilation, *size, *shape) < 1 or shape[1] != spec.in_features:
+            raise InputError(f"a convolution of {spec.in_features} channels with {window} cannot take {list(shape)}")
+        fields = type(job.fields).from_buffer_copy(job.fields)
+        fields.images, _, fields.in_height, fields.in_width = shape
+        fields.rows, fields.out_channels_first = shape.numel() // fields.k, not spec.channels_last
+        fields.out_height, fields.out_width = size
+        fields.kernel_height, fields.kernel_width = window.kernel
+        fields.stride_height, fields.stride_width = window.stride
+        fields.dilation_height, fields.dilation_width = window.dilation
+        fields.pad_top, fields.pad_left = window.before
+        return fields, (shape[0], len(weight.codes), *size)
+
+    def call(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = reference.padded(x, given, 0 if spec.x_scale is None else spec.x_zero_point) if pads_first else x
+        x = x[:, :, :: given.stride[0], :: given.stride[1]] if skips else x
+        template, shape = for_shape(x.shape)
+        fields, channels_first = type(template).from_buffer_copy(template), x.stride(1) != 1
+        x = x.contiguous(memory_format=torch.contiguous_format if channels_first else torch.channels_last)
+        if x.dtype not in dtypes or not x.is_cpu or not (at := x.data_ptr()):
+            raise misfit("input", x, " or ".join(map(str, dtypes)))
+        if stepwise.is_laid_out(x, fields.width, window.groups):
+            fields.codes = at
+        else:
+            fields.x, fields.x_dtype, fields.x_channels_first = at, DTYPES[x.dtype], channels_first
+        out = torch.empty(shape, dtype=spec.out_dtype, device=x.device, memory_format=layout)
+        fields.out, fields.threads = out.data_ptr(), torch.get_num_threads()
+        if residual is not None:
+            fields.residual = _address_like(residual := residual.contiguous(memory_format=layout), out)
+        if library.run_layer(fields):
+            raise out_of_memory()
+        return out
+
+    return call
 
 
 def experts(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
     return functools.partial(_mix, library, spec, weight, norms)
 
 
-def _convolve(
-    library: Any,
-    spec: LayerSpec,
-    weight: QuantizedWeight,
-    norms: NormWeights,
-    x: Tensor,
-    residual: Tensor | None = None,
-) -> Tensor:
-    window = spec.window
-    assert window is not None
+def _address_like(residual: Tensor, out: Tensor) -> int:
     if (
-        x.dim() != 4
-        or min(*window.kernel, *window.stride, *window.dilation, *window.output(window.padded(x.shape[2:]))) < 1
+        residual.shape != out.shape
+        or residual.dtype != out.dtype
+        or not (residual.is_cpu and (at := residual.data_ptr()))
     ):
-        raise InputError(f"a convolution with {window} cannot take shape {list(x.shape)}")
-    job = _layer_job(spec, weight, norms, codes_dims=2)
-    if window.is_padded and (window.mode != "zeros" or window.taps == 1):  # the kernels pad larger windows with zeros
-        x = reference.padded(x, window, 0 if spec.x_scale is None else spec.x_zero_point)
-        window = window._replace(before=(0, 0), after=(0, 0))
-    if window.taps == 1:  # quantize only the pixels that are read
-        x, window = x[:, :, :: window.stride[0], :: window.stride[1]], window._replace(stride=(1, 1))
-    fields, (images, _, height, width) = job.fields, x.shape
-    size = fields.out_height, fields.out_width = window.output(window.padded((height, width)))
-    fields.images, fields.in_height, fields.in_width, fields.rows = (
-        images,
-        height,
-        width,
-        images * window.groups * height * width,
-    )
-    fields.kernel_height, fields.kernel_width = window.kernel
-    fields.stride_height, fields.stride_width = window.stride
-    fields.dilation_height, fields.dilation_width = window.dilation
-    fields.pad_top, fields.pad_left = window.before
-    fields.x_channels_first, fields.out_channels_first = x.stride(1) != 1, not spec.channels_last
-
-    def in_memory_order(images: Tensor, channels_first: bool) -> Tensor:
-        return images if channels_first else images.permute(0, 2, 3, 1)
-
-    source = "codes" if stepwise.is_laid_out(x, fields.width, window.groups) and not fields.x_channels_first else "x"
-    job.point(
-        source, in_memory_order(x, fields.x_channels_first), fields.rows * fields.k, _input_dtypes(spec), "x_dtype"
-    )
-    layout = torch.channels_last if spec.channels_last else torch.contiguous_format
-    out = torch.empty((images, len(weight.codes), *size), dtype=spec.out_dtype, device=x.device, memory_format=layout)
-    fields.out = out.data_ptr()
-    if residual is not None:
-        job.point("residual", in_memory_order(residual, fields.out_channels_first), out.numel(), (out.dtype,))
-    job.run(library.run_layer)
-    return out
+        raise misfit("residual", residual, f"{out.dtype} {list(out.shape)}")
+    return at
 
 
 def _mix(

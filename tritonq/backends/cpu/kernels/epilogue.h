@@ -70,35 +70,68 @@ static void finish_row(const Layer *layer, const int32_t *acc, int32_t excess, c
   write_outputs(layer, line, rows->out[i] + columns->first, columns->count);
 }
 
-// For a panel's accumulators [COLUMNS, PANEL], whose `count` rows start at `first`.
-INLINE void finish_panel_with(int has_shifts, const Layer *layer, const int32_t *acc, const Rows *rows, int64_t first,
-                              int64_t count, const Columns *columns) {
-  const int64_t stride = column_stride(layer);
+// The usual epilogues take one pass: at most a residual and a ReLU, into floats. `floor` is 0 or minus infinity.
+INLINE void write_vector(int dtype, void *out, const void *residual, int64_t at, vf y, float floor, int64_t count) {
+  if (residual) y += load_some(dtype, element(residual, dtype, at), count);
+  store_some(dtype, element(out, dtype, at), choose(y < floor, splat(floor), y), count);
+}
+
+// The outputs of a panel lie too far apart for the hardware to fetch them ahead.
+INLINE void prefetch_outputs(const void *out, const void *residual, int64_t start, int64_t bytes) {
+  for (int64_t at = start; at < start + bytes; at += 64) {
+    __builtin_prefetch((char *)out + at, 1);
+    if (residual) __builtin_prefetch((char *)residual + at);
+  }
+}
+
+// For a panel's accumulators [COLUMNS, PANEL], whose `count` rows start at `first`. With a float dtype as `direct`, the
+// epilogue is one that `write_vector` can apply.
+#define BY_LINES (-1)
+INLINE void finish_panel_as(int direct, const Layer *layer, const int32_t *acc, const Rows *rows, int64_t first,
+                            int64_t count, const Columns *columns) {
+  const int64_t stride = column_stride(layer), width = columns->count, start = columns->first, size = size_of(layer->out_dtype);
+  const int has_shifts = direct == BY_LINES && columns->has_shifts;
+  const float floor = layer->activation == RELU ? 0 : -__builtin_inff();
+  void *out = layer->out;
+  const void *residual = layer->residual;
   ALIGNED float lines[LANES][COLUMNS];
   for (int64_t i = 0, run; i < count; i += run) {
+    const int64_t row = first + i;
     if (stride > 1) {  // channels first: a column's outputs are adjacent, up to the end of an image
-      run = MIN(count - i, stride - rows->out[first + i] % stride);
-      for (int64_t j = 0; j < columns->count; j++) {
-        EACH_VECTOR(at, run)
-          AT(lines[0], at) = dequantize(1, has_shifts, *(vi *)(acc + j * PANEL + i + at), rows, first + i + at, columns, j);
-        write_outputs(layer, lines[0], rows->out[first + i] + (columns->first + j) * stride, run);
+      run = MIN(count - i, stride - rows->out[row] % stride);
+      for (int64_t j = 0, to = rows->out[row] + start * stride; j < width; j++, to += stride) {
+        prefetch_outputs(out, residual, (to + 12 * stride) * size, run * size + 63);
+        EACH_VECTOR(at, run) {
+          const vf y = dequantize(1, has_shifts, *(vi *)(acc + j * PANEL + i + at), rows, row + at, columns, j);
+          if (direct == BY_LINES) AT(lines[0], at) = y;
+          else write_vector(direct, out, residual, to + at, y, floor, run - at);
+        }
+        if (direct == BY_LINES) write_outputs(layer, lines[0], to, run);
       }
       continue;
     }
     run = MIN(count - i, LANES);
-    EACH_VECTOR(j, columns->count) {
+    EACH_VECTOR(j, width) {
       vi square[LANES];
       UNROLL for (int at = 0; at < LANES; at++)
-        square[at] = (vi)dequantize(1, has_shifts, *(vi *)(acc + (j + at) * PANEL + i), rows, first + i, columns, j + at);
+        square[at] = (vi)dequantize(1, has_shifts, *(vi *)(acc + (j + at) * PANEL + i), rows, row, columns, j + at);
       transpose(square);
       UNROLL for (int at = 0; at < LANES; at++) AT(lines[at], j) = (vf)square[at];
     }
-    for (int at = 0; at < run; at++) write_outputs(layer, lines[at], rows->out[first + i + at] + columns->first, columns->count);
+    for (int64_t at = 0; at < run; at++) {
+      const int64_t to = rows->out[row + at] + start, ahead = row + at + 2 * LANES, total = rows->block->count;
+      const int64_t later = ahead < total ? rows->out[ahead] + start : rows->out[MIN(ahead - total, total - 1)] + start + COLUMNS;
+      prefetch_outputs(out, residual, later * size, width * size);
+      if (direct == BY_LINES) write_outputs(layer, lines[at], to, width);
+      else EACH_VECTOR(j, width) write_vector(direct, out, residual, to + j, AT(lines[at], j), floor, width - j);
+    }
   }
 }
 
-static void finish_panel(const Layer *layer, const int32_t *acc, const Rows *rows, int64_t first, int64_t count,
-                         const Columns *columns) {
-  if (columns->has_shifts) finish_panel_with(1, layer, acc, rows, first, count, columns);
-  else finish_panel_with(0, layer, acc, rows, first, count, columns);
+static __attribute__((noinline)) void finish_panel(const Layer *layer, const int32_t *acc, const Rows *rows, int64_t first,
+                                                   int64_t count, const Columns *columns) {
+  if (columns->has_shifts || layer->out_dtype == INT8 || (layer->activation && layer->activation != RELU))
+    finish_panel_as(BY_LINES, layer, acc, rows, first, count, columns);
+  else
+    WITH_FLOAT_DTYPE(layer->out_dtype, finish_panel_as, layer, acc, rows, first, count, columns);
 }

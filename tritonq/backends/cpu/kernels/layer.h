@@ -49,7 +49,7 @@ static void multiply_span(const void *job, int64_t number, void *scratch) {
     } else {
       for (int64_t i = 0; i < count; i += PANEL) {
         const int64_t own = MIN(count - i, PANEL);
-        multiply_panel(acc, (vi *)(rows->codes + i * depth), own, weight, depth, columns.count, rows->is_symmetric);
+        multiply_panel(acc, (vi *)(rows->codes + i * depth), own, weight, depth, quad_stride(layer), columns.count, rows->is_symmetric);
         for (int64_t j = 0; BIAS && i == 0 && j < columns.count; j++)
           columns.excess[j] = BIAS * sum_codes(weight + j * depth, depth);
         finish_panel(layer, acc, rows, i, own, &columns);

@@ -42,15 +42,16 @@ INLINE vi flipped_signs(int first_channel) {
   return (pairs ^ pairs >> 2 ^ pairs >> 4) << 31;
 }
 
-// Smooths and rotates `line`, pads it to the width of the codes, and returns the `magnitude` of its peak.
-static int32_t transform(const Layer *layer, float *line, const float *multiplier) {
+// Smooths and rotates `line`, which has zeros up to a whole vector, and pads it. Returns the `magnitude` of the peak
+// of each lane.
+INLINE vi transform(const Layer *layer, float *line, const float *multiplier) {
   const int64_t k = layer->k, width = layer->width, flips = layer->images ? -1 : 0;
   if (multiplier) read_line(MULTIPLY_BY, line, multiplier, FLOAT32, k);
-  for (int64_t i = k; i < ROUND_UP(width, LANES); i++) line[i] = 0;
+  for (int64_t i = ROUND_UP(k, LANES); i < width; i += LANES) AT(line, i) = splat(0);
   vi peak = {0};
   if (!layer->rotate) {
     EACH_VECTOR(i, width) peak = max_int(peak, magnitude(AT(line, i)));
-    return max_lane(peak);
+    return peak;
   }
   for (float *block = line; block < line + width; block += BLOCK) {
     vf v[BLOCK / LANES];
@@ -74,7 +75,7 @@ static int32_t transform(const Layer *layer, float *line, const float *multiplie
     }
     UNROLL for (int i = 0; i < BLOCK / LANES; i++) peak = max_int(peak, magnitude(AT(block, i * LANES) = v[i] * 0.125f));
   }
-  return max_lane(peak);
+  return peak;
 }
 
 // Codes cannot hold NaN or infinity, so a row that has one carries it in its scale.
@@ -103,7 +104,7 @@ static void quantize_rows(const void *job, int64_t number, void *scratch) {
     }
     const float *multiplier = layer->multiplier;
     if (layer->multiplier_stride) multiplier += MAX(MIN(layer->index[row], layer->items - 1), 0) * layer->multiplier_stride;
-    encode(layer, row, line, layer->x_scales[row] = scale_for(layer, transform(layer, line, multiplier)));
+    encode(layer, row, line, layer->x_scales[row] = scale_for(layer, max_lane(transform(layer, line, multiplier))));
   }
 }
 
@@ -127,12 +128,14 @@ INLINE void gather_pixels(int dtype, float *lines, int64_t stride, const void *x
 
 static void quantize_pixels(const void *job, int64_t number, void *scratch) {
   const Pixels *pixels = job;
-  const Layer *layer = pixels->layer;
+  const Layer copy = *pixels->layer, *layer = &copy;  // so that the compiler knows that no store changes it
   const int64_t k = layer->k, groups = layer->items, area = layer->in_height * layer->in_width, dtype = layer->x_dtype;
   const int64_t runs = CDIV(area, pixels->step), plane = number / runs, start = number % runs * pixels->step;
   const int64_t end = MIN(start + pixels->step, area), stride = ROUND_UP(layer->width, LANES), group = plane % groups;
   const float *multiplier = layer->multiplier ? layer->multiplier + group * k : NULL;
-  int32_t peak = 0;
+  const float shared_scale = scale_for(layer, pixels->peaks && pixels->encodes && !layer->input_scale ? pixels->peaks[plane] : 0);
+  const int64_t first_row = (plane / groups * area) * groups + group;  // if the channels are last
+  vi peaks = {0};
   for (int64_t pixel = start; pixel < end; pixel++) {
     float *line = scratch;
     if (layer->x_channels_first) {
@@ -141,7 +144,7 @@ static void quantize_pixels(const void *job, int64_t number, void *scratch) {
       else if (pixel % LANES == 0) WITH_FLOAT_DTYPE(dtype, gather_pixels, line, stride, x, k, area, end - pixel);
       line += pixel % LANES * stride;
     } else {
-      read_line(SET, line, element(layer->x, dtype, ((plane / groups * area + pixel) * groups + group) * k), dtype, k);
+      read_line(SET, line, element(layer->x, dtype, (first_row + pixel * groups) * k), dtype, k);
     }
     const int64_t row = plane * area + pixel;
     if (dtype == INT8) {  // codes are only laid out
@@ -149,12 +152,12 @@ static void quantize_pixels(const void *job, int64_t number, void *scratch) {
       write_line_of(INT8, layer->codes + row * layer->width, line, layer->width);
       continue;
     }
-    const int32_t own = transform(layer, line, multiplier);
-    peak = MAX(peak, own);
-    if (!pixels->peaks) encode(layer, row, line, layer->x_scales[row] = scale_for(layer, own));
-    else if (pixels->encodes) encode(layer, row, line, scale_for(layer, layer->input_scale ? 0 : pixels->peaks[plane]));
+    const vi own = transform(layer, line, multiplier);
+    peaks = max_int(peaks, own);
+    if (!pixels->peaks) encode(layer, row, line, layer->x_scales[row] = scale_for(layer, max_lane(own)));
+    else if (pixels->encodes) encode(layer, row, line, shared_scale);
   }
-  for (int32_t seen = 0; pixels->peaks && peak > seen;)
+  for (int32_t seen = 0, peak = max_lane(peaks); pixels->peaks && peak > seen;)
     if (__atomic_compare_exchange_n(pixels->peaks + plane, &seen, peak, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) break;
 }
 

@@ -73,18 +73,18 @@ INLINE void stream_columns(int symmetric, int32_t *acc, const int8_t *x, int64_t
 }
 
 // Many rows. Four codes of a weight row are broadcast to all lanes, so the weights need no packed copy: only the input
-// is packed. `panel` is [depth / 4, vectors], with FLIP in it. `acc` is [COLUMNS, PANEL], and lacks the correction.
+// is packed. It takes four codes from every `step`, so `panel` is [depth / step, vectors], with FLIP in it.
+// `acc` is [COLUMNS, PANEL], and lacks the correction for BIAS.
 INLINE void panel_tile(int vectors, int width, int symmetric, int32_t *acc, const vi *panel, const int8_t *weight,
-                       int64_t depth, int64_t columns) {
+                       int64_t depth, int64_t step, int64_t columns) {
   vi sums[2 * TILE_COLUMNS][PANEL_VECTORS] = {0};
   const int8_t *w[2 * TILE_COLUMNS], *next = weight + width * depth;
   UNROLL for (int j = 0; j < width; j++) w[j] = weight + MIN(j, columns - 1) * depth;
-  for (int64_t k = 0; k < depth; k += 4, panel += vectors, next += 4 * width) {
+  for (int64_t k = 0; k < depth; k += step, panel += vectors, next += step * width) {
     __builtin_prefetch(next, 0, 2);
     UNROLL for (int j = 0; j < width; j++) {
-      int32_t four;
-      memcpy(&four, w[j] + k, 4);
-      UNROLL for (int i = 0; i < vectors; i++) sums[j][i] = dot(sums[j][i], panel[i], splat_int(four), symmetric);
+      const vi four = splat_int(load_quad(w[j] + k));
+      UNROLL for (int i = 0; i < vectors; i++) sums[j][i] = dot(sums[j][i], panel[i], four, symmetric);
     }
   }
   UNROLL for (int j = 0; j < width; j++)
@@ -92,12 +92,12 @@ INLINE void panel_tile(int vectors, int width, int symmetric, int32_t *acc, cons
 }
 
 INLINE void panel_columns(int symmetric, int32_t *acc, const vi *panel, int64_t rows, const int8_t *weight,
-                          int64_t depth, int64_t columns) {
+                          int64_t depth, int64_t step, int64_t columns) {
   UNROLL for (int vectors = 1; vectors <= PANEL_VECTORS; vectors++) {
     const int width = vectors == 1 ? 8 : TILE_COLUMNS;  // with fewer accumulators, each dot would wait for the last
     if (vectors == CDIV(rows, LANES))
       for (int64_t j = 0; j < columns; j += width)
-        panel_tile(vectors, width, symmetric, acc + j * PANEL, panel, weight + j * depth, depth, columns - j);
+        panel_tile(vectors, width, symmetric, acc + j * PANEL, panel, weight + j * depth, depth, step, columns - j);
   }
 }
 
@@ -109,7 +109,7 @@ static __attribute__((noinline)) void multiply_few(int32_t *acc, const int8_t *x
 }
 
 static __attribute__((noinline)) void multiply_panel(int32_t *acc, const vi *panel, int64_t rows, const int8_t *weight,
-                                                     int64_t depth, int64_t columns, int symmetric) {
-  if (HAS_SYMMETRIC_DOT && symmetric) panel_columns(1, acc, panel, rows, weight, depth, columns);
-  else panel_columns(0, acc, panel, rows, weight, depth, columns);
+                                                     int64_t depth, int64_t step, int64_t columns, int symmetric) {
+  if (HAS_SYMMETRIC_DOT && symmetric) panel_columns(1, acc, panel, rows, weight, depth, step, columns);
+  else panel_columns(0, acc, panel, rows, weight, depth, step, columns);
 }

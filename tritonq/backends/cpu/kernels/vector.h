@@ -78,6 +78,12 @@ INLINE vi load_bytes(const void *from, int64_t count) {
 #endif
 }
 
+INLINE int32_t load_quad(const int8_t *from) {
+  int32_t quad;
+  memcpy(&quad, from, 4);
+  return quad;
+}
+
 #define PARTNER(distance, i) ((i) ^ (distance))
 #define SWAP_LANES(v, distance) __builtin_shufflevector(v, v, EACH_LANE(PARTNER, (distance) % LANES))
 #define ZIPPED(start, i) ((start) + (i) / 2 + (i) % 2 * LANES)
