@@ -97,7 +97,7 @@ def experts_case(tokens: int, top_k: int, count: int, n: int, k: int, down: bool
 
 
 def conv_case(shape: Convolution, channels_last: bool = True, kernel: int = 3, kind: str = "dynamic") -> Case:
-    """`kind` is "dynamic", "static", "codes" for a layer within a chain, or "residual" for the end of a ResNet's block."""
+    """`kind` is "dynamic", "static", "codes" within a chain, or "residual" at the end of a ResNet's block."""
     batch, side, channels, n, stride = shape[:5]
     k, padding = kernel**2 * group_width(channels), (kernel // 2,) * 2
 

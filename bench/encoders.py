@@ -17,7 +17,7 @@ from tritonq.cli.arguments import placement
 from tritonq.core.config import dtype_name
 
 #: The shapes of each model's inputs: images, or token ids.
-INPUTS = {
+INPUTS: dict[str, list[tuple[int, ...]]] = {
     "microsoft/resnet-50": [(1, 3, 224, 224), (16, 3, 224, 224)],
     "sentence-transformers/all-MiniLM-L6-v2": [(32, 128)],
 }

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
+import torch
 from tqdm.auto import tqdm
 
 from bench import results
@@ -16,6 +17,18 @@ from tritonq.cli.arguments import placement
 
 #: The ends come first, so that a run which meets its deadline has the targets' shapes.
 _GPU_ROWS = (1, 4096, 16, 2048, 64, 256, 1024, 128, 512, 32, 8192)
+_CPU_ROWS = (1, 2, 4, 8, 16, 64, 512, 4096)
+_CPU_MODELS = ["smollm2-135m", "smollm2-360m", "smollm2-1.7b"]
+
+
+#: On a CPU either of fp32 and bf16 may be the faster, so the one that was not asked for runs too.
+OTHER_FLOAT = "other float"
+
+
+def _other_float(layer: torch.nn.Linear, example: torch.Tensor) -> rivals.Forward:
+    dtype = torch.bfloat16 if example.dtype == torch.float32 else torch.float32
+    x, weight = example.to(dtype), layer.weight.to(dtype)
+    return lambda _: torch.nn.functional.linear(x, weight)
 
 
 def block_speedups(rows: pd.DataFrame) -> pd.DataFrame:
@@ -29,22 +42,25 @@ def block_speedups(rows: pd.DataFrame) -> pd.DataFrame:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = results.parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, help="default: three large ones; on a CPU, a small one")
-    parser.add_argument("--rows", type=int, nargs="+", help="values of M (default: 1 to 8192; on a CPU, to 512)")
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="default: three large ones; on a CPU, the SmolLM2s")
+    parser.add_argument("--rows", type=int, nargs="+", help="values of M (default: 1 to 8192; on a CPU, to 4096)")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no new shape after this long")
+    parser.add_argument("--no-peers", action="store_true", help="time float and tritonq only; the peers compile slowly")
     args = parser.parse_args(argv)
     deadline = time.monotonic() + args.seconds
     device, dtype = placement(args)
     on_gpu = device.type == "cuda"
-    models = args.models or (["llama-3-8b", "llama-3-70b", "qwen2.5-7b"] if on_gpu else ["smollm2-135m"])
+    models = args.models or (["llama-3-8b", "llama-3-70b", "qwen2.5-7b"] if on_gpu else _CPU_MODELS)
     cases = [
         (model, m, *shape, names)
         for model in models
-        for m in args.rows or (_GPU_ROWS if on_gpu else (1, 16, 128, 512))
+        for m in args.rows or (_GPU_ROWS if on_gpu else _CPU_ROWS)
         for shape, names in distinct_shapes(model).items()
     ]
 
-    roofline, peers = measure_roofline(device, dtype), rivals.peers(device)
+    roofline, peers = measure_roofline(device, dtype), {} if args.no_peers else rivals.peers(device)
+    if not on_gpu:
+        peers = peers | {OTHER_FLOAT: _other_float}
     rows: list[dict[str, Any]] = []
     for done, (model, m, n, k, names) in enumerate(tqdm(cases, desc="Layers", unit="shape", disable=None), start=1):
         labels = {"model": model, "projections": "+".join(names), "count": len(names)}

@@ -11,6 +11,7 @@ _COLOURS = {
     "tritonq matmul": "#56b4e9",
     "int_mm": "#e69f00",
     "torchao": "#009e73",
+    "other float": "#999999",
     "gemlite": "#cc79a7",
 }
 

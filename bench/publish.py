@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from bench.linear import block_speedups
+from bench.linear import OTHER_FLOAT
 from bench.plot import plot
 from bench.results import RESULTS
 
@@ -77,39 +77,41 @@ def _host(rows: pd.DataFrame) -> str:
 
 
 def _linear(rows: pd.DataFrame) -> str:
-    blocks = block_speedups(rows)
-    speeds = rows.pivot_table("speedup", ["model", "mode", "projections", "m"], "rival").drop(columns="float")
-    ours = rows[rows.rival == "tritonq"].set_index(["model", "mode", "projections", "m"])
-    rates = {"median_us": "tritonq, us", "tops": "TOPS", "gbps": "GB/s", "roofline_share": "of roofline"}
-    shapes = ours[["n", "k"]].join(speeds).join(ours[list(rates)].rename(columns=rates)).sort_index()
-    formats = dict.fromkeys(speeds.columns, ".2f") | {
-        "tritonq, us": ".1f",
-        "TOPS": ".3f",
-        "GB/s": ".1f",
-        "of roofline": ".0%",
-    }
+    """For each M, the range over a block's shapes of the speed over the faster float."""
+    times = rows.pivot_table("median_us", ["model", "mode", "projections", "m"], "rival")
+    floats = [name for name in ("float", OTHER_FLOAT) if name in times]
+    speeds = times.drop(columns=floats).rdiv(times[floats].min(axis=1), axis=0).stack().dropna()
+    ranges = speeds.groupby(["model", "mode", "rival", "m"]).agg(lambda own: f"{own.min():.1f}-{own.max():.1f}")
     failed = "".join(
-        f"- {name} failed on {len(errors)} shapes: {errors.iloc[0]}\n"
+        f"\n- {name} failed on {len(errors)} shapes: {errors.iloc[0]}"
         for name, errors in rows.dropna(subset="error").groupby("rival").error
     )
-    return f"{_markdown(blocks.reset_index(), formats)}\nEvery shape:\n\n{_markdown(shapes.reset_index(), formats)}" + (
-        f"\n{failed}" if failed else ""
-    )
+    return _markdown(ranges.unstack("m").add_prefix("M = ").reset_index(), {}) + failed + "\n" * bool(failed)
 
 
 def _models(rows: pd.DataFrame) -> str:
-    index = ["model", "phase", "batch", "prompt_tokens"]
-    ours, theirs = (rows[rows.rival == rival].set_index(index) for rival in ("tritonq", "float"))
-    columns = {
-        "float tokens/s": theirs.tokens_per_second,
-        "int8 tokens/s": ours.tokens_per_second,
-        "speed": ours.speedup,
-    }
-    columns |= {"float peak MB": theirs.peak_mb, "int8 peak MB": ours.peak_mb}
-    formats = {name: ".0f" if "MB" in name else ".2f" if name == "speed" else ".1f" for name in columns}
-    return _markdown(
-        pd.DataFrame(columns).sort_index().reset_index().rename(columns={"prompt_tokens": "prompt"}), formats
+    """Prompts too short to time are left out."""
+    rows = rows[(rows.phase == "decode") | (rows.batch * rows.prompt_tokens >= 128)]
+    rows = rows.assign(model=rows.model.str.rpartition("/")[2], phase=rows.phase.replace("prefill", "prompt"))
+    rates = rows.pivot_table("tokens_per_second", ["model", "phase", "batch", "prompt_tokens"], "rival")
+    peers = [name for name in rates if "float" not in name and name != "tritonq"]
+    shown = rates[["tritonq"]].assign(float=rates.filter(like="float").max(axis=1)).join(rates[peers])
+    ratios = {f"over {name}": shown.tritonq / shown[name] for name in ("float", *peers)}
+    formats = dict.fromkeys(map(str, shown), ".1f") | dict.fromkeys(ratios, ".2f")
+    return _markdown(shown.assign(**ratios).reset_index().rename(columns={"prompt_tokens": "prompt"}), formats)
+
+
+def _encoders(rows: pd.DataFrame) -> str:
+    times = rows.pivot_table("median_us", ["model", "input", "dtype", "channels_last"], "rival") / 1e3
+    best = times["float"].groupby(["model", "input"]).transform("min")
+    times = times.assign(
+        **{"over float": times["float"] / times.tritonq, "over the fastest float": best / times.tritonq}
     )
+    names = {"float": "float, ms", "tritonq": "tritonq, ms", "channels_last": "channels-last"}
+    formats = {
+        name: ".1f" if "ms" in name else ".2f" for name in ("float, ms", "tritonq, ms", *times.filter(like="over"))
+    }
+    return _markdown(times.reset_index().rename(columns=names), formats)  # type: ignore[arg-type]
 
 
 _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
@@ -122,6 +124,7 @@ _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "host": _host,
     "linear": _linear,
     "models": _models,
+    "encoders": _encoders,
 }
 
 

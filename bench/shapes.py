@@ -22,6 +22,8 @@ MODELS = {
     "llama-3-70b": _sizes("llama", 8192, 28672, 80, 64, 8, 128_256),
     "qwen2.5-7b": _sizes("qwen2", 3584, 18944, 28, 28, 4, 152_064),
     "smollm2-135m": _sizes("llama", 576, 1536, 30, 9, 3, 49_152) | {"tie_word_embeddings": True},
+    "smollm2-360m": _sizes("llama", 960, 2560, 32, 15, 5, 49_152) | {"tie_word_embeddings": True},
+    "smollm2-1.7b": _sizes("llama", 2048, 8192, 24, 32, 32, 49_152) | {"tie_word_embeddings": True},
     "tiny": _sizes("llama", 64, 128, 2, 4, 2, 256),
 }
 
@@ -72,5 +74,7 @@ CONVOLUTIONS = {
         *((32, channels, 1280) for channels in (640, 1280, 1920, 2560)),
         *((128, 320, 320, 2), (64, 640, 640, 2), (64, 1280, 1280), (128, 640, 640)),
     ),
+    "smollm2-360m": _sizes("llama", 960, 2560, 32, 15, 5, 49_152) | {"tie_word_embeddings": True},
+    "smollm2-1.7b": _sizes("llama", 2048, 8192, 24, 32, 32, 49_152) | {"tie_word_embeddings": True},
     "tiny": _convolutions(1, (8, 64, 16), (8, 16, 16, 2)),
 }

@@ -37,23 +37,40 @@ _SIZES = {
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 
 
-def _shrunk(config: Any) -> Any:
+#: What some kinds need beside those.
+_EXTRA: dict[str, dict[str, Any]] = {
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "mamba2": {"num_heads": 8},
+    "mobilebert": {"intra_bottleneck_size": 64},
+    "reformer": {"axial_pos_embds": False, "is_decoder": True},
+    "luke": {"entity_vocab_size": 16},
+    "xmod": {"default_language": "en_XX"},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2},
+    "dots1": {"n_shared_experts": 1},
+    "ernie4_5_moe": {"moe_k": 2},
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+}
+_LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+
+
+def _shrunk(config: Any, layers: int) -> Any:
     """Built anew from its smaller sizes, so that what it derives from them follows."""
     small: dict[str, Any] = {}
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
-            small[name] = _shrunk(value).to_dict()
-        elif name in _SMALL and (isinstance(value, int) or name == "num_key_value_heads"):
-            small[name] = _SMALL[name]
+            small[name] = _shrunk(value, layers).to_dict()
+        elif name in _SMALL and isinstance(value, int | None):
+            small[name] = layers if name in _LAYERS else _SMALL[name]
         elif name.endswith(("_token_id", "_token_index")) and isinstance(value, int) and value >= _VOCABULARY:
             small[name] = 1
     if "qk_rope_head_dim" in vars(config):
         small |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
-    return type(config)(**small)
+    return type(config)(**small | _EXTRA.get(config.model_type, {}))
 
 
-def small_model(kind: str, auto: Any) -> Any:
-    config = _shrunk(transformers.AutoConfig.for_model(kind))
+def small_model(kind: str, auto: Any, layers: int = 2) -> Any:
+    config = _shrunk(transformers.AutoConfig.for_model(kind), layers)
     with torch.device("meta"):
         if (size := sum(own.numel() for own in auto.from_config(config).parameters())) > _MOST_PARAMETERS:
             raise ValueError(f"it still has {size} parameters")
@@ -76,11 +93,12 @@ def outputs(model: Any, is_causal: bool) -> list[Any]:
     out = model(input_ids=ids, attention_mask=mask, output_hidden_states=True)
     found = [out.logits, *(out.get("hidden_states") or ())]
     found = [own[mask.bool()] if type(own) is Tensor and own.shape[:2] == mask.shape else own for own in found]
-    with contextlib.suppress(Exception) if is_causal else contextlib.nullcontext():  # then the float model fails too
-        if is_causal:
-            options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False, "pad_token_id": 0}
-            forced = {"max_new_tokens": 3, "min_new_tokens": 3, "prefix_allowed_tokens_fn": lambda *_: [5]}
-            found += model.generate(ids, attention_mask=mask, **options, **forced).logits
+    options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False, "pad_token_id": 0}
+    forced = {"max_new_tokens": 3, "min_new_tokens": 3, "prefix_allowed_tokens_fn": lambda *_: [5]}
+    with contextlib.suppress(
+        Exception
+    ):  # some cannot generate; `compare` sees to it that all three models agree on that
+        found += model.generate(ids, attention_mask=mask, **options, **forced).logits if is_causal else ()
     return found
 
 
@@ -91,13 +109,15 @@ def worst_sqnr(actual: Tensor, expected: Tensor) -> float:
 
 
 @torch.no_grad()
-def compare(kind: str, is_causal: bool) -> tuple[str, str]:
+def compare(kind: str, is_causal: bool, layers: int = 2) -> tuple[str, str]:
     """The outcome, and what there is to say about it."""
     try:
-        model = small_model(kind, transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMaskedLM)
+        model = small_model(
+            kind, transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMaskedLM, layers
+        )
         count = len(outputs(model, is_causal))
-    except Exception as error:
-        return "no small float model", first_line(error)[:100]
+    except Exception as error:  # a hybrid may need more layers to have one of each kind
+        return compare(kind, is_causal, 6) if layers == 2 else ("no small float model", first_line(error)[:100])
     try:
         fused, plain = (tritonq.convert(copy.deepcopy(model), fuse=fuse) for fuse in (True, False))
         actual, expected = outputs(fused, is_causal), outputs(plain, is_causal)

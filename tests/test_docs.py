@@ -18,7 +18,9 @@ def test_the_tables_are_those_of_the_committed_results():
     assert all(publish.table(name) for name in publish._TABLES)
 
 
-@pytest.mark.parametrize("page", ["README", "docs/converting", "docs/api", "docs/formats", "docs/migrating"])
+@pytest.mark.parametrize(
+    "page", ["README", "docs/converting", "docs/blocks", "docs/api", "docs/formats", "docs/migrating"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     """A tiny model stands in for the hub's. The example marked `py` takes two processes: `parallel_check` runs it."""
     examples = code_blocks(f"{page}.md", "python")

@@ -5,9 +5,9 @@ import torch
 
 from tests.support import ROOT
 
-#: Each may import only those before it. `integrations` has two parts: what blocks and conversion use, and the loader's.
+#: Each may import only those before it. `integrations` has two parts: what modules and blocks use, and the loader's.
 ORDER = (
-    "core backends ops nn integrations blocks calibration conversion checkpoint benchmark tuner cli released".split()
+    "core backends ops integrations nn blocks calibration conversion checkpoint benchmark tuner cli released".split()
 )
 LOADER = {f"integrations.{name}" for name in ("hub", "quantizer", "registration")}
 
@@ -61,5 +61,5 @@ def test_no_package_reads_anothers_private_attributes():
             elif isinstance(node, ast.Attribute) and is_private(node.attr):
                 is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
                 (defined if is_own else read)[parts(path)[0]].add(node.attr)
-    ours = set().union(*defined.values()) - set(dir(torch.nn.Module())) - {"_replace"}
+    ours = set().union(*defined.values()) - set(dir(torch.nn.Module())) - {"_replace", *dir(torch)}
     assert {package: found for package in read if (found := read[package] & ours - defined[package])} == {}

@@ -8,12 +8,14 @@ import pickle
 import pkgutil
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import tritonq
 from tests import models
-from tests.support import ROOT
+from tests.checkpoint.test_native import Zoo
+from tests.support import ROOT, run_python, sqnr
 from tritonq import cli
 from tritonq.conversion.report import Report
 
@@ -98,6 +100,87 @@ def test_flags_and_op_schemas_are_the_released_ones(released):
 def test_what_a_pickled_model_names_is_still_there(released):
     assert set(pickled_names()) <= set(released["pickled"])
     assert all(map(pkgutil.resolve_name, released["pickled"]))
+
+
+STORED = ROOT / "tests" / "checkpoint" / "version-1"
+
+
+@torch.no_grad()
+def test_a_pickle_with_fusions_and_a_folded_batch_norm_opens_whole():
+    """It was written by commit 5c3ac58."""
+    model, x, expected = torch.load(STORED.parent / "pickle-5c3ac58.pt", weights_only=False)
+    assert sqnr(model(x), expected) > 80
+    assert [type(model[i]) for i in (1, 2, 5, 6)] == [nn.BatchNorm2d, nn.ReLU, nn.BatchNorm2d, nn.LayerNorm]
+    assert tritonq.report(model).to_frame().fusions.tolist() == [
+        "batch_norm+activation+chain",
+        "batch_norm+chain",
+        "norm",
+    ]
+    model[5].bias.add_(torch.arange(8))
+    assert (
+        sqnr(
+            model[:6](x) - torch.arange(8)[:, None, None],
+            torch.load(STORED.parent / "pickle-5c3ac58.pt", weights_only=False)[0][:6](x),
+        )
+        > 80
+    )
+
+
+@torch.no_grad()
+def test_a_state_dict_with_a_folded_batch_norm_loads_into_a_new_conversion():
+    state = safetensors.torch.load_file(next(STORED.glob("tritonq-*.safetensors")))
+    state = {name.removeprefix("image."): tensor for name, tensor in state.items() if name.startswith("image.")}
+    model, x = tritonq.convert(Zoo().image.eval()), torch.randn(2, 4, 5, 5)
+    assert "1.folded" in state
+    model.load_state_dict(state)
+    assert sqnr(model(x), model[3](model[0](x).relu())) > 60  # the stored convolution does all that the norm did
+    original = Zoo().image.eval()
+    model.load_state_dict(original.state_dict())
+    assert sqnr(model[:2](x), original[:2](x)) > 25
+
+
+def test_the_op_that_exported_fusions_call_still_lays_its_outputs_end_to_end(device):
+    layers = [tritonq.nn.Int8Linear.from_float(nn.Linear(64, n).to(device)) for n in (8, 24)]
+    gate, up = torch.randn(2, 3, 5, 64, device=device)
+    weights = ([getattr(layer, name).detach() for layer in layers] for name in ("codes", "weight_scale", "bias"))
+    arguments = (
+        gate,
+        up,
+        None,
+        None,
+        None,
+        0.0,
+        0.0,
+        "silu",
+        0.0,
+        *weights,
+        None,
+        None,
+        torch.float32,
+        True,
+        None,
+        0.0,
+        None,
+        0,
+    )
+    expected = torch.cat([layer(nn.functional.silu(gate) * up).flatten() for layer in layers])
+    assert sqnr(torch.ops.tritonq.shared(*arguments), expected) > 50
+    assert set(torch.library.opcheck(torch.ops.tritonq.shared, arguments).values()) == {"SUCCESS"}
+
+
+def test_modules_that_moved_import_where_they_were():
+    script = """
+        import tritonq
+        assert tritonq.errors.InputError is tritonq.core.errors.InputError
+        from tritonq.ops.backend import use_backend
+        from tritonq.tuning.lookup import user_table
+        from tritonq.tuning import search, keys
+        from tritonq.config import BLOCK, Grid
+        from tritonq.conversion.report import Report
+        assert (use_backend, user_table) == (tritonq.use_backend, tritonq.backends.triton.tiling.lookup.user_table)
+        assert search.search is tritonq.tuner.search.search and keys.BUCKETS
+    """
+    run_python(script)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,8 @@ _MODULES = {
     **{f"conversion.{name}": f"conversion.analysis.{name}" for name in ("damage", "dataflow", "example", "portable")},
     "conversion.plot": "conversion.report.plot",
     "conversion.offload": "integrations.offload",
-    **{f"checkpoint.{name}": f"integrations.{name}" for name in ("hub", "quantizer", "registration")},
+    **{f"checkpoint.{name}": f"integrations.{name}" for name in ("heads", "hub", "quantizer", "registration")},
+    "nn.routing": "integrations.experts",
 }
 
 
@@ -79,7 +80,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         old = module.__name__.removeprefix("tritonq.")
         vars(module).update(_NAMES.get(old, {}))
         if (new := _new_name(old)) is not None:
-            vars(module)["__getattr__"] = importlib.import_module(new).__getattribute__
+            names = vars(importlib.import_module(new))
+            vars(module).update({name: value for name, value in names.items() if not name.startswith("__")})
 
 
 def install() -> None:

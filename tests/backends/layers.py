@@ -80,8 +80,15 @@ def convolutions(draw, most=70):
         groups,
         mode,
     )
-    k, n, inputs = draw(st.sampled_from([1, 16, 20, 33, 64, most])), draw(st.integers(1, most)) * groups, draw(INPUTS)
+    k, n, inputs = (
+        draw(st.sampled_from([1, 3, 16, 20, 33, 64, most])),
+        draw(st.integers(1, most)) * groups,
+        draw(INPUTS),
+    )
     spec, weight, dtype = _layer(draw, k * groups, n, window.taps * group_width(k), inputs)
+    if k <= 4:  # as in every real layer, the pads are zeros, which the CPU kernels then skip
+        weight.codes.view(n, window.taps, -1)[..., k:] = 0
+        weight = weight._replace(sums=None if weight.sums is None else weight.codes.sum(1, dtype=torch.int32))
     rotate = inputs != "codes" and k > 32 and draw(st.booleans())
     spec, norms = (
         spec._replace(window=window, channels_last=draw(st.booleans()), rotate=rotate, batch_eps=0.1),

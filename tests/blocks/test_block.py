@@ -56,6 +56,11 @@ def swap_data(tensor, factor):
     tensor.data = tensor.data * factor
 
 
+def computed_bias(layer):
+    layer.bias = nn.Parameter(torch.ones(64))
+    nn.utils.parametrize.register_parametrization(layer, "bias", nn.Tanh())
+
+
 CHANGES = {
     "epsilon": lambda block: setattr(block.input_layernorm, "variance_epsilon", 1.0),
     "scaling": lambda block: setattr(block.self_attn, "scaling", 3.0),
@@ -79,6 +84,7 @@ CHANGES = {
     "a parametrization": lambda block: nn.utils.parametrize.register_parametrization(
         block.input_layernorm, "weight", nn.Softsign()
     ),
+    "a computed bias": lambda block: computed_bias(block.self_attn.o_proj),
     "another dtype": lambda block: (block.mlp.bfloat16(), block.input_layernorm.half().weight.neg_()),
 }
 
@@ -244,6 +250,13 @@ def test_an_input_that_the_fused_call_cannot_take_goes_through_the_modules():
     assert torch.equal(fused(x := torch.randn(3, 64).bfloat16()), plain(x))
     with pytest.raises(RuntimeError, match="normalized_shape"):
         fused(torch.randn(3, 65))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_in_a_sequence_is_called():
+    fused, plain = both(nn.Sequential(nn.Linear(64, 64), nn.ReLU(), torch.jit.script(nn.Tanh())))
+    assert len(tritonq.report(fused).fusions) == 1
+    assert all(torch.equal(fused(x), plain(x)) for x in torch.randn(3, 2, 64))
 
 
 def test_only_a_module_class_can_be_registered():

@@ -63,7 +63,8 @@ def test_a_batch_norm_and_its_neighbours_stay_themselves(change):
         before = [model(x) for _ in range(3)][-1]
         change(model)
         torch.manual_seed(0)
-        assert not torch.allclose(out := model(x), before, atol=0.01)
+        out = model(x)
+        assert not torch.allclose(out, before, atol=0.01)
         return out.flatten(1)
 
     (fused, plain), x = both(image_block()), torch.randn(2, 8, 6, 6)

@@ -16,7 +16,7 @@ def generate(capsys, *arguments):
 def test_it_prints_text_back_end_memory_and_speed(model_folder, capsys):
     out = generate(capsys, model_folder, "--max-new-tokens", "3", "--device", "cpu")
     assert out.startswith("w")
-    for part in ("back end: cpu", "float32      int8", "weights in memory", "tokens per second"):
+    for part in ("back end: cpu", "float32      int8", "speed-up", "weights in memory", "prompt, tokens per second"):
         assert part in out
 
 

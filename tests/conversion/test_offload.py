@@ -74,18 +74,15 @@ def test_layers_on_disk_stay_float_with_the_way_out(model, tmp_path):
     assert torch.equal(model(ids).logits, expected)
 
 
-def test_no_weights_stay_loaded_where_a_parent_fetches_those_of_all_its_layers():
-    model, loaded = tritonq.convert(models.causal("llama")), []
-    accelerate.cpu_offload(model, CPU, offload_buffers=True, preload_module_classes=["LlamaModel"])
-    layers = model.model.layers[0]
-    for layer in (layers.mlp.down_proj, layers.self_attn.o_proj):  # as a move to a GPU would, it makes new tensors
-        layers.register_forward_pre_hook(lambda *_, own=layer: loaded.append(weakref.ref(fetch(own))))
-
-    def fetch(layer):
-        layer.codes = layer.codes.clone()
-        return layer.codes.untyped_storage()
-
-    with torch.no_grad():
-        for _ in range(3):
-            model(models.tokens())
-            assert not any(storage() for storage in loaded)
+@torch.no_grad()
+def test_no_weights_stay_loaded_where_a_parent_fetches_and_drops_those_of_its_layers():
+    model, loaded = tritonq.convert(models.causal("llama"), include="*"), []
+    stored = {layer: layer.codes for layer in (model.lm_head, model.model.layers[0].mlp.down_proj)}
+    for _ in range(3):
+        for layer, codes in stored.items():
+            layer._buffers["codes"] = codes.clone()
+            loaded.append(weakref.ref(layer.codes.untyped_storage()))
+        model(models.tokens())
+        for layer, codes in stored.items():
+            layer._buffers["codes"] = codes.to("meta")
+        assert [storage() for storage in loaded] == [None] * len(loaded)

@@ -66,7 +66,7 @@ def experts(
 def backend(name: str, detail: str, steps: Any, bind: Callable[..., Call] | None = None) -> Backend:
     """`bind(layer, spec, weight, norms)` may offer a faster way to call one of the three layers above."""
     bind = bind or (lambda layer, *arguments: functools.partial(layer, steps, *arguments))
-    layers = {layer.__name__: functools.partial(bind, layer) for layer in (linear, conv, experts)}
+    layers: dict[str, Any] = {layer.__name__: functools.partial(bind, layer) for layer in (linear, conv, experts)}
     single = {step: getattr(steps, step) for step in ("quantize", "matmul", "bmm", "activation", "softmax")}
     return Backend(name, detail, **layers, **single)
 

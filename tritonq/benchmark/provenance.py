@@ -7,6 +7,7 @@ import torch
 
 import tritonq
 from tritonq import backends
+from tritonq.backends.cpu import library
 from tritonq.core.config import dtype_name
 
 
@@ -15,10 +16,9 @@ def device_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     if device.type != "cpu":
         return device.type
-    features = torch.cpu.get_capabilities()
-    vnni = features.get("avx512_vnni") or features.get("avx_vnni")
-    isa = torch.backends.cpu.get_cpu_capability() + (" VNNI" if vnni else "")
-    return f"CPU {features.get('cpu_name', '')} {isa} {torch.get_num_threads()} threads"
+    best, used = (library.INSTRUCTION_SETS[name].label for name in (library.available()[0], library.instruction_set()))
+    isa = best if used == best else f"held to {used}"
+    return f"CPU {torch.cpu.get_capabilities().get('cpu_name', '')} {isa} {torch.get_num_threads()} threads"
 
 
 def provenance(device: torch.device, dtype: torch.dtype) -> dict[str, str]:

@@ -140,7 +140,7 @@ class Attention:
             length = layer.keys.shape[2]
         is_causal = False
         if mask is not None:
-            sizes = mask.shape if type(mask) is Tensor and mask.dtype in (torch.bool, dtype) else ()
+            sizes: Any = mask.shape if type(mask) is Tensor and mask.dtype in (torch.bool, dtype) else ()
             if sizes[1:] not in ((1, 1, length + tokens), (1, tokens, length + tokens)) or sizes[0] not in (1, batch):
                 return None
         elif tokens > 1:

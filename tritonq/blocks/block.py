@@ -53,7 +53,7 @@ def register_block(block_class: type[nn.Module]) -> Callable[[Plan], Plan]:
 
 def _plan_of(block: nn.Module) -> Any:
     for forward, plan in _registered:
-        if bodies.own_class(block).forward is forward:
+        if getattr(bodies.own_class(block), "forward", None) is forward:
             return plan
     return _PLANS.get(bodies.name_of(block))
 

@@ -27,7 +27,7 @@ class NotFusableError(Exception):
 
 def is_int8(module: Any) -> bool:
     """Whether it is a linear layer or convolution of ours, from floats to floats."""
-    return any(type(module).forward is forward for forward in _FORWARDS)
+    return any(getattr(type(module), "forward", None) is forward for forward in _FORWARDS)
 
 
 class Planner:
@@ -95,7 +95,8 @@ class Planner:
         """`feeds` is the next layer, if it is to be handed codes."""
         first = members.layers[0]
         self._check_layers(members)
-        spec, tensors = first.spec(first.float_dtype), {}
+        spec = first.spec(first.float_dtype)
+        tensors: dict[str, Any] = {}
         if members.norm is not None:
             norm = self.norm(members.norm, spec.in_features, first)
             spec = spec._replace(norm=norm.kind, eps=float(norm.eps), offset=norm.offset)
@@ -130,6 +131,8 @@ class Planner:
             self.bypass(layer)
             if not is_int8(layer):
                 raise NotFusableError(layer, "is float, patched or wrapped by an adapter")
+            if "bias" not in layer._parameters:
+                raise NotFusableError(layer, "is reparametrized")
             has_prologue = members.norm is not None or members.gate is not None
             if not isinstance(layer, nn.Linear) and (has_prologue or len(members.layers) > 1):
                 raise NotFusableError(layer, "is a convolution, which cannot share its input or take a norm or a gate")
@@ -167,5 +170,6 @@ def _check_vectors(module: nn.Module, vectors: list[Tensor | None], layer: Any) 
     for vector in vectors:
         if vector is not None and (vector.dtype, vector.device) != (layer.float_dtype, layer.compute_device):
             raise NotFusableError(module, "has another dtype or device than its layer")
-    if module._modules or any(isinstance(vars(module).get(name), Tensor) for name in ("weight", "bias")):
+    stored = [*module._parameters.values(), *module._buffers.values()]
+    if not all(vector is None or any(vector is own for own in stored) for vector in vectors):
         raise NotFusableError(module, "is reparametrized")

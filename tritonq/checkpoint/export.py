@@ -18,8 +18,8 @@ from tritonq.conversion.analysis.dataflow import trace
 from tritonq.conversion.analysis.example import made_up
 from tritonq.conversion.analysis.portable import foldable
 from tritonq.core.errors import CheckpointError, InputError
-from tritonq.integrations import hub
-from tritonq.nn import Int8Experts, routing
+from tritonq.integrations import experts, hub
+from tritonq.nn import Int8Experts
 from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.nn.linear import Int8Linear
 
@@ -36,7 +36,7 @@ def save(model: Any, folder: Path) -> None:
         raise InputError(f"{FORMAT} is for models from transformers, and {type(model).__name__} is not one")
     structure_of(model)  # it refuses one that is sharded or offloaded
     for name, module in model.named_modules():
-        if isinstance(module, Int8Experts) or next(routing.candidates(module), None):
+        if isinstance(module, Int8Experts) or next(experts.candidates(module), None):
             raise InputError(f"the experts in {name!r} cannot be written as {FORMAT}; save it in tritonq's own format")
     layers = int8_layers(model)
     for name, layer in layers.items():
@@ -59,7 +59,7 @@ def save(model: Any, folder: Path) -> None:
     configs = hub.configs_of(model)
     obsolete = [*files.shards_in(folder), folder / files.INDEX] if (folder / files.CONFIG).exists() else []
     with drafting(folder) as draft:
-        places = draft.write_tensors(_under_original_names(model, tensors), files.WEIGHTS)
+        places = draft.write_tensors(hub.under_original_names(model, tensors), files.WEIGHTS)
         if files.WEIGHTS not in places.values():
             size = sum(tensor.nbytes for tensor in tensors.values())
             draft.write_json({"metadata": {"total_size": size}, "weight_map": places}, ".index", files.INDEX)
@@ -144,10 +144,3 @@ def _tensors(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
         if layer.input_zero_point is not None:
             tensors[f"{name}.input_zero_point"] = layer.input_zero_point.to(torch.int8)
     return tensors
-
-
-def _under_original_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers renames and merges the tensors of some models as it loads them, and servers expect the originals."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return revert_weight_conversion(model, tensors)

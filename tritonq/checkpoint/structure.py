@@ -17,9 +17,9 @@ from tritonq.conversion.plan import Layer
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import CheckpointError, InputError
-from tritonq.integrations import offload
+from tritonq.integrations import experts, offload
 from tritonq.integrations.bodies import own_class
-from tritonq.nn import Int8Experts, MultiheadAttention, routing
+from tritonq.nn import Int8Experts, MultiheadAttention
 from tritonq.nn.layer import OPTIONAL, Int8Layer
 from tritonq.nn.linear import is_conv1d
 from tritonq.nn.scaling import Scaling
@@ -93,7 +93,7 @@ def _source(name: str, module: Any, entry: Mapping[str, Any]) -> Convertible:
         return ConvSource(module)
     if kind == "attention" and own_class(module) is nn.MultiheadAttention:
         return AttentionSource(module)
-    for layout in routing.candidates(module) if kind == "experts" else ():
+    for layout in experts.candidates(module) if kind == "experts" else ():
         if layout.transposed == entry["transposed"]:
             return ExpertsSource(module, layout)
     raise CheckpointError(f"its {name!r} is an int8 {kind} layer, and the model's is a {type(module).__name__}")

@@ -52,7 +52,6 @@ def _convert(
             own = [each.removeprefix(f"{path}.") for each in direct if each.startswith(f"{path}.")]
             tritonq.convert(block.to(device), fuse=False, exclude=own, format=format).cpu()
     offload.bring_back(model)
-    vars(model).pop("hf_device_map", None)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "nothing to convert")
         return tritonq.convert(model, format=format)

@@ -140,18 +140,18 @@ def _prompt_speed(model: Any, prompt: Tensor) -> float:
 
 
 def _table(runs: dict[str, Run]) -> str:
-    lines = [" " * 26 + "".join(f"{name:>10}" for name in (*runs, *["speed-up"] * (len(runs) > 1)))]
+    lines = [" " * 28 + "".join(f"{name:>10}" for name in (*runs, *["speed-up"] * (len(runs) > 1)))]
     for title, field, unit in (
         ("weights in memory, MB", "weight_bytes", 1e6),
         ("peak GPU memory, MB", "peak_gpu_bytes", 1e6),
         ("first token, ms", "first_token_seconds", 1e-3),
-        ("long prompt, tokens/s", "prompt_tokens_per_second", 1),
-        ("decoding, tokens/s", "tokens_per_second", 1),
+        ("prompt, tokens per second", "prompt_tokens_per_second", 1),
+        ("decoding, tokens per second", "tokens_per_second", 1),
     ):
         values = [getattr(run, field) for run in runs.values()]
         if any(value is not None for value in values):
             cells = ["-" if value is None else f"{value / unit:.{1 if value / unit >= 1 else 3}f}" for value in values]
             if field.endswith("per_second") and len(values) > 1 and all(values):
                 cells.append(f"{values[1] / values[0]:.1f}x")
-            lines.append(f"{title:<26}" + "".join(f"{cell:>10}" for cell in cells))
+            lines.append(f"{title:<28}" + "".join(f"{cell:>10}" for cell in cells))
     return "\n".join(lines)

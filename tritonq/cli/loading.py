@@ -103,8 +103,7 @@ def random_model(config: Any, device: torch.device, dtype: torch.dtype, causal: 
     """
     with loading(config.name_or_path or config.model_type) as transformers, device:
         kind = transformers.AutoModelForCausalLM if is_causal(config) and causal else model_class(config)
-        build = kind.from_config if hasattr(kind, "from_config") else kind._from_config
-        return build(copy.deepcopy(config), dtype=dtype).eval()
+        return hub.from_config(kind, copy.deepcopy(config), dtype=dtype).eval()
 
 
 def load_tokenizer(name: str) -> Any:

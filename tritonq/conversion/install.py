@@ -31,9 +31,9 @@ def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
             vars(replacement)["forward"] = patch
         module.__dict__, module.__class__ = replacement.__dict__, type(replacement)
         tensor_parallel.rebind(module)
-        offload.place_like(original, module)
+        offload.place_like(original, module, Int8Layer)
         return
-    offload.place_like(module, replacement)
+    offload.place_like(module, replacement, Int8Layer)
     try:
         _swap(model, layer, replacement)
     except KeyboardInterrupt:

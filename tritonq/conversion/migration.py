@@ -35,7 +35,7 @@ def _dequantize_entries(in_features: int, transposed: bool, state_dict: dict[str
 def accept_folds(model: nn.Module) -> None:
     """Let the model's BatchNorms load a state dict from a release that folded them into their convolutions."""
     for norm in model.modules():
-        if type(norm) in (nn.BatchNorm1d, nn.BatchNorm2d):
+        if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
             hooks: Any = norm._load_state_dict_pre_hooks
             hooks[KEY] = functools.partial(_absorb_entries, norm.eps)
 

@@ -11,9 +11,8 @@ from tritonq.calibration.batches import temporary_eval_mode
 from tritonq.conversion import parallel
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
 from tritonq.core.config import FLOAT_DTYPES
-from tritonq.integrations import offload, tensor_parallel
+from tritonq.integrations import experts, offload, tensor_parallel
 from tritonq.integrations.bodies import own_class
-from tritonq.nn import routing
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.nn.linear import is_conv1d
 from tritonq.nn.sharded import is_dtensor, is_sharded
@@ -34,7 +33,7 @@ def source_of(module: nn.Module) -> Convertible | str:
         return "the weight of a reparametrized layer; remove_parametrizations lets that convert"
     kind = own_class(module)
     base = next((known for known in _SOURCES if isinstance(module, known)), kind if is_conv1d(module) else None)
-    layout = None if base else next(routing.candidates(module), None)
+    layout = None if base else next(experts.candidates(module), None)
     if base is None and layout is None:
         return f"no int8 version of {kind.__name__}"
     subclass = base is not None and kind is not base
@@ -61,13 +60,13 @@ def source_of(module: nn.Module) -> Convertible | str:
     with source.loaded(), temporary_eval_mode(module):
         if subclass:
             return source if _computes_linear(module) else differs
-        layout = routing.find_layout(module)
+        layout = experts.find_layout(module)
     return (
         f"{kind.__name__} applies its experts in a way of its own" if layout is None else ExpertsSource(module, layout)
     )
 
 
-def _is_plain(module: Any, layout: routing.Layout | None) -> bool:
+def _is_plain(module: Any, layout: experts.Layout | None) -> bool:
     plain = {name for name, tensor in module.named_parameters() if type(tensor) is nn.Parameter}
     if layout is not None:
         return plain >= set(layout.parts)

@@ -14,8 +14,7 @@ from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input, Source
 from tritonq.core import reference
 from tritonq.core.config import BLOCK, group_width
-from tritonq.integrations import offload
-from tritonq.nn import routing
+from tritonq.integrations import experts, offload
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.attention import INPUTS, MultiheadAttention, projections
 from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
@@ -126,7 +125,7 @@ class AttentionSource(Convertible):
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
         call, layers = Call(*args, **kwargs), projections(self.module)
-        for part, x in zip(INPUTS, call[:3], strict=True):
+        for part, x in zip(INPUTS, (call.query, call.key, call.value), strict=True):
             yield Input(part, x.flatten(end_dim=-2), x)
         query, key, value = (layers[part](x) for part, x in zip(INPUTS, call, strict=False))
         mixed, _ = attend(self.module, call._replace(query=query, key=key, value=value, need_weights=False))
@@ -142,7 +141,7 @@ class AttentionSource(Convertible):
 class ExpertsSource(Convertible):
     static = False  # a rarely used expert's range cannot be calibrated
 
-    def __init__(self, module: nn.Module, layout: routing.Layout) -> None:
+    def __init__(self, module: nn.Module, layout: experts.Layout) -> None:
         super().__init__(module)
         self._layout = layout
 

@@ -1,4 +1,4 @@
-"""Find the attention function and rotary embedding that a model would call, and tell whether they are the usual ones."""
+"""Find the attention function and rotary embedding that a model calls, and tell whether they are the usual ones."""
 
 import functools
 import inspect

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as everywhere
 
+from tritonq.integrations.tensor_parallel import is_shard
+
 
 def watches_every_call() -> bool:
     """Whether something holds for the whole thread under which a block has to call its modules one by one."""
@@ -32,7 +34,7 @@ def recorders_on(module: nn.Module) -> list[Callable[[], bool]] | None:
     Once transformers has been asked for hidden states or attentions, it leaves hooks on the model for good. Those do
     nothing until it is asked again, so each gives a function that tells whether it has been.
     """
-    if module._forward_pre_hooks or is_patched(module) or "_hf_device_mesh" in module.__dict__:
+    if module._forward_pre_hooks or is_patched(module) or is_shard(module):
         return None
     if module._forward_hooks and torch.compiler.is_compiling():
         return None

@@ -80,7 +80,7 @@ def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool =
         config = kind.config_class.from_dict(copy.deepcopy(data))  # type: ignore[attr-defined]
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):
             with torch.device("cpu" if real_buffers else "meta"), torch.random.fork_rng([]):
-                model = kind._from_config(config).eval()  # type: ignore[attr-defined]
+                model = from_config(kind, config).eval()
         model.tie_weights()  # early 5.x skips that on the meta device
     except Exception as error:  # configs validate themselves, with error types of their own
         raise CheckpointError(f"its config does not make a {name} ({type(error).__name__}: {error})") from error
@@ -112,3 +112,19 @@ def with_buffers(model: nn.Module, configs: Mapping[str, Any], contents: Content
     device = next(iter(contents.tensors.values())).device
     found = {TRANSIENT + name: made[name].to(device) for name in lacking if name in made}
     return contents._replace(tensors=contents.tensors | found)
+
+
+def from_config(kind: Any, config: Any, **options: Any) -> Any:
+    """A model with random weights. Only the auto classes have a public way to build one."""
+    return _internal(kind, "from_config" if hasattr(kind, "from_config") else "_from_config")(config, **options)
+
+
+def under_original_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers renames and merges the tensors of some models as it loads them, and servers expect the originals."""
+    return _internal(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion")(model, tensors)
+
+
+def _internal(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise CheckpointError(f"this version of transformers lacks `{name}`, which tritonq needs; upgrade tritonq")
+    return getattr(owner, name)

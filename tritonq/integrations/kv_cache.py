@@ -21,7 +21,7 @@ def update(cache: Any, key: Tensor, value: Tensor, index: int, named: dict[str, 
 
 
 def dynamic_layer(cache: Any, index: int, like: Tensor, heads: int, size: int) -> Any:
-    """That layer of the cache, if all that an update does to it is to append keys and values of this kind. Else None."""
+    """That layer of the cache, if an update only appends keys and values of this kind to it. Otherwise None."""
     if bodies.method_name(cache, "update") != "Cache.update" or cache.offloading:
         return None
     layers = cache.layers

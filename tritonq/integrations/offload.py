@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from tritonq.nn.layer import Int8Layer
-
 #: What accelerate puts on a module. They are bound to the float one.
 ATTRIBUTES = ("forward", "_old_forward", "_hf_hook")
 
@@ -15,6 +13,10 @@ ATTRIBUTES = ("forward", "_old_forward", "_hf_hook")
 def _hook(module: nn.Module) -> Any:
     hook = vars(module).get("_hf_hook")
     return hook if type(hook).__name__ == "AlignDevicesHook" else None
+
+
+def hooks_in(model: nn.Module) -> list[Any]:
+    return [vars(module)["_hf_hook"] for module in model.modules() if "_hf_hook" in vars(module)]
 
 
 def is_offloaded(module: nn.Module) -> bool:
@@ -52,14 +54,14 @@ def loaded(module: nn.Module) -> Iterator[None]:
         yield
 
 
-def place_like(module: nn.Module, replacement: nn.Module) -> None:
-    """Have accelerate treat `replacement` as it did `module`. Offloaded codes wait in the CPU's memory."""
+def place_like(module: nn.Module, replacement: nn.Module, layer_type: type[nn.Module]) -> None:
+    """Have accelerate treat `replacement` as it did `module`. Offloaded int8 layers wait in the CPU's memory."""
     if (hook := _hook(module)) is None:
         return
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
     for part in replacement.modules():
-        offload = hook.offload and isinstance(part, Int8Layer)
+        offload = hook.offload and isinstance(part, layer_type)
         if offload or part is replacement:
             options = {"io_same_device": hook.io_same_device, "skip_keys": hook.skip_keys}
             own = AlignDevicesHook(hook.execution_device, offload=offload, offload_buffers=True, **options)
@@ -87,3 +89,4 @@ def bring_back(model: nn.Module) -> None:
         if "_hf_hook" in vars(module):
             remove_hook_from_module(module)
             del vars(module)["forward"]
+    vars(model).pop("hf_device_map", None)

@@ -8,9 +8,9 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritonq.checkpoint import files, native, structure
-from tritonq.checkpoint.heads import for_head_of
 from tritonq.checkpoint.restore import TRANSIENT, named
 from tritonq.core.errors import CheckpointError
+from tritonq.integrations.heads import for_head_of
 
 
 class TritonqConfig(QuantizationConfigMixin):
@@ -28,7 +28,7 @@ class TritonqQuantizer(HfQuantizer):
             header["structure"] = for_head_of(model, header["structure"])
             structure.rebuild(model, header["structure"])
             # transformers would only warn of a missing tensor, and leave it unwritten.
-            stored = [name for path in paths for name in files.describe(path)]
+            stored = [name for path in paths for name in files.names_in(path)]
             for kind in (".codes", ".weight_scale", ".multiplier"):
                 wanted = sum(name.endswith(kind) for name, _ in model.named_buffers())
                 if paths and (found := sum(name.endswith(kind) for name in stored)) < wanted:

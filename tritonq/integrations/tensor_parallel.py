@@ -22,3 +22,8 @@ def rebind(module: nn.Module) -> None:
     """Point that patch at the class that the module has now."""
     if (cell := wrapped_forward(module)) is not None:
         cell.cell_contents = type(module).forward.__get__(module)
+
+
+def is_shard(module: nn.Module) -> bool:
+    """Some versions give each rank a plain layer with its shard, and join the results in hooks."""
+    return "_hf_device_mesh" in module.__dict__

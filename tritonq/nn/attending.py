@@ -25,7 +25,7 @@ class Call(NamedTuple):
 
 def attend(module: Any, call: Call, int8: bool = False) -> tuple[Tensor, Tensor | None]:
     """The output projection's input, and the attention weights, for a `call` with query, key and value projected."""
-    q, k, v = call[:3]
+    q, k, v = call.query, call.key, call.value
     if not (q.dim() in (2, 3) and q.dim() == k.dim() and k.shape[:-1] == v.shape[:-1]):
         shapes = ", ".join(str(list(x.shape[:-1])) for x in (q, k, v))
         raise InputError(f"query, key and value do not fit each other: their leading sizes are {shapes}")

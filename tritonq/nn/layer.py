@@ -254,7 +254,9 @@ class Int8Layer(nn.Module):
         own = self.weight_scale.shape if name.startswith("weight") else (1,)
         if name not in OPTIONAL or tuple(shape) not in (self._multiplier_shapes() if name == "multiplier" else [own]):
             raise InputError(f"{self._label} cannot take a {name} of shape {list(shape)}")
-        return torch.ones(shape, dtype=torch.float32 if name in OPTIONAL[:2] else torch.int32, device=device)
+        return torch.ones(
+            shape, dtype=torch.float32 if name in ("multiplier", "input_scale") else torch.int32, device=device
+        )
 
     def expect_buffers(self, optional: Mapping[str, Sequence[int]], bias: bool, dtype: torch.dtype) -> None:
         """Have just these optional buffers, and a bias or none, for a checkpoint to fill before `finish_loading`."""

@@ -63,8 +63,12 @@ class Int8Linear(SingleLayer, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Decoding is bound by this function's time, so its usual case goes straight to the back end's call."""
-        bias = self._parameters.get("bias")
-        if isinstance(input, Tensor) and not needs_dispatcher(input, bias) and not input.is_nested:
+        own = self._parameters  # a bias that is not among them is computed anew for each call
+        if (
+            isinstance(input, Tensor)
+            and "bias" in own
+            and not (needs_dispatcher(input, own["bias"]) or input.is_nested)
+        ):
             shape = input.shape
             if shape and shape[-1] == self.in_features and 0 not in shape and not torch._C._is_any_autocast_enabled():
                 key = (input.dtype, input.device, backends.requested())

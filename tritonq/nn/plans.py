@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tritonq.integrations.bodies import own_class
+
 Value = TypeVar("Value")
 
 _KEY = "_tritonq_plan"
@@ -86,7 +88,7 @@ class _Plan(_Transient):
         self._values = list(map(getitem, self._tables, self._names))
         self._growing = [*map(vars, self._others), *(vars(own)[name] for own in modules for name in _GROWING)]
         self._sizes, self._types = list(map(len, self._growing)), list(map(type, self._others))
-        self._classes = list({kind for module in modules for kind in type(module).__mro__ if "forward" in vars(kind)})
+        self._classes = list({kind for module in modules for kind in (type(module), own_class(module))})
         self._forwards = list(map(_FORWARD, self._classes))
         self._tensors = _stored(modules)
         self._addresses, self._layouts = list(map(Tensor.data_ptr, self._tensors)), list(map(_LAYOUT, self._tensors))

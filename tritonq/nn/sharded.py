@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tritonq.integrations.tensor_parallel import is_shard
 from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling
 
@@ -16,8 +17,7 @@ def is_dtensor(value: Any) -> bool:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Some versions of transformers give each rank a plain layer with its shard, and join the results in hooks."""
-    return isinstance(module, ShardedLinear) or "_hf_device_mesh" in vars(module)
+    return isinstance(module, ShardedLinear) or is_shard(module)
 
 
 class Split(NamedTuple):

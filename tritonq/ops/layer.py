@@ -37,7 +37,9 @@ def spec_arguments(spec: LayerSpec, names: tuple[str, ...]) -> list[Any]:
 
 
 def spec_from(arguments: Mapping[str, Any], in_features: int) -> LayerSpec:
-    fields = {name: arguments[name] for name in LayerSpec._fields if name in arguments} | {"in_features": in_features}
+    fields: dict[str, Any] = {name: arguments[name] for name in LayerSpec._fields if name in arguments} | {
+        "in_features": in_features
+    }
     if sizes := fields.pop("window", None):
         fields["window"] = Window._make(
             (*zip(sizes[::2], sizes[1::2], strict=True), arguments["groups"], arguments["mode"])

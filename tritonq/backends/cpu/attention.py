@@ -34,7 +34,7 @@ def attend(
         mask: Tensor | None,
         is_causal: bool,
     ) -> Tensor:
-        """[batch, tokens, heads * size]: the new tokens of each sequence attend to the `length` before and to each other.
+        """[batch, tokens, heads * size]: the new tokens attend to each other and to the `length` before them.
 
         Args:
             qkv: [batch, tokens, (heads + 2 * kv_heads) * size], the queries, keys and values side by side.

@@ -54,4 +54,4 @@ def misfit(name: str, tensor: Tensor, wanted: str) -> InputError:
 
 
 def out_of_memory() -> Exception:
-    return torch.OutOfMemoryError("the CPU kernels could not allocate their scratch memory")
+    return torch.OutOfMemoryError("the CPU kernels could get no memory for their scratch or their output")

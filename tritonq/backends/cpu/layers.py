@@ -73,7 +73,7 @@ def linear(
 def conv(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
     job, given, dtypes = _layer_job(spec, weight, norms, codes_dims=2), spec.window, _input_dtypes(spec)
     assert given is not None
-    # The kernels pad only with zeros, and only windows over one pixel. Under a 1x1 window they get just the pixels read.
+    # The kernels pad only with zeros. Under a 1x1 window they do not pad at all, and get just the pixels that are read.
     pads_first = given.is_padded and (given.mode != "zeros" or given.taps == 1)
     window = given._replace(before=(0, 0), after=(0, 0)) if pads_first else given
     skips = window.taps == 1 and window.stride != (1, 1)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.conversion.analysis import dataflow
+from tritonq.integrations import offload
 
 
 class Example(NamedTuple):
@@ -29,7 +30,7 @@ class Example(NamedTuple):
             yield model
             return
         modules = list(model.modules())
-        shared = itertools.chain(model.parameters(), model.buffers(), (vars(each).get("_hf_hook") for each in modules))
+        shared = itertools.chain(model.parameters(), model.buffers(), offload.hooks_in(model))
         memo: dict[int, Any] = {id(item): item for item in shared}
         for module in modules:
             memo |= {id(hooks): type(hooks)() for hooks in (module._forward_pre_hooks, module._forward_hooks)}

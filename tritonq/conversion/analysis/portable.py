@@ -49,8 +49,7 @@ def _offset_of(norm: nn.Module, width: int) -> float | None:
     """What `norm` adds to its weight, if its output is in proportion to that sum. We find out by running it."""
     shapes = {name: parameter.shape for name, parameter in norm.named_parameters()}
     if (
-        list(norm.children())
-        or list(norm.buffers())
+        len([*norm.children(), *norm.buffers()]) > 0
         or set(shapes) - {"bias"} != {"weight"}
         or set(shapes.values()) != {(width,)}
     ):

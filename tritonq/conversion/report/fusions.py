@@ -11,7 +11,8 @@ from tritonq.core.weight import concatenated
 
 def describe_fusions(model: nn.Module) -> tuple[list[str], list[str], dict[nn.Module, str]]:
     """A line for each fusion, one for each obstacle, and the kinds of fusion that each layer is in."""
-    fusions, obstacles, kinds = [], [], {}
+    fusions, obstacles = [], []
+    kinds: dict[nn.Module, str] = {}
     for path, block, steps, remarks, found in fusions_in(model):
         where = path or type(block).__name__
         names = {id(module): name for name, module in block.named_modules()}

@@ -48,7 +48,8 @@ class BatchMatMulActivation(Requantizing, Int8Layer):
                 f"{self._label} takes a weight {list(self.weight_shape())}, not {list(stored.codes.shape)}"
             )
         scale, zero_point = (
-            None if each is None else each[:, None].expand(-1, self.out_features) for each in stored[1:]
+            None if each is None else each[:, None].expand(-1, self.out_features)
+            for each in (stored.scale, stored.zero_point)
         )
         assert scale is not None
         checked = checked_bias(self._label, bias, self.out_features, device, integer=True)

@@ -34,6 +34,18 @@ def test_a_version_1_table_opens_whole(path, encoding):
     assert [lookup.find(GPU, entry.key) for entry in (MATMUL, QUANTIZE)] == [MATMUL, QUANTIZE]
 
 
+def test_an_entry_for_the_shared_kernel_of_earlier_releases_serves_the_matmul(path):
+    config = MATMUL.config._replace(split_k=1)
+    table.merge(
+        path, [stored := MATMUL._replace(key=MATMUL.key._replace(op="shared", epilogue="parts=3+bias"), config=config)]
+    )
+    assert lookup.find(GPU, MATMUL.key) == MATMUL._replace(config=config)
+    table.merge(path, [MATMUL])
+    lookup.reload()
+    assert lookup.find(GPU, MATMUL.key) == MATMUL
+    assert table.read(path)[stored.key] == stored
+
+
 def test_the_users_table_wins_over_a_shipped_one(path, tmp_path, monkeypatch):
     monkeypatch.setattr(lookup, "SHIPPED", tmp_path)
     table.merge(tmp_path / "shipped.json", [MATMUL, QUANTIZE])

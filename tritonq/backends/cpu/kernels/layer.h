@@ -97,6 +97,7 @@ static int multiply(const Layer *layer) {
 }
 
 int run_layer(const Layer *job) {
+  if (!job->out) return 1;
   if (!job->x) return multiply(job);
   Layer layer = *job;
   const int64_t scale_bytes = ROUND_UP(layer.rows * sizeof(float), 64);

@@ -178,6 +178,7 @@ static int quantize_images(const Layer *layer) {
 
 // Fills `codes` and `x_scales`.
 int quantize(const Layer *layer) {
+  if (!layer->codes) return 1;
   if (layer->images) return quantize_images(layer);
   const int64_t tasks = CDIV(layer->rows, rows_per_task(layer->width));
   return run_tasks(quantize_rows, layer, tasks, ROUND_UP(layer->width, LANES) * sizeof(float), layer->threads);

@@ -26,6 +26,7 @@ static void requantize_pieces(const void *context, int64_t number, void *scratch
 }
 
 int requantize(const Requantize *job) {
+  if (!job->out) return 1;
   const int64_t piece = piece_of(job), tasks = CDIV(job->rows * CDIV(job->k, piece), rows_per_task(piece));
   return run_tasks(requantize_pieces, job, tasks, ROUND_UP(piece, LANES) * sizeof(float), job->threads);
 }

@@ -50,7 +50,7 @@ def discard(gpu: Gpu, key: Key, cause: Exception) -> None:
 
 @functools.cache
 def _entries(gpu: Gpu) -> dict[Key, Entry]:
-    found = {}
+    found: dict[Key, Entry] = {}
     for path in (*sorted(SHIPPED.glob("*.json")), user_table()):
         for key, entry in table.read(path).items():
             if (key.gpu, key.triton) != (gpu.name, gpu.triton_version):

@@ -49,7 +49,9 @@ class LayerProblem(NamedTuple):
     def epilogue(self) -> Epilogue:
         """With the steps that it has, for a key."""
         extras = self.extras
-        bias, x_zero, weight_zero = (_PRESENT if step else None for step in (self.bias, *extras[:2]))
+        bias, x_zero, weight_zero = (
+            _PRESENT if step else None for step in (self.bias, extras.x_zero_point, extras.weight_zero_point)
+        )
         dtype = torch.int8 if extras.codes_out else self.dtype
         return Epilogue(dtype, _PRESENT, _PRESENT, bias, x_zero, None, weight_zero, activation=extras.activation)
 

@@ -38,6 +38,9 @@ class _DamagedError(TableError):
     """The file was one of our tables once, or holds nothing."""
 
 
+_TIMES = [name for name in Entry._fields if name.endswith("_us")]
+
+
 def read(path: Path) -> dict[Key, Entry]:
     """The usable entries of a table. It never raises: a missing file is empty, and what is wrong is a warning."""
     try:
@@ -121,7 +124,7 @@ def _parse(record: Any) -> Entry | None:
     try:
         key = Key(*(record[field] for field in Key._fields))
         config = CONFIG_TYPES[key.op](**record["config"])
-        times = {name: float(record[name]) for name in Entry._fields[2:] if record.get(name) is not None}
+        times = {name: float(record[name]) for name in _TIMES if record.get(name) is not None}
         entry = Entry(key, config, **times)
     except (KeyError, TypeError, ValueError, OverflowError):
         return None
