@@ -4,6 +4,7 @@ import re
 import statistics
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import pandas as pd
 
@@ -80,7 +81,7 @@ def _linear(rows: pd.DataFrame) -> str:
     """For each M, the range over a block's shapes of the speed over the faster float."""
     times = rows.pivot_table("median_us", ["model", "mode", "projections", "m"], "rival")
     floats = [name for name in ("float", OTHER_FLOAT) if name in times]
-    speeds = times.drop(columns=floats).rdiv(times[floats].min(axis=1), axis=0).stack().dropna()
+    speeds: Any = times.drop(columns=floats).rdiv(times[floats].min(axis=1), axis=0).stack().dropna()
     ranges = speeds.groupby(["model", "mode", "rival", "m"]).agg(lambda own: f"{own.min():.1f}-{own.max():.1f}")
     failed = "".join(
         f"\n- {name} failed on {len(errors)} shapes: {errors.iloc[0]}"
@@ -94,7 +95,7 @@ def _models(rows: pd.DataFrame) -> str:
     rows = rows[(rows.phase == "decode") | (rows.batch * rows.prompt_tokens >= 128)]
     rows = rows.assign(model=rows.model.str.rpartition("/")[2], phase=rows.phase.replace("prefill", "prompt"))
     rates = rows.pivot_table("tokens_per_second", ["model", "phase", "batch", "prompt_tokens"], "rival")
-    peers = [name for name in rates if "float" not in name and name != "tritonq"]
+    peers = [name for name in rates if "float" not in str(name) and name != "tritonq"]
     shown = rates[["tritonq"]].assign(float=rates.filter(like="float").max(axis=1)).join(rates[peers])
     ratios = {f"over {name}": shown.tritonq / shown[name] for name in ("float", *peers)}
     formats = dict.fromkeys(map(str, shown), ".1f") | dict.fromkeys(ratios, ".2f")

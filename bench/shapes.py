@@ -74,7 +74,5 @@ CONVOLUTIONS = {
         *((32, channels, 1280) for channels in (640, 1280, 1920, 2560)),
         *((128, 320, 320, 2), (64, 640, 640, 2), (64, 1280, 1280), (128, 640, 640)),
     ),
-    "smollm2-360m": _sizes("llama", 960, 2560, 32, 15, 5, 49_152) | {"tie_word_embeddings": True},
-    "smollm2-1.7b": _sizes("llama", 2048, 8192, 24, 32, 32, 49_152) | {"tie_word_embeddings": True},
     "tiny": _convolutions(1, (8, 64, 16), (8, 16, 16, 2)),
 }
