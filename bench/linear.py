@@ -27,8 +27,8 @@ OTHER_FLOAT = "other float"
 
 def _other_float(layer: torch.nn.Linear, example: torch.Tensor) -> rivals.Forward:
     dtype = torch.bfloat16 if example.dtype == torch.float32 else torch.float32
-    x, weight = example.to(dtype), layer.weight.to(dtype)
-    return lambda _: torch.nn.functional.linear(x, weight)
+    x, layer = example.to(dtype), layer.to(dtype)
+    return lambda _: layer(x)
 
 
 def block_speedups(rows: pd.DataFrame) -> pd.DataFrame:

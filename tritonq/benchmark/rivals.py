@@ -16,8 +16,7 @@ Rival = Callable[[nn.Linear, Tensor], Forward]
 
 
 def _float(layer: nn.Linear, example: Tensor) -> Forward:
-    weight = layer.weight
-    return lambda x: F.linear(x, weight)
+    return layer
 
 
 def _tritonq(layer: nn.Linear, example: Tensor) -> Forward:

@@ -1,5 +1,6 @@
 """Self-attention: two int8 calls around the model's own rotary embedding, cache and attention function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,8 +9,12 @@ from torch import Tensor
 
 from tritonq import backends
 from tritonq.blocks.planner import NotFusableError, Planner
+from tritonq.blocks.step import Step
 from tritonq.integrations import attention_functions, bodies, kv_cache
 from tritonq.ops.checks import needs_dispatcher
+
+#: Up to this many sequences, a decode step is bound by the host, and a whole block goes into one native call.
+_FEW_SEQUENCES = 16
 
 
 class Family(NamedTuple):
@@ -74,7 +79,11 @@ class Attention:
             self._sizes = [query, (self._sizes[0] - query) // 2, (self._sizes[0] - query) // 2]
         head_norms = (module.q_norm, module.k_norm) if family.head_norms else ()
         self._head_norms = [planner.norm(own, self._size, layers[0]) for own in head_norms]
+        self._bind: Callable[..., backends.Call] | None = None
         self._native: backends.Call | None = None
+        self._block: backends.Call | None = None
+        self._block_steps: list[Step] = []
+        self._feed_forward: Callable[..., Tensor] | None = None
         if not torch.compiler.is_compiling() and layers[0].compute_device.type == "cpu":
             self._plan_native(module, backends.select(layers[0].compute_device), planner)
 
@@ -90,8 +99,15 @@ class Attention:
             return
         planner.remarks.append("attention is one native call, with any rotary embedding and cache write")
         norms = [(own.weight, own.eps, own.offset) for own in self._head_norms]
-        self._native = backend.attend(query // self._size, key // self._size, self._size, norms)
+        self._bind = functools.partial(backend.attend, query // self._size, key // self._size, self._size, norms)
         self._attends_prompts = backend.attends_prompts
+
+    def continue_with(self, feed_forward: Callable[..., Tensor], planner: Planner) -> None:
+        """From now on a call also runs `feed_forward(h, h)` on its result, and so gives a whole decoder block's."""
+        self._feed_forward = feed_forward
+        if self._bind is not None and len(steps := planner.steps) == 4 and _make_a_block(steps, self._sizes):
+            self._block_steps = steps
+            planner.remarks.append("a decode step of the whole block is one native call")
 
     def __call__(
         self, module: Any, x: Tensor, residual: Tensor | None, arguments: dict[str, Any]
@@ -102,25 +118,58 @@ class Attention:
         mask, cache = named.get("attention_mask"), named.get(signature.cache)
         rotary = named["position_embeddings"] if family.rotary else None
         options, function = family.options(module) | arguments, attention_functions.function_of(module, home)
+        is_plain = self._bind is not None and attention_functions.is_plain(function, options)
+        if is_plain and self._block_steps and self._is_decode_step(x):
+            self._block = self._block or self._bind([step.as_one_layer() for step in self._block_steps])  # type: ignore[misc]
+            if (out := self._attend_natively(self._block, module, home, x, rotary, mask, cache, options)) is not None:
+                return out, None
         qkv, out, weights = self._project(x), None, None
-        if self._native is not None and attention_functions.is_plain(function, options):
-            out = self._attend_natively(module, home, qkv, rotary, mask, cache, options)
+        if is_plain:
+            self._native = self._native or self._bind()  # type: ignore[misc]
+            out = self._attend_natively(self._native, module, home, qkv, rotary, mask, cache, options)
         if out is None:
-            query, key, value = (part.unflatten(-1, (-1, self._size)) for part in qkv.split(self._sizes, dim=-1))
-            if family.head_norms:
-                query, key = module.q_norm(query), module.k_norm(key)
-            query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-            if rotary is not None:
-                query, key = home.apply_rotary_pos_emb(query, key, *rotary)
+            query, key, value = self._heads(module, home, qkv, rotary)
             if cache is not None:
                 key, value = kv_cache.update(cache, key, value, module.layer_idx, named, arguments)
             dropout = family.dropout(module) if module.training else 0.0
             out, weights = function(module, query, key, value, mask, dropout=dropout, **options)
             out = out.reshape(*x.shape[:-1], -1)
-        return self._output(out, residual) if self._output else out.contiguous(), weights
+        out = self._output(out, residual) if self._output else out.contiguous()
+        return out if self._feed_forward is None else self._feed_forward(out, out), weights
+
+    def _is_decode_step(self, x: Any) -> bool:
+        spec = self._project.spec
+        if not (type(x) is Tensor and x.is_cpu and x.dtype == spec.out_dtype and not x.is_nested):
+            return False
+        return (shape := x.shape)[1:] == (1, spec.in_features) and shape[0] <= _FEW_SEQUENCES
+
+    def _heads(self, module: Any, home: Any, qkv: Tensor, rotary: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The query and the key, both turned, and the value: each [batch, heads, tokens, size]."""
+        counts, heads = (
+            [size // self._size for size in self._sizes],
+            qkv.view(*qkv.shape[:-1], -1, self._size).transpose(1, 2),
+        )
+        if rotary is not None and not self._family.head_norms and attention_functions.has_usual_rotary(home):
+            both, value = heads.split_with_sizes([counts[0] + counts[1], counts[2]], 1)
+            query, key = _turned(both, *rotary).split_with_sizes(counts[:2], 1)
+            return query, key, value
+        query, key, value = heads.split_with_sizes(counts, 1)
+        if self._family.head_norms:
+            query, key = module.q_norm(query), module.k_norm(key)
+        if rotary is not None:
+            query, key = home.apply_rotary_pos_emb(query, key, *rotary)
+        return query, key, value
 
     def _attend_natively(
-        self, module: Any, home: Any, qkv: Tensor, rotary: Any, mask: Any, cache: Any, options: dict[str, Any]
+        self,
+        call: backends.Call,
+        module: Any,
+        home: Any,
+        qkv: Tensor,
+        rotary: Any,
+        mask: Any,
+        cache: Any,
+        options: dict[str, Any],
     ) -> Tensor | None:
         """None if the cache, the mask or the rotary embedding does not allow it."""
         shape, dtype, heads = qkv.shape, qkv.dtype, self._sizes[1] // self._size
@@ -131,7 +180,7 @@ class Attention:
             cos, sin = rotary
             if not (cos.dtype == sin.dtype == dtype and cos.shape[:-1] in ((1, tokens), (batch, tokens))):
                 return None
-            if not attention_functions.is_usual_rotary(home.apply_rotary_pos_emb, home.rotate_half):
+            if not attention_functions.has_usual_rotary(home):
                 return None
         layer, length = None, 0
         if cache is not None:
@@ -151,7 +200,7 @@ class Attention:
             qkv.new_empty((2, batch, heads, tokens, self._size)) if layer is None else kv_cache.extend(layer, tokens)
         )
         scale = self._size**-0.5 if options.get("scaling") is None else options["scaling"]
-        return self._native(qkv, store, length, scale, rotary, mask, is_causal)  # type: ignore[misc]
+        return call(qkv, store, length, scale, rotary, mask, is_causal)
 
     def can_take(self, arguments: dict[str, Any]) -> bool:
         """Whether the module's forward would take the branch that is written out here."""
@@ -160,6 +209,24 @@ class Attention:
         cache = arguments.get(self.signature.cache)
         is_crossing = self._is_gpt2 and arguments.get("encoder_hidden_states") is not None
         return not is_crossing and not hasattr(cache, "self_attention_cache")
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The usual rotary embedding, with the same roundings. The query and the key go through it as one tensor."""
+    if cos.shape[-1] < x.shape[-1]:
+        return torch.cat([_turned(x[..., : cos.shape[-1]], cos, sin), x[..., cos.shape[-1] :]], dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    return x * cos.unsqueeze(1) + torch.cat([-second, first], dim=-1) * sin.unsqueeze(1)
+
+
+def _make_a_block(steps: list[Step], sizes: list[int]) -> bool:
+    """Whether each step takes what the one before it gives, in one dtype, and has its weights in one buffer."""
+    project, output, up, down = steps
+    hidden, middle = project.spec.in_features, down.spec.in_features * (2 if down.spec.gate else 1)
+    widths = (sum(output.sizes), up.spec.in_features, sum(down.sizes), output.spec.in_features, sum(up.sizes))
+    is_alike = len({(step.spec.out_dtype, step.members.layers[0].compute_device) for step in steps}) == 1
+    fits = widths == (hidden, hidden, hidden, sizes[0], middle) and sum(project.sizes) == sum(sizes)
+    return fits and is_alike and all(step.as_one_layer() is not None for step in steps)
 
 
 def plan(module: Any, body: str, planner: Planner) -> Callable[..., Any]:

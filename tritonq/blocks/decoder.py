@@ -27,6 +27,8 @@ def llama(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
     attention = _attention(block, module, _ROTARY, planner, block.input_layernorm, not is_gemma)
     norm = block.pre_feedforward_layernorm if is_gemma else block.post_attention_layernorm
     feed_forward = mlp.second_half(block.mlp, norm, planner, not is_gemma)
+    if not is_gemma:
+        attention.continue_with(feed_forward, planner)
 
     def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
         if (arguments := signature.bind(args, kwargs)) is None or not attention.can_take(arguments):
@@ -35,8 +37,7 @@ def llama(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
         if is_gemma:
             x = x + block.post_attention_layernorm(attention(module, x, None, arguments)[0])
             return x + block.post_feedforward_layernorm(feed_forward(x))
-        x, _ = attention(module, x, x, arguments)
-        return feed_forward(x, x)
+        return attention(module, x, x, arguments)[0]
 
     return forward
 
@@ -44,7 +45,7 @@ def llama(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
 def gpt2(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
     signature, module = bodies.signature_of(block), block.attn
     attention = _attention(block, module, ["GPT2Attention", "GPT2Attention 5.0"], planner, block.ln_1, True)
-    feed_forward = mlp.second_half(block.mlp, block.ln_2, planner)
+    attention.continue_with(mlp.second_half(block.mlp, block.ln_2, planner), planner)
 
     def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(args, kwargs)
@@ -52,7 +53,6 @@ def gpt2(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
             return NotImplemented
         x, wants_weights = arguments.pop("hidden_states"), arguments.get("output_attentions")
         x, weights = attention(module, x, x, arguments)
-        x = feed_forward(x, x)
         return x if body == "GPT2Block" else (x, weights) if wants_weights else (x,)
 
     return forward

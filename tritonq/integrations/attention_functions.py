@@ -31,8 +31,13 @@ def is_plain(function: Any, options: dict[str, Any]) -> bool:
     return bodies.function_name(function) == "sdpa_attention_forward"
 
 
+def has_usual_rotary(home: Any) -> bool:
+    """A traced call uses the model's own, which the compiler fuses."""
+    return not torch.compiler.is_compiling() and _is_usual_rotary(home.apply_rotary_pos_emb, home.rotate_half)
+
+
 @functools.lru_cache(maxsize=256)
-def is_usual_rotary(function: Any, rotate_half: Any) -> bool:
+def _is_usual_rotary(function: Any, rotate_half: Any) -> bool:
     if isinstance(function, torch.nn.Module):  # the `kernels` package wraps it in one, so that it can be swapped
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
     names = bodies.function_name(function), bodies.function_name(rotate_half)
@@ -46,6 +51,6 @@ def unknown_function(home: Any) -> str | None:
         f"{kind}.update": getattr(getattr(caches, kind, None), "update", None) for kind in ("Cache", "DynamicLayer")
     }
     functions["sdpa_attention_forward"] = getattr(sdpa, "sdpa_attention_forward", None)
-    if home is not None and not is_usual_rotary(home.apply_rotary_pos_emb, home.rotate_half):
+    if home is not None and not has_usual_rotary(home):
         return "apply_rotary_pos_emb"
     return next((name for name, function in functions.items() if bodies.function_name(function) != name), None)

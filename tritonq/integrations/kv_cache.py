@@ -22,10 +22,10 @@ def update(cache: Any, key: Tensor, value: Tensor, index: int, named: dict[str, 
 
 def dynamic_layer(cache: Any, index: int, like: Tensor, heads: int, size: int) -> Any:
     """That layer of the cache, if an update only appends keys and values of this kind to it. Otherwise None."""
-    if bodies.method_name(cache, "update") != "Cache.update" or cache.offloading:
+    if not _has_update(cache, "Cache.update") or cache.offloading:
         return None
     layers = cache.layers
-    if index < len(layers) and bodies.method_name(layers[index], "update") != "DynamicLayer.update":
+    if index < len(layers) and not _has_update(layers[index], "DynamicLayer.update"):
         return None
     if index >= len(layers) or not layers[index].is_initialized:
         if index >= len(layers) and getattr(cache.layer_class_to_replicate, "__name__", "") != "DynamicLayer":
@@ -38,6 +38,10 @@ def dynamic_layer(cache: Any, index: int, like: Tensor, heads: int, size: int) -
         return None
     shape = keys.shape
     return layer if len(shape) == 4 and shape == values.shape == (like.shape[0], heads, shape[2], size) else None
+
+
+def _has_update(owner: Any, body: str) -> bool:
+    return bodies.function_name(getattr(owner.update, "__func__", None)) == body
 
 
 def extend(layer: Any, tokens: int) -> Tensor:

@@ -1,6 +1,5 @@
 """The int8 replacement for nn.Linear and GPT-2's Conv1D."""
 
-import functools
 from typing import Any
 
 import torch
@@ -39,7 +38,7 @@ def linear_around(weight: Tensor, training: bool = False) -> nn.Linear:
     return layer
 
 
-def _bind(x: Tensor, layer: "Int8Linear") -> tuple[backends.Call, tuple[()]]:
+def _bind(layer: "Int8Linear", x: Tensor) -> tuple[backends.Call, tuple[()]]:
     spec = layer.spec(layer._out_dtype(x, layer.codes))
     return backends.select(x.device).linear(spec, layer.quantized_weight(), NO_NORMS), ()
 
@@ -72,7 +71,7 @@ class Int8Linear(SingleLayer, nn.Linear):
             shape = input.shape
             if shape and shape[-1] == self.in_features and 0 not in shape and not torch._C._is_any_autocast_enabled():
                 key = (input.dtype, input.device, backends.requested())
-                return plans.plan_for(self, key, functools.partial(_bind, input))(input)
+                return plans.plan_for(self, key, _bind, input)(input)
         return self._project(input, self._own_bias())
 
     def _check_features(self, x: Tensor) -> None:

@@ -21,15 +21,17 @@ _GROWING = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _FORWARD, _LAYOUT = attrgetter("forward"), attrgetter("nbytes", "dtype")
 
 
-def plan_for(module: nn.Module, key: Hashable, make: Callable[[Any], tuple[Value, Iterable[nn.Module]]]) -> Value:
-    """The value that `make(module)` gives, with the other modules that it rests on. It must not hold `module`."""
+def plan_for(
+    module: nn.Module, key: Hashable, make: Callable[..., tuple[Value, Iterable[nn.Module]]], *args: Any
+) -> Value:
+    """`make(module, *args)` gives the value, which must not hold `module`, and the other modules that it rests on."""
     if torch._C._is_torch_function_mode_enabled():  # a tracer would take our look at a tensor for a use of it
         with torch._C.DisableTorchFunction():
-            return plan_for(module, key, make)
+            return plan_for(module, key, make, *args)
     kept = module.__dict__.get(_KEY)
     if type(kept) is _Plan and kept.key == key and kept.is_current(module):
         return kept.value
-    value, others = make(module)
+    value, others = make(module, *args)
     modules = [module, *dict.fromkeys(other for other in others if other is not module)]
     # An offloaded module has new tensors for each call, which a plan must not keep alive. So only a second call with
     # the same ones makes a plan.
@@ -101,7 +103,7 @@ class _Plan(_Transient):
                 and all(map(is_, map(module.__dict__.get, self._own_names), self._own_values))
                 and all(map(is_, map(getitem, self._tables, self._names), self._values))
                 and self._sizes == list(map(len, self._growing))
-                and self._types == list(map(type, self._others))
+                and (not self._others or self._types == list(map(type, self._others)))
                 and self._forwards == list(map(_FORWARD, self._classes))
                 and self._addresses == list(map(Tensor.data_ptr, self._tensors))
                 and self._layouts == list(map(_LAYOUT, self._tensors))
@@ -112,4 +114,7 @@ class _Plan(_Transient):
 
 
 def _settings(module: nn.Module) -> list[str]:
+    """An int8 layer sums all of its own up in one."""
+    if "input_key" in vars(module):
+        return ["input_key"]
     return [name for name in vars(module) if not name.startswith("_") or name in ("_modules", "_forward_hooks")]

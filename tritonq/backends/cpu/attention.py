@@ -7,15 +7,29 @@ import torch
 from torch import Tensor
 
 from tritonq.backends.cpu.jobs import Job, misfit, out_of_memory
+from tritonq.backends.cpu.layers import layer_job
 from tritonq.backends.cpu.library import DTYPES
 from tritonq.core.config import FLOAT_DTYPES
 from tritonq.core.errors import InputError
+from tritonq.core.spec import LayerSpec, NormWeights
+from tritonq.core.weight import QuantizedWeight
+
+_FLOATS = {dtype: DTYPES[dtype] for dtype in FLOAT_DTYPES}
 
 
 def attend(
-    library: Any, heads: int, kv_heads: int, size: int, norms: Sequence[tuple[Tensor | None, float, float]] = ()
+    library: Any,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    norms: Sequence[tuple[Tensor | None, float, float]] = (),
+    block: Sequence[tuple[LayerSpec, QuantizedWeight, NormWeights]] = (),
 ) -> Callable[..., Tensor]:
-    """`norms` has the weight, epsilon and offset of an RMS norm for each query head, and of one for each key head."""
+    """`norms` has the weight, epsilon and offset of an RMS norm for each query head, and of one for each key head.
+
+    With `block`, the four linear layers of a pre-norm decoder block, the call takes that block's input in place of
+    `qkv`, and gives its output.
+    """
     if min(heads, kv_heads, size) < 1 or heads % kv_heads:
         raise InputError(f"{heads} query heads of {size} channels cannot share {kv_heads} key heads")
     job = Job("Attention", heads=heads, kv_heads=kv_heads, size=size, has_norms=bool(norms))
@@ -23,7 +37,19 @@ def attend(
         job.point(f"{name}_weight", weight, size, FLOAT_DTYPES, f"{name}_dtype")
         setattr(job.fields, f"{name}_eps", eps)
         setattr(job.fields, f"{name}_offset", offset)
-    copy, run, threads = type(job.fields).from_buffer_copy, library.attend, torch.get_num_threads
+    inputs, outputs, dtypes = (heads + 2 * kv_heads) * size, heads * size, _FLOATS
+    if block:
+        project, output, up, down = jobs = [layer_job(*layer, codes_dims=2) for layer in block]
+        hidden, dtype = project.fields.x_stride, block[0][0].out_dtype
+        wanted = [(hidden, inputs), (outputs, hidden), (hidden, down.fields.x_stride), (up.fields.n, hidden)]
+        if [(own.fields.x_stride, own.fields.n) for own in jobs] != wanted or any(
+            spec.out_dtype != dtype or spec.x_scale is not None for spec, _, _ in block
+        ):
+            raise InputError("the sizes or dtypes of a decoder block's layers do not fit each other")
+        job.refer_to(project=project, output=output, up=up, down=down)
+        inputs, outputs, dtypes = hidden, hidden, {dtype: _FLOATS[dtype]}
+    copy, threads = type(job.fields).from_buffer_copy, torch.get_num_threads
+    run = library.run_block if block else library.attend
 
     def call(
         qkv: Tensor,
@@ -45,12 +71,12 @@ def attend(
         """
         batch, tokens, features = qkv.shape
         qkv, dtype, shape, seen = qkv.contiguous(), qkv.dtype, store.shape, length + tokens
-        if features != (heads + 2 * kv_heads) * size or not (batch and tokens and qkv.is_cpu and dtype in _FLOATS):
-            raise misfit("query, key and value", qkv, f"{heads} + 2 x {kv_heads} heads of {size} floats for each token")
+        if features != inputs or not (batch and tokens and qkv.is_cpu and dtype in dtypes):
+            raise misfit("input", qkv, f"{inputs} floats for each token")
         fits = shape == (2, batch, kv_heads, room := shape[-2], size) and length >= 0 and seen <= room
         if not (fits and store.dtype == dtype and store.is_contiguous() and store.is_cpu):
             raise misfit("cache", store, f"keys and values of {dtype} with room for {seen} tokens")
-        fields, out = copy(job.fields), qkv.new_empty((batch, tokens, heads * size))
+        fields, out = copy(job.fields), qkv.new_empty((batch, tokens, outputs))
         fields.qkv, fields.store, fields.out = qkv.data_ptr(), store.data_ptr(), out.data_ptr()
         fields.dtype, fields.batch, fields.tokens, fields.room, fields.length = (
             _FLOATS[dtype],
@@ -79,6 +105,3 @@ def attend(
         return out
 
     return call
-
-
-_FLOATS = {dtype: DTYPES[dtype] for dtype in FLOAT_DTYPES}

@@ -1,5 +1,6 @@
 """Fill in the kernels' jobs. The kernels trust them, so every address in one is of a tensor whose size is checked."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,11 @@ FLOATS_OR_CODES = (*FLOAT_DTYPES, torch.int8)
 
 
 class Job:
-    """A struct of jobs.h, in `fields`. It keeps the tensors that it points to alive."""
+    """A struct of jobs.h, in `fields`. It keeps what it points to alive."""
 
     def __init__(self, kind: str, **numbers: float) -> None:
         self.fields: Any = job_type(kind)(**numbers)
-        self._tensors: list[Tensor] = []
+        self._kept: list[Any] = []
 
     def point(
         self, name: str, tensor: Tensor | None, count: int, dtypes: Sequence[torch.dtype], dtype_field: str = ""
@@ -27,7 +28,7 @@ class Job:
         """Give the field `name` the address of `count` adjacent values."""
         if tensor is None:
             return
-        self._tensors.append(tensor := tensor.contiguous())
+        self._kept.append(tensor := tensor.contiguous())
         if not (tensor.is_cpu and tensor.dtype in dtypes and tensor.numel() == count and tensor.data_ptr()):
             raise misfit(name, tensor, f"{count} values of {' or '.join(map(str, dtypes))}")
         setattr(self.fields, name, tensor.data_ptr())
@@ -41,6 +42,11 @@ class Job:
             self.point(
                 name, tensor.float() if mixed and tensor is not None else tensor, count, FLOAT_DTYPES, dtype_field
             )
+
+    def refer_to(self, **jobs: "Job") -> None:
+        for name, job in jobs.items():
+            self._kept.append(job)
+            setattr(self.fields, name, ctypes.addressof(job.fields))
 
     def run(self, function: Any) -> None:
         self.fields.threads = torch.get_num_threads()

@@ -29,14 +29,9 @@ def linear(
     norms: NormWeights,
 ) -> Call:
     """`product` multiplies many rows faster than our tiles do, if there is such a function."""
-    job = _layer_job(spec, weight, norms, codes_dims=2)
+    job = layer_job(spec, weight, norms, codes_dims=2)
     n, width = weight.codes.shape
-    features, out_dtype, takes_codes = (
-        spec.in_features * (2 if spec.gate else 1),
-        spec.out_dtype,
-        spec.x_scale is not None,
-    )
-    job.fields.x_stride = job.fields.up_stride = features
+    features, out_dtype, takes_codes = job.fields.x_stride, spec.out_dtype, spec.x_scale is not None
     dtypes = {dtype: DTYPES[dtype] for dtype in _input_dtypes(spec)}
     copy, run, threads = type(job.fields).from_buffer_copy, library.run_layer, torch.get_num_threads
     product = None if takes_codes or weight.zero_point is not None else product
@@ -71,7 +66,7 @@ def linear(
 
 
 def conv(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
-    job, given, dtypes = _layer_job(spec, weight, norms, codes_dims=2), spec.window, _input_dtypes(spec)
+    job, given, dtypes = layer_job(spec, weight, norms, codes_dims=2), spec.window, _input_dtypes(spec)
     assert given is not None
     # The kernels pad only with zeros. Under a 1x1 window they do not pad at all, and get just the pixels that are read.
     pads_first = given.is_padded and (given.mode != "zeros" or given.taps == 1)
@@ -135,10 +130,10 @@ def _address_like(residual: Tensor, out: Tensor) -> int:
 def _mix(
     library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x: Tensor, index: Tensor
 ) -> Tensor:
-    job, rows, slots = _layer_job(spec, weight, norms, codes_dims=3), len(x), index.numel()
+    job, rows, slots = layer_job(spec, weight, norms, codes_dims=3), len(x), index.numel()
     if slots % rows or (job.fields.multiplier_stride and slots != rows):
         raise InputError(f"experts got {rows} rows for {slots} choices of an expert")
-    job.fields.rows, job.fields.slots, job.fields.x_stride = rows, slots, spec.in_features
+    job.fields.rows, job.fields.slots = rows, slots
     job.point("x", x, rows * spec.in_features, FLOAT_DTYPES, "x_dtype")
     job.point("index", index.long(), slots, (torch.int64,))
     out = x.new_empty((slots, job.fields.n), dtype=spec.out_dtype)
@@ -151,7 +146,7 @@ def _input_dtypes(spec: LayerSpec) -> tuple[torch.dtype, ...]:
     return FLOAT_DTYPES if spec.x_scale is None else INT8
 
 
-def _layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, codes_dims: int) -> Job:
+def layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, codes_dims: int) -> Job:
     """All of a job that does not depend on the input."""
     codes, (taps, groups) = weight.codes, (1, 1) if spec.window is None else (spec.window.taps, spec.window.groups)
     if codes.dim() != codes_dims or not codes.numel() or codes.shape[-1] % taps or groups < 1 or len(codes) % groups:
@@ -168,6 +163,8 @@ def _layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, cod
         width=width,
         items=items,
         n=outputs // items,
+        x_stride=spec.in_features * (2 if spec.gate else 1),
+        up_stride=2 * spec.in_features,
         rotate=spec.rotate,
         norm=FUNCTIONS[spec.norm],
         eps=spec.eps,

@@ -6,7 +6,6 @@ from torch import nn
 
 from tritonq.blocks import fusions_in
 from tritonq.blocks.step import Step
-from tritonq.core.weight import concatenated
 
 
 def describe_fusions(model: nn.Module) -> tuple[list[str], list[str], dict[nn.Module, str]]:
@@ -33,7 +32,7 @@ def _parts(step: Step, names: Mapping[int, str]) -> Iterator[tuple[str, str]]:
     members, spec = step.members, step.spec
     layers = ", ".join(map(short, members.layers))
     if len(members.layers) > 1:
-        if concatenated([layer.quantized_weight() for layer in members.layers]) is not None:
+        if step.as_one_layer() is not None:
             yield "shared", f"{layers} share a quantize and a matmul"
         else:
             yield "apart", f"{layers} each have a matmul, as their weights lie apart; `convert` joins them again"

@@ -139,4 +139,10 @@ typedef struct {
   int64_t mask_token_stride;
   int64_t is_causal;
   void *out;
+
+  // For a whole decoder block, its four layers. Then `qkv` is the block's input, and `out` its output.
+  const Layer *project;
+  const Layer *output;
+  const Layer *up;
+  const Layer *down;
 } Attention;

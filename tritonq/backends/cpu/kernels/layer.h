@@ -9,8 +9,8 @@
 #define TASKS_PER_THREAD 8
 // With few rows, though, a task of fewer weights than this would keep breaking their stream.
 #define LEAST_STREAM (256 << 10)
-// A product with fewer multiplications than this, or weights for one row, is over before a second thread has started.
-#define LEAST_SHARED (1 << 16)
+// A product with fewer weights than this for every four rows is over before a second thread has started.
+#define LEAST_SHARED (1 << 17)
 
 typedef struct {
   const Layer *layer;
