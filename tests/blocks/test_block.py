@@ -93,14 +93,14 @@ CHANGES = {
 def test_a_change_after_convert_has_its_effect(change):
     (fused, plain), ids = both(llama()), models.tokens()
     before, others = (
-        [fused(ids).logits for _ in range(3)][-1],
+        [fused(own).logits for own in (ids, ids, ids[:, :1], ids)][-1],
         [line for line in tritonq.report(fused).fusions if ".1:" in line],
     )
     for model in (fused, plain):
         torch.manual_seed(0)
         change(model.model.layers[0])
-    for _ in range(3):
-        assert_same(fused(ids).logits, plain(ids).logits)
+    for own in (ids, ids[:, :1]) * 2:
+        assert_same(fused(own).logits, plain(own).logits)
     assert worst_sqnr(fused(ids).logits, before) < 25
     assert [line for line in tritonq.report(fused).fusions if ".1:" in line] == others
 

@@ -55,6 +55,8 @@ def test_a_decoder_is_known_and_computes_the_same(kind):
     assert found["o_proj"] == ("" if kind in ("gemma2", "gemma3_text") else "residual")
     assert kind in MIXTURES or found["down_proj"].startswith("gate")
     assert sum("attention is one native call" in line for line in tritonq.report(fused).fusions) == 2
+    is_whole = any("whole block" in line for line in tritonq.report(fused).fusions)
+    assert is_whole == (kind not in (*MIXTURES, "gemma2", "gemma3_text"))
     assert_same(fused(ids).logits, plain(ids).logits)
     assert_same(logits(fused, ids), logits(plain, ids))
     assert_same(logits(fused, ids, **padded(ids)), logits(plain, ids, **padded(ids)))
@@ -117,6 +119,25 @@ def test_on_the_cpu_a_llama_block_leaves_torch_no_arithmetic(tokens):
 def test_caches_windows_and_soft_caps(kind, config, options):
     (fused, plain), ids = both(build(kind, **config)), models.tokens()
     assert_same(*(logits(model, ids, **padded(ids), **options) for model in (fused, plain)))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_whole_block_in_one_call_is_its_steps_bit_for_bit_on_any_number_of_threads(threads):
+    model, ids = (
+        tritonq.convert(build("qwen3", hidden_size=320, intermediate_size=700, head_dim=64)),
+        models.tokens(17, 40),
+    )
+    usual = torch.get_num_threads()  # 17 sequences are too many for one call
+    torch.set_num_threads(threads)
+    try:
+        hidden = [
+            model.model(ids[:count, -1:], past_key_values=model(ids[:count]).past_key_values)[0]
+            for count in (17, 16, 1)
+        ]
+    finally:
+        torch.set_num_threads(usual)
+    assert torch.equal(hidden[0][:16], hidden[1])
+    assert torch.equal(hidden[0][:1], hidden[2])
 
 
 def test_a_cache_that_is_copied_cropped_or_edited_stays_what_it_was():

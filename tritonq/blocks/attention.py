@@ -212,11 +212,13 @@ class Attention:
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The usual rotary embedding, with the same roundings. The query and the key go through it as one tensor."""
+    """The usual rotary embedding, in few launches. The query and the key go through it as one tensor."""
     if cos.shape[-1] < x.shape[-1]:
         return torch.cat([_turned(x[..., : cos.shape[-1]], cos, sin), x[..., cos.shape[-1] :]], dim=-1)
     first, second = x.chunk(2, dim=-1)
-    return x * cos.unsqueeze(1) + torch.cat([-second, first], dim=-1) * sin.unsqueeze(1)
+    if cos.shape[0] > 1:  # otherwise they broadcast over the heads as they are
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return torch.addcmul(x * cos, torch.cat([-second, first], dim=-1), sin)
 
 
 def _make_a_block(steps: list[Step], sizes: list[int]) -> bool:

@@ -5,8 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.backends.cpu.fence import fence_outputs, fenced
+from tests.support import codes
 from tritonq import TritonqError, backends
-from tritonq.core.config import FLOAT_DTYPES
+from tritonq.core.config import FLOAT_DTYPES, round_up
+from tritonq.core.spec import NO_NORMS, LayerSpec
+from tritonq.core.weight import QuantizedWeight
 
 
 def turned(x, cos, sin):
@@ -87,3 +90,25 @@ def test_what_does_not_fit_is_refused(change):
     assert attend(**sound, scale=1.0, is_causal=False).shape == (2, 1, 16)
     with pytest.raises(TritonqError, match="must hold"):
         attend(**sound | change, scale=1.0, is_causal=False)
+
+
+@given(batch=st.integers(1, 12), hidden=st.integers(1, 200), middle=st.integers(1, 200), at_end=st.booleans())
+def test_a_whole_block_is_its_layers_in_turn_between_fences(cpu, batch, hidden, middle, at_end):
+    def layer(k, n, **options):
+        weight = QuantizedWeight(fenced(codes(n, round_up(k, 64)), at_end), fenced(torch.rand(n) / 999, at_end))
+        return LayerSpec(k, torch.float16, True, **options), weight, NO_NORMS
+
+    block = [
+        layer(hidden, 40, norm="rms", eps=0.1),
+        layer(20, hidden),
+        layer(hidden, 2 * middle),
+        layer(middle, hidden, gate="silu"),
+    ]
+    x, store = (fenced(torch.randn(shape).half(), at_end) for shape in ((batch, 1, hidden), (2, batch, 1, 4, 10)))
+    project, output, up, down = (cpu.linear(*own) for own in block)
+    h = output(cpu.attend(2, 1, 10)(project(x), store.clone(), 3, 0.3, None, None, False), x)
+    with pytest.MonkeyPatch.context() as patch:
+        fence_outputs(patch, at_end)
+        assert torch.equal(cpu.attend(2, 1, 10, (), block)(x, store, 3, 0.3, None, None, False), down(up(h), h))
+    with pytest.raises(TritonqError, match="do not fit each other"):
+        cpu.attend(3, 1, 10, (), block)

@@ -74,7 +74,7 @@ def job_type(name: str) -> Any:
     """The struct of that name in jobs.h."""
     structs = re.findall(r"typedef struct \{(.*?)\} (\w+);", (SOURCES / "jobs.h").read_text("utf-8"), re.DOTALL)
     lines = re.findall(
-        r"^  (?:const )?(\w+) (\*?)(\w+);", next(body for body, own in structs if own == name), re.MULTILINE
+        r"^  (?:const )?(\w+) ?(\*?) ?(\w+);", next(body for body, own in structs if own == name), re.MULTILINE
     )
     numbers = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
     fields = [(field, ctypes.c_void_p if pointer else numbers[kind]) for kind, pointer, field in lines]

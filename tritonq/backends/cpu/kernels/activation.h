@@ -9,7 +9,8 @@ INLINE vf reduced_expm1(vf y, vf *power) {
   vf r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), y));
   static const float TAYLOR[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1.0f};
   vf series = splat(1 / 5040.0f);
-  UNROLL for (int i = 0; i < 6; i++) series = multiply_add(series, r, splat(TAYLOR[i]));
+  UNROLL for (int i = 0; i < 6; i++)
+    series = multiply_add(series, r, splat(TAYLOR[i]));
   *power = (vf)(((vi)shifted + 127) << 23);
   return series * r;
 }
@@ -36,18 +37,19 @@ INLINE vf gelu(vf y) {
   static const float TERMS[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
   vf z = (vf)magnitude(y) * 0.70710678f, t = 1.0f / multiply_add(z, splat(0.3275911f), splat(1.0f));
   vf series = splat(1.061405429f);
-  UNROLL for (int i = 0; i < 4; i++) series = multiply_add(series, t, splat(TERMS[i]));
+  UNROLL for (int i = 0; i < 4; i++)
+    series = multiply_add(series, t, splat(TERMS[i]));
   vf tail = 0.5f * series * t * exponential(-z * z);
   return y * choose(y < 0.0f, tail, 1.0f - tail);
 }
 
 static void activate(float *line, int64_t count, int activation, float param) {
-#define CASE(name, formula)   \
-  case name:                  \
-    EACH_VECTOR(i, count) {   \
-      vf y = AT(line, i);     \
-      AT(line, i) = formula;  \
-    }                         \
+#define CASE(name, formula)  \
+  case name:                 \
+    EACH_VECTOR(i, count) {  \
+      vf y = AT(line, i);    \
+      AT(line, i) = formula; \
+    }                        \
     break
   switch (activation) {
     CASE(RELU, choose(y < 0.0f, splat(0), y));

@@ -39,11 +39,12 @@ INLINE void mix(int dtype, int heads, float *lines, const float *weights, int64_
         const char *from = element(values, dtype, t * size + i + j * LANES);
         __builtin_prefetch(from + 4096);
         const vf value = load_some(dtype, from, size - i - j * LANES);
-        UNROLL for (int h = 0; h < heads; h++) sums[h][j] = multiply_add(value, splat(weights[h * stride + t]), sums[h][j]);
+        UNROLL for (int h = 0; h < heads; h++)
+          sums[h][j] = multiply_add(value, splat(weights[h * stride + t]), sums[h][j]);
       }
     }
-    UNROLL for (int h = 0; h < heads; h++)
-      UNROLL for (int j = 0; j < 4; j++)
+    UNROLL for (int h = 0; h < heads; h++) UNROLL
+      for (int j = 0; j < 4; j++)
         if (i + j * LANES < size) AT(lines, h * ROUND_UP(size, LANES) + i + j * LANES) = sums[h][j];
   }
 }
@@ -70,14 +71,17 @@ static void attend_heads(const void *context, int64_t number, void *scratch) {
   const int64_t each = ((const Share *)context)->heads, group = job->heads / job->kv_heads, parts = CDIV(group, each);
   const int64_t sequence = number / parts / job->kv_heads, kv_head = number / parts % job->kv_heads, dtype = job->dtype;
   const int64_t first = kv_head * group + number % parts * each, heads = MIN(each, group - number % parts * each);
-  const int64_t size = job->size, width = ROUND_UP(size, LANES), count = job->length + 1, stride = ROUND_UP(count, LANES);
+  const int64_t size = job->size, width = ROUND_UP(size, LANES), count = job->length + 1,
+                stride = ROUND_UP(count, LANES);
   float *lines = scratch, *spare = lines + MOST_HEADS * width, *scores = spare + 2 * width, sums[MOST_HEADS];
   for (int64_t h = 0; h < heads; h++) read_turned(job, sequence, 0, first + h, lines + h * width, spare);
   UNROLL for (int n = 1; n <= MOST_HEADS; n++)
-    if (n == heads) WITH_FLOAT_DTYPE(dtype, score, n, scores, stride, lines, cached(job, 0, sequence, kv_head, 0), count, size);
+    if (n == heads)
+      WITH_FLOAT_DTYPE(dtype, score, n, scores, stride, lines, cached(job, 0, sequence, kv_head, 0), count, size);
   for (int64_t h = 0; h < heads; h++) sums[h] = weigh(job, sequence, scores + h * stride, count);
   UNROLL for (int n = 1; n <= MOST_HEADS; n++)
-    if (n == heads) WITH_FLOAT_DTYPE(dtype, mix, n, lines, scores, stride, cached(job, 1, sequence, kv_head, 0), count, size);
+    if (n == heads)
+      WITH_FLOAT_DTYPE(dtype, mix, n, lines, scores, stride, cached(job, 1, sequence, kv_head, 0), count, size);
   for (int64_t h = 0; h < heads; h++) {
     EACH_VECTOR(i, size) AT(lines, h * width + i) /= sums[h] ? sums[h] : 1;
     write_floats(output_of(job, sequence, 0, first + h), dtype, lines + h * width, size);

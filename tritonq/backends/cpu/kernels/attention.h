@@ -21,7 +21,8 @@ static void append(const void *context, int64_t number, void *scratch) {
 int attend(const Attention *job) {
   if (!job->out || !job->qkv || !job->store) return 1;
   const int64_t pairs = job->batch * job->kv_heads, seen = job->length + job->tokens;
-  const int64_t threads = job->batch * job->heads * job->tokens * seen * job->size < LEAST_SHARED_VALUES ? 1 : job->threads;
+  const int64_t threads =
+      job->batch * job->heads * job->tokens * seen * job->size < LEAST_SHARED_VALUES ? 1 : job->threads;
   const int64_t scratch = 3 * ROUND_UP(job->size, LANES) * sizeof(float);
   if (run_tasks(append, job, pairs, scratch, pairs * job->tokens * job->size < TASK_VALUES ? 1 : threads)) return 1;
   return job->tokens == 1 ? attend_one(job, threads) : attend_many(job, threads);

@@ -9,7 +9,8 @@
 static int run_step(const Attention *job, const Layer *given, const void *x, const void *residual, void *out) {
   Layer layer = *given;
   layer.threads = job->threads, layer.rows = job->batch * job->tokens, layer.x_dtype = job->dtype;
-  layer.x = x, layer.up = layer.gate ? element(x, job->dtype, layer.k) : NULL, layer.residual = residual, layer.out = out;
+  layer.x = x, layer.up = layer.gate ? element(x, job->dtype, layer.k) : NULL, layer.residual = residual,
+  layer.out = out;
   return run_layer(&layer);
 }
 

@@ -17,14 +17,17 @@ static void load_columns(const Layer *layer, int64_t item, int64_t first, int64_
   const int64_t at = item * layer->n + first, dtype = layer->bias_dtype;
   *columns = (Columns){first, count, layer->weight_sum || layer->weight_zero_point || (layer->bias && dtype == INT32)};
   read_line(SET, columns->scale, layer->weight_scale + at, FLOAT32, count);
-  if (layer->bias) read_line(SET, dtype == INT32 ? columns->integer_bias : columns->bias, element(layer->bias, dtype, at), dtype, count);
+  if (layer->bias)
+    read_line(SET, dtype == INT32 ? columns->integer_bias : columns->bias, element(layer->bias, dtype, at), dtype,
+              count);
   if (layer->weight_sum) memcpy(columns->sum, layer->weight_sum + at, count * sizeof(int32_t));
   if (layer->weight_zero_point) memcpy(columns->zero_point, layer->weight_zero_point + at, count * sizeof(int32_t));
   if (!layer->batch_variance) return;
   EACH_VECTOR(j, count) {
 #define STATISTIC(name) load_some(layer->batch_dtype, element(layer->name, layer->batch_dtype, at + j), count - j)
     vf deviation = STATISTIC(batch_variance) + (float)layer->batch_eps;
-    UNROLL for (int i = 0; i < LANES; i++) deviation[i] = __builtin_sqrtf(deviation[i]);
+    UNROLL for (int i = 0; i < LANES; i++)
+      deviation[i] = __builtin_sqrtf(deviation[i]);
     vf gain = 1.0f / deviation;
     if (layer->batch_weight) gain *= STATISTIC(batch_weight);
     AT(columns->scale, j) *= gain;
@@ -55,8 +58,10 @@ INLINE void write_outputs(const Layer *layer, float *line, int64_t at, int64_t c
   const int dtype = layer->out_dtype;
   if (layer->residual) read_line(ADD_TO, line, element(layer->residual, dtype, at), dtype, count);
   if (layer->activation) activate(line, count, layer->activation, layer->activation_param);
-  if (dtype == INT8) write_codes((int8_t *)layer->out + at, line, count, layer->out_inverse, layer->out_zero_point);
-  else write_floats(element(layer->out, dtype, at), dtype, line, count);
+  if (dtype == INT8)
+    write_codes((int8_t *)layer->out + at, line, count, layer->out_inverse, layer->out_zero_point);
+  else
+    write_floats(element(layer->out, dtype, at), dtype, line, count);
 }
 
 // For the accumulators of row i, from which `excess` is still to be taken.
@@ -89,7 +94,8 @@ INLINE void prefetch_outputs(const void *out, const void *residual, int64_t star
 #define BY_LINES (-1)
 INLINE void finish_panel_as(int direct, const Layer *layer, const int32_t *acc, const Rows *rows, int64_t first,
                             int64_t count, const Columns *columns) {
-  const int64_t stride = column_stride(layer), width = columns->count, start = columns->first, size = size_of(layer->out_dtype);
+  const int64_t stride = column_stride(layer), width = columns->count, start = columns->first,
+                size = size_of(layer->out_dtype);
   const int has_shifts = direct == BY_LINES && columns->has_shifts;
   const float floor = layer->activation == RELU ? 0 : -__builtin_inff();
   void *out = layer->out;
@@ -103,8 +109,10 @@ INLINE void finish_panel_as(int direct, const Layer *layer, const int32_t *acc, 
         prefetch_outputs(out, residual, (to + 12 * stride) * size, run * size + 63);
         EACH_VECTOR(at, run) {
           const vf y = dequantize(1, has_shifts, *(vi *)(acc + j * PANEL + i + at), rows, row + at, columns, j);
-          if (direct == BY_LINES) AT(lines[0], at) = y;
-          else write_vector(direct, out, residual, to + at, y, floor, run - at);
+          if (direct == BY_LINES)
+            AT(lines[0], at) = y;
+          else
+            write_vector(direct, out, residual, to + at, y, floor, run - at);
         }
         if (direct == BY_LINES) write_outputs(layer, lines[0], to, run);
       }
@@ -116,20 +124,24 @@ INLINE void finish_panel_as(int direct, const Layer *layer, const int32_t *acc, 
       UNROLL for (int at = 0; at < LANES; at++)
         square[at] = (vi)dequantize(1, has_shifts, *(vi *)(acc + (j + at) * PANEL + i), rows, row, columns, j + at);
       transpose(square);
-      UNROLL for (int at = 0; at < LANES; at++) AT(lines[at], j) = (vf)square[at];
+      UNROLL for (int at = 0; at < LANES; at++)
+        AT(lines[at], j) = (vf)square[at];
     }
     for (int64_t at = 0; at < run; at++) {
       const int64_t to = rows->out[row + at] + start, ahead = row + at + 2 * LANES, total = rows->block->count;
-      const int64_t later = ahead < total ? rows->out[ahead] + start : rows->out[MIN(ahead - total, total - 1)] + start + COLUMNS;
+      const int64_t later =
+          ahead < total ? rows->out[ahead] + start : rows->out[MIN(ahead - total, total - 1)] + start + COLUMNS;
       prefetch_outputs(out, residual, later * size, width * size);
-      if (direct == BY_LINES) write_outputs(layer, lines[at], to, width);
-      else EACH_VECTOR(j, width) write_vector(direct, out, residual, to + j, AT(lines[at], j), floor, width - j);
+      if (direct == BY_LINES)
+        write_outputs(layer, lines[at], to, width);
+      else
+        EACH_VECTOR(j, width) write_vector(direct, out, residual, to + j, AT(lines[at], j), floor, width - j);
     }
   }
 }
 
-static __attribute__((noinline)) void finish_panel(const Layer *layer, const int32_t *acc, const Rows *rows, int64_t first,
-                                                   int64_t count, const Columns *columns) {
+static __attribute__((noinline)) void finish_panel(const Layer *layer, const int32_t *acc, const Rows *rows,
+                                                   int64_t first, int64_t count, const Columns *columns) {
   if (columns->has_shifts || layer->out_dtype == INT8 || (layer->activation && layer->activation != RELU))
     finish_panel_as(BY_LINES, layer, acc, rows, first, count, columns);
   else

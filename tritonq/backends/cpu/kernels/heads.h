@@ -20,11 +20,13 @@ INLINE void *output_of(const Attention *job, int64_t sequence, int64_t token, in
 }
 
 // Reads a query or key head into `line`, normalised and turned. `spare` has room for two lines.
-static void read_turned(const Attention *job, int64_t sequence, int64_t token, int64_t head, float *line, float *spare) {
+static void read_turned(const Attention *job, int64_t sequence, int64_t token, int64_t head, float *line,
+                        float *spare) {
   const int64_t half = job->turned / 2, dtype = job->dtype, at = sequence * job->rotary_stride + token * job->turned;
   read_line(SET, line, projected(job, sequence, token, head), dtype, job->size);
   if (job->has_norms && head < job->heads)
-    normalize(line, job->size, (Norm){RMS, job->query_weight, NULL, job->query_dtype, job->query_eps, job->query_offset});
+    normalize(line, job->size,
+              (Norm){RMS, job->query_weight, NULL, job->query_dtype, job->query_eps, job->query_offset});
   else if (job->has_norms)
     normalize(line, job->size, (Norm){RMS, job->key_weight, NULL, job->key_dtype, job->key_eps, job->key_offset});
   if (!job->cos) return;

@@ -42,14 +42,16 @@ static void multiply_span(const void *job, int64_t number, void *scratch) {
     load_columns(layer, block->item, first, MIN(end - first, COLUMNS), &columns);
     const int8_t *weight = layer->weight + (block->item * layer->n + first) * depth;
     if (layer->accumulators) {
-      for (int64_t i = 0; i < count; i++) finish_row(layer, layer->accumulators + rows->out[i] + first, 0, rows, i, &columns);
+      for (int64_t i = 0; i < count; i++)
+        finish_row(layer, layer->accumulators + rows->out[i] + first, 0, rows, i, &columns);
     } else if (rows->is_few) {
       multiply_few(acc, rows->codes, count, weight, depth, columns.count, rows->is_symmetric);
       for (int64_t i = 0; i < count; i++) finish_row(layer, acc + i * COLUMNS, excess[i], rows, i, &columns);
     } else {
       for (int64_t i = 0; i < count; i += PANEL) {
         const int64_t own = MIN(count - i, PANEL);
-        multiply_panel(acc, (vi *)(rows->codes + i * depth), own, weight, depth, quad_stride(layer), columns.count, rows->is_symmetric);
+        multiply_panel(acc, (vi *)(rows->codes + i * depth), own, weight, depth, quad_stride(layer), columns.count,
+                       rows->is_symmetric);
         for (int64_t j = 0; BIAS && i == 0 && j < columns.count; j++)
           columns.excess[j] = BIAS * sum_codes(weight + j * depth, depth);
         finish_panel(layer, acc, rows, i, own, &columns);
@@ -63,8 +65,10 @@ static void sort_slots(const Layer *layer, int64_t *starts, int64_t *slots) {
   const int64_t bytes = layer->n * size_of(layer->out_dtype);
   memset(starts, 0, (layer->items + 2) * sizeof(int64_t));
   for (int64_t slot = 0; slot < layer->slots; slot++)
-    if ((uint64_t)layer->index[slot] < (uint64_t)layer->items) starts[layer->index[slot] + 2]++;
-    else memset((char *)layer->out + slot * bytes, 0, bytes);
+    if ((uint64_t)layer->index[slot] < (uint64_t)layer->items)
+      starts[layer->index[slot] + 2]++;
+    else
+      memset((char *)layer->out + slot * bytes, 0, bytes);
   for (int64_t item = 0; item < layer->items; item++) starts[item + 2] += starts[item + 1];
   for (int64_t slot = 0; slot < layer->slots; slot++)
     if ((uint64_t)layer->index[slot] < (uint64_t)layer->items) slots[starts[layer->index[slot] + 1]++] = slot;
@@ -91,7 +95,8 @@ static int multiply(const Layer *layer) {
   const int64_t span = ROUND_UP(CDIV(n, wanted), total <= FEW_ROWS ? 32 : COLUMNS), spans = CDIV(n, span);
   const Product product = {layer, blocks, layer->index ? slots : NULL, padding, span, spans};
   const int64_t packed = total <= FEW_ROWS && column_stride(layer) == 1 ? total : ROUND_UP(MIN(step, total), LANES);
-  const int failed = run_tasks(multiply_span, &product, count * spans, sizeof(Rows) + packed * ROUND_UP(depth, BYTES), threads);
+  const int failed =
+      run_tasks(multiply_span, &product, count * spans, sizeof(Rows) + packed * ROUND_UP(depth, BYTES), threads);
   free(blocks);
   return failed;
 }

@@ -5,9 +5,9 @@
 #include "vector.h"
 
 // Calls BODY with the dtype as a constant, so that no loop in it tests the dtype.
-#define WITH_FLOAT_DTYPE(dtype, BODY, ...)                  \
-  (dtype == FLOAT32    ? BODY(FLOAT32, __VA_ARGS__)         \
-   : dtype == BFLOAT16 ? BODY(BFLOAT16, __VA_ARGS__)        \
+#define WITH_FLOAT_DTYPE(dtype, BODY, ...)           \
+  (dtype == FLOAT32    ? BODY(FLOAT32, __VA_ARGS__)  \
+   : dtype == BFLOAT16 ? BODY(BFLOAT16, __VA_ARGS__) \
                        : BODY(FLOAT16, __VA_ARGS__))
 
 INLINE int64_t size_of(int dtype) { return dtype == INT8 ? 1 : dtype == FLOAT32 || dtype == INT32 ? 4 : 2; }

@@ -57,9 +57,9 @@ INLINE vi transform(const Layer *layer, float *line, const float *multiplier) {
     vf v[BLOCK / LANES];
     UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
       v[i] = (vf)((vi)AT(block, i * LANES) ^ (flipped_signs(i * LANES) & (int32_t)flips));
-#define BUTTERFLY(distance)                                                                      \
-  if (distance < LANES)                                                                          \
-    v[i] = multiply_add(v[i], choose((LANE & distance) != 0, splat(-1), splat(1)), SWAP_LANES(v[i], distance))
+#define BUTTERFLY(distance) \
+  if (distance < LANES)     \
+  v[i] = multiply_add(v[i], choose((LANE & distance) != 0, splat(-1), splat(1)), SWAP_LANES(v[i], distance))
       BUTTERFLY(1);
       BUTTERFLY(2);
       BUTTERFLY(4);
@@ -73,7 +73,8 @@ INLINE vi transform(const Layer *layer, float *line, const float *multiplier) {
         v[i] = low + high, v[i + distance] = low - high;
       }
     }
-    UNROLL for (int i = 0; i < BLOCK / LANES; i++) peak = max_int(peak, magnitude(AT(block, i * LANES) = v[i] * 0.125f));
+    UNROLL for (int i = 0; i < BLOCK / LANES; i++)
+      peak = max_int(peak, magnitude(AT(block, i * LANES) = v[i] * 0.125f));
   }
   return peak;
 }
@@ -100,10 +101,13 @@ static void quantize_rows(const void *job, int64_t number, void *scratch) {
       activate(line, k, layer->gate, layer->gate_param);
       read_line(MULTIPLY_BY, line, element(layer->up, dtype, row * layer->up_stride), dtype, k);
     } else if (layer->norm) {
-      normalize(line, k, (Norm){layer->norm, layer->norm_weight, layer->norm_bias, layer->norm_dtype, layer->eps, layer->offset});
+      normalize(
+          line, k,
+          (Norm){layer->norm, layer->norm_weight, layer->norm_bias, layer->norm_dtype, layer->eps, layer->offset});
     }
     const float *multiplier = layer->multiplier;
-    if (layer->multiplier_stride) multiplier += MAX(MIN(layer->index[row], layer->items - 1), 0) * layer->multiplier_stride;
+    if (layer->multiplier_stride)
+      multiplier += MAX(MIN(layer->index[row], layer->items - 1), 0) * layer->multiplier_stride;
     encode(layer, row, line, layer->x_scales[row] = scale_for(layer, max_lane(transform(layer, line, multiplier))));
   }
 }
@@ -116,13 +120,15 @@ typedef struct {
   int64_t step, encodes;
 } Pixels;
 
-INLINE void gather_pixels(int dtype, float *lines, int64_t stride, const void *x, int64_t k, int64_t area, int64_t count) {
+INLINE void gather_pixels(int dtype, float *lines, int64_t stride, const void *x, int64_t k, int64_t area,
+                          int64_t count) {
   EACH_VECTOR(first, k) {
     vi square[LANES];
     UNROLL for (int i = 0; i < LANES; i++)
       square[i] = first + i < k ? (vi)load_some(dtype, element(x, dtype, (first + i) * area), count) : splat_int(0);
     transpose(square);
-    UNROLL for (int i = 0; i < LANES; i++) AT(lines, i * stride + first) = (vf)square[i];
+    UNROLL for (int i = 0; i < LANES; i++)
+      AT(lines, i * stride + first) = (vf)square[i];
   }
 }
 
@@ -133,15 +139,18 @@ static void quantize_pixels(const void *job, int64_t number, void *scratch) {
   const int64_t runs = CDIV(area, pixels->step), plane = number / runs, start = number % runs * pixels->step;
   const int64_t end = MIN(start + pixels->step, area), stride = ROUND_UP(layer->width, LANES), group = plane % groups;
   const float *multiplier = layer->multiplier ? layer->multiplier + group * k : NULL;
-  const float shared_scale = scale_for(layer, pixels->peaks && pixels->encodes && !layer->input_scale ? pixels->peaks[plane] : 0);
+  const float shared_scale =
+      scale_for(layer, pixels->peaks && pixels->encodes && !layer->input_scale ? pixels->peaks[plane] : 0);
   const int64_t first_row = (plane / groups * area) * groups + group;  // if the channels are last
   vi peaks = {0};
   for (int64_t pixel = start; pixel < end; pixel++) {
     float *line = scratch;
     if (layer->x_channels_first) {
       const void *x = element(layer->x, dtype, plane * k * area + pixel);
-      if (pixel % LANES == 0 && dtype == INT8) gather_pixels(INT8, line, stride, x, k, area, end - pixel);
-      else if (pixel % LANES == 0) WITH_FLOAT_DTYPE(dtype, gather_pixels, line, stride, x, k, area, end - pixel);
+      if (pixel % LANES == 0 && dtype == INT8)
+        gather_pixels(INT8, line, stride, x, k, area, end - pixel);
+      else if (pixel % LANES == 0)
+        WITH_FLOAT_DTYPE(dtype, gather_pixels, line, stride, x, k, area, end - pixel);
       line += pixel % LANES * stride;
     } else {
       read_line(SET, line, element(layer->x, dtype, (first_row + pixel * groups) * k), dtype, k);
@@ -154,8 +163,10 @@ static void quantize_pixels(const void *job, int64_t number, void *scratch) {
     }
     const vi own = transform(layer, line, multiplier);
     peaks = max_int(peaks, own);
-    if (!pixels->peaks) encode(layer, row, line, layer->x_scales[row] = scale_for(layer, max_lane(own)));
-    else if (pixels->encodes) encode(layer, row, line, shared_scale);
+    if (!pixels->peaks)
+      encode(layer, row, line, layer->x_scales[row] = scale_for(layer, max_lane(own)));
+    else if (pixels->encodes)
+      encode(layer, row, line, shared_scale);
   }
   for (int32_t seen = 0, peak = max_lane(peaks); pixels->peaks && peak > seen;)
     if (__atomic_compare_exchange_n(pixels->peaks + plane, &seen, peak, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) break;
@@ -168,7 +179,8 @@ static int quantize_images(const Layer *layer) {
   const int per_image = layer->kernel_height * layer->kernel_width > 1 && layer->x_dtype != INT8;
   Pixels pixels = {layer, per_image ? calloc(planes, sizeof(int32_t)) : NULL, step, 0};
   int failed = per_image && !pixels.peaks;
-  if (!failed && per_image && !layer->input_scale) failed = run_tasks(quantize_pixels, &pixels, tasks, scratch, layer->threads);
+  if (!failed && per_image && !layer->input_scale)
+    failed = run_tasks(quantize_pixels, &pixels, tasks, scratch, layer->threads);
   pixels.encodes = 1;
   failed = failed || run_tasks(quantize_pixels, &pixels, tasks, scratch, layer->threads);
   for (int64_t i = 0; pixels.peaks && i < planes; i++) layer->x_scales[i] = scale_for(layer, pixels.peaks[i]);

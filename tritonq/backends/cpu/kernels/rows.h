@@ -36,7 +36,8 @@ INLINE int64_t quad_stride(const Layer *layer) { return layer->images && layer->
 
 // `slots` lists the slots by their expert.
 static void locate_rows(const Layer *layer, const int64_t *slots, const Block *block, Rows *rows) {
-  const int64_t n = layer->n, groups = layer->items, across = MAX(layer->out_width, 1), area = MAX(layer->out_height, 1) * across;
+  const int64_t n = layer->n, groups = layer->items, across = MAX(layer->out_width, 1),
+                area = MAX(layer->out_height, 1) * across;
   int64_t image = block->first / area, y = block->first % area / across, x = block->first % across;
   for (int64_t i = 0; i < block->count; i++) {
     const int64_t row = slots ? slots[block->first + i] : block->first + i;
@@ -96,7 +97,8 @@ static void pack_rows(const Layer *job, const int8_t *padding, Rows *rows) {
       } else {
         for (int64_t k = 0; k < width; k += BYTES) {
           vi square[LANES];
-          UNROLL for (int i = 0; i < LANES; i++) lowest |= is_lowest(square[i] = load_bytes(from[i] + k, width - k));
+          UNROLL for (int i = 0; i < LANES; i++)
+            lowest |= is_lowest(square[i] = load_bytes(from[i] + k, width - k));
           transpose(square);
           UNROLL for (int i = 0; i < LANES; i++)
             if (k + 4 * i < width) panel[((tap * width + k) / 4 + i) * vectors] = square[i] ^ FLIP;
@@ -106,7 +108,8 @@ static void pack_rows(const Layer *job, const int8_t *padding, Rows *rows) {
   }
   for (int64_t i = 0; rows->is_few && i < count; i++) {
     memset(rows->codes + i * stride + depth, 0, stride - depth);
-    for (int64_t k = 0; HAS_SYMMETRIC_DOT && k < stride; k += BYTES) lowest |= is_lowest(*(vi *)(rows->codes + i * stride + k));
+    for (int64_t k = 0; HAS_SYMMETRIC_DOT && k < stride; k += BYTES)
+      lowest |= is_lowest(*(vi *)(rows->codes + i * stride + k));
   }
   rows->is_symmetric = HAS_SYMMETRIC_DOT && !max_lane((lowest != 0) & 1);
 }

@@ -40,7 +40,7 @@ INLINE void stream_tile(int rows, int symmetric, int32_t *acc, const int8_t *x, 
 #define STEP(count)                                                                                           \
   UNROLL for (int j = first; j < first + together; j++) {                                                     \
     const vi codes = load_bytes(weight + MIN(j, columns - 1) * depth + k, count);                             \
-    __builtin_prefetch(next, 0, STREAMED);                                                                           \
+    __builtin_prefetch(next, 0, STREAMED);                                                                    \
     next += count;                                                                                            \
     UNROLL for (int i = 0; i < rows; i++) {                                                                   \
       const vi input = *(const vi *)(x + i * stride + k);                                                     \
@@ -68,7 +68,8 @@ INLINE void stream_columns(int symmetric, int32_t *acc, const int8_t *x, int64_t
     for (int64_t i = 0; i < rows; i += TILE_ROWS) {
       UNROLL for (int count = 1; count <= TILE_ROWS; count++)
         if (count == MIN(rows - i, TILE_ROWS))
-          stream_tile(count, symmetric, acc + i * COLUMNS + j, x + i * stride, stride, weight + j * depth, depth, columns - j);
+          stream_tile(count, symmetric, acc + i * COLUMNS + j, x + i * stride, stride, weight + j * depth, depth,
+                      columns - j);
     }
 }
 
@@ -79,16 +80,18 @@ INLINE void panel_tile(int vectors, int width, int symmetric, int32_t *acc, cons
                        int64_t depth, int64_t step, int64_t columns) {
   vi sums[2 * TILE_COLUMNS][PANEL_VECTORS] = {0};
   const int8_t *w[2 * TILE_COLUMNS], *next = weight + width * depth;
-  UNROLL for (int j = 0; j < width; j++) w[j] = weight + MIN(j, columns - 1) * depth;
+  UNROLL for (int j = 0; j < width; j++)
+    w[j] = weight + MIN(j, columns - 1) * depth;
   for (int64_t k = 0; k < depth; k += step, panel += vectors, next += step * width) {
     __builtin_prefetch(next, 0, 2);
     UNROLL for (int j = 0; j < width; j++) {
       const vi four = splat_int(load_quad(w[j] + k));
-      UNROLL for (int i = 0; i < vectors; i++) sums[j][i] = dot(sums[j][i], panel[i], four, symmetric);
+      UNROLL for (int i = 0; i < vectors; i++)
+        sums[j][i] = dot(sums[j][i], panel[i], four, symmetric);
     }
   }
-  UNROLL for (int j = 0; j < width; j++)
-    UNROLL for (int i = 0; i < vectors; i++) *(vi *)(acc + j * PANEL + i * LANES) = sums[j][i];
+  UNROLL for (int j = 0; j < width; j++) UNROLL
+    for (int i = 0; i < vectors; i++) *(vi *)(acc + j * PANEL + i * LANES) = sums[j][i];
 }
 
 INLINE void panel_columns(int symmetric, int32_t *acc, const vi *panel, int64_t rows, const int8_t *weight,
@@ -104,12 +107,16 @@ INLINE void panel_columns(int symmetric, int32_t *acc, const vi *panel, int64_t 
 // `symmetric` promises that the input has no -128.
 static __attribute__((noinline)) void multiply_few(int32_t *acc, const int8_t *x, int64_t rows, const int8_t *weight,
                                                    int64_t depth, int64_t columns, int symmetric) {
-  if (HAS_SYMMETRIC_DOT && symmetric) stream_columns(1, acc, x, rows, weight, depth, columns);
-  else stream_columns(0, acc, x, rows, weight, depth, columns);
+  if (HAS_SYMMETRIC_DOT && symmetric)
+    stream_columns(1, acc, x, rows, weight, depth, columns);
+  else
+    stream_columns(0, acc, x, rows, weight, depth, columns);
 }
 
 static __attribute__((noinline)) void multiply_panel(int32_t *acc, const vi *panel, int64_t rows, const int8_t *weight,
                                                      int64_t depth, int64_t step, int64_t columns, int symmetric) {
-  if (HAS_SYMMETRIC_DOT && symmetric) panel_columns(1, acc, panel, rows, weight, depth, step, columns);
-  else panel_columns(0, acc, panel, rows, weight, depth, step, columns);
+  if (HAS_SYMMETRIC_DOT && symmetric)
+    panel_columns(1, acc, panel, rows, weight, depth, step, columns);
+  else
+    panel_columns(0, acc, panel, rows, weight, depth, step, columns);
 }

@@ -97,13 +97,14 @@ INLINE void transpose(vi *square) {
       next[2 * i] = ZIP_LOW(square[i], square[i + LANES / 2]);
       next[2 * i + 1] = ZIP_HIGH(square[i], square[i + LANES / 2]);
     }
-    UNROLL for (int i = 0; i < LANES; i++) square[i] = next[i];
+    UNROLL for (int i = 0; i < LANES; i++)
+      square[i] = next[i];
   }
 }
 
 // Lane i combines the lanes that are a multiple of `every` from it.
-#define FOLD(v, every, COMBINE)                                   \
-  do {                                                            \
+#define FOLD(v, every, COMBINE)                                    \
+  do {                                                             \
     if (LANES > 8 && every <= 8) v = COMBINE(v, SWAP_LANES(v, 8)); \
     if (LANES > 4 && every <= 4) v = COMBINE(v, SWAP_LANES(v, 4)); \
     if (every <= 2) v = COMBINE(v, SWAP_LANES(v, 2));              \
