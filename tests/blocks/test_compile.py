@@ -2,9 +2,11 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tritonq
+from bench import sweep
 from tests import models
 from tests.blocks.test_block import Gated
 from tests.support import sqnr
@@ -55,6 +57,18 @@ def test_t5_reads_its_weights_dtype_without_a_graph_break():
     model, ids, graphs = tritonq.convert(models.t5()), models.tokens(), []
     out = compiled(model, graphs)(ids, decoder_input_ids=ids, use_cache=False).logits
     assert sqnr(out, model(ids, decoder_input_ids=ids).logits) > 45
+
+
+@pytest.mark.parametrize("kind", ["bert", "resnet"])
+def test_encoders_compile_whole(kind):
+    if kind == "bert":
+        model, x = sweep.small_model("bert", transformers.AutoModelForMaskedLM).bert, models.tokens()
+    else:
+        config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[1])
+        model, x = models.with_statistics(transformers.ResNetModel(config)), torch.randn(2, 3, 16, 16)
+    out = compiled(tritonq.convert(model), graphs := [])(x).last_hidden_state
+    assert set(ours(graphs[0])) == {"fused"}
+    assert sqnr(out, model(x).last_hidden_state) > 45
 
 
 def chain():

@@ -72,7 +72,9 @@ class Attention:
                 raise NotFusableError(module, "is a cross-attention, or upcasts its scores")
         layers = [getattr(module, name) for name in family.inputs]
         self._project = planner.step(*layers, norm=norm)
-        self._output = family.output and planner.step(getattr(module, family.output), residual=residual)
+        self._output = (
+            None if family.output is None else planner.step(getattr(module, family.output), residual=residual)
+        )
         self._size, self._sizes = getattr(module, family.head_size), self._project.sizes
         if len(layers) == 1:
             query = module.split_size if self._is_gpt2 else module.config.num_attention_heads * self._size
@@ -134,7 +136,7 @@ class Attention:
             dropout = family.dropout(module) if module.training else 0.0
             out, weights = function(module, query, key, value, mask, dropout=dropout, **options)
             out = out.reshape(*x.shape[:-1], -1)
-        out = self._output(out, residual) if self._output else out.contiguous()
+        out = out.contiguous() if self._output is None else self._output(out, residual)
         return out if self._feed_forward is None else self._feed_forward(out, out), weights
 
     def _is_decode_step(self, x: Any) -> bool:

@@ -33,7 +33,9 @@ def feed_forward(
 def second_half(mlp: Any, norm: Any, planner: Planner, residual: bool = True) -> Callable[..., Tensor]:
     """Of a pre-norm block. A mixture of experts, and whatever else cannot be fused here, is called as it is."""
     run = planner.attempt(lambda: feed_forward(mlp, planner.inline(mlp, *BODIES), planner, norm, residual))
-    return run or (lambda x, residual=None: mlp(norm(x)) if residual is None else residual + mlp(norm(x)))
+    if run is not None:
+        return run
+    return lambda x, residual=None: mlp(norm(x)) if residual is None else residual + mlp(norm(x))
 
 
 def plan(mlp: Any, body: str, planner: Planner) -> Callable[..., Any]:

@@ -41,7 +41,9 @@ def _constant_when_traced(function: Any) -> Any:
 
 
 def own_class(module: Any) -> Any:
-    return vars(type(module)).get(BASE, type(module))
+    kind = type(module)
+    base = getattr(kind, BASE, None)
+    return base if base is not None and kind.__bases__[0] is base else kind
 
 
 def name_of(module: Any) -> str:

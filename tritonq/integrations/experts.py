@@ -38,8 +38,9 @@ class Layout(NamedTuple):
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor | None]:
         """A call's input, the expert of each slot, and the slots' weights [tokens, experts for each]."""
         x, *routing = (*args, *(kwargs[name] for name in self.arguments[len(args) :]))
-        if routing:
-            return x, routing[0].reshape(-1).long(), routing[1].flatten(end_dim=-2)
+        if routing:  # some routers give more weights than choices, of which the float module reads the first
+            index, weights, *_ = routing
+            return x, index.reshape(-1).long(), weights.flatten(end_dim=-2)[:, : index.shape[-1]]
         share = x.shape[:-1].numel() // self.experts
         return x, torch.arange(self.experts, device=x.device)[:, None].expand(-1, share).reshape(-1), None
 
