@@ -204,6 +204,22 @@ def test_a_replica_with_other_weights_does_not_use_the_originals():
     assert torch.equal(layer(x), expected)
 
 
+def test_weights_that_are_swapped_in_the_middle_of_a_call_are_not_read_after_they_are_freed():
+    model, x = tritonq.convert(nn.Sequential(nn.Softplus(), nn.Linear(64, 64), nn.ReLU())), torch.randn(2, 64)
+    model(x), model(x)
+    old = weakref.ref(model[1].codes.untyped_storage())
+
+    def swap(*_):
+        swap_data(model[1].codes, -1)
+        alive.append(old() is not None)
+
+    alive, handle = [], model[0].register_forward_hook(swap)
+    model(x), handle.remove()
+    assert alive == [True]
+    assert torch.equal(model(x), model[1](model[0](x)).relu())
+    assert old() is None
+
+
 def test_threads_do_not_meet():
     model, inputs = tritonq.convert(llama()), [models.tokens(2, length) for length in (1, 5, 12, 30)]
 

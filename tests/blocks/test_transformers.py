@@ -84,6 +84,8 @@ def test_a_llama_block_takes_eight_launches_with_its_residuals(kernel_device, to
 
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_on_the_cpu_a_llama_block_leaves_torch_no_arithmetic(tokens):
+    if tokens > 1 and not tritonq.backends.select(torch.device("cpu")).attends_prompts:
+        pytest.skip("prompts take PyTorch's attention on this CPU")
     model, profiler = tritonq.convert(build("llama")), torch.profiler.profile()
     cache = model(models.tokens()).past_key_values
     model.model.layers[0].register_forward_pre_hook(lambda *_: profiler.start())
@@ -91,7 +93,9 @@ def test_on_the_cpu_a_llama_block_leaves_torch_no_arithmetic(tokens):
     model(models.tokens(2, tokens), past_key_values=cache)
     seen = {event.name for event in profiler.events()}
     assert "aten::new_empty" in seen
-    assert seen <= {f"aten::{name}" for name in ("new_empty", "empty", "as_strided", "expand", "set_")}
+    assert seen - {"detach"} <= {
+        f"aten::{name}" for name in ("new_empty", "empty", "as_strided", "expand", "set_", "detach")
+    }
 
 
 @pytest.mark.parametrize(

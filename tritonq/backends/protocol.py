@@ -11,7 +11,7 @@ from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight
 
 #: A whole layer: `call(x, residual=None)`, or for experts `call(x, index)`. `x` is not empty.
-#: It may hold the addresses of its weights, so it is valid only while they keep their memory.
+#: It keeps the memory that its weights had when it was made, and sees writes to that, but not new tensors.
 Call = Callable[..., Tensor]
 Bind = Callable[[LayerSpec, QuantizedWeight, NormWeights], Call]
 

@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 _KEY = "_tritonq_plan"
 _GROWING = ("_modules", "_forward_hooks", "_forward_pre_hooks")
-_FORWARD, _LAYOUT = attrgetter("forward"), attrgetter("nbytes", "dtype")
+_FORWARD, _BYTES = attrgetter("forward"), attrgetter("nbytes")
 
 
 def plan_for(
@@ -93,7 +93,8 @@ class _Plan(_Transient):
         self._classes = list({kind for module in modules for kind in (type(module), own_class(module))})
         self._forwards = list(map(_FORWARD, self._classes))
         self._tensors = _stored(modules)
-        self._addresses, self._layouts = list(map(Tensor.data_ptr, self._tensors)), list(map(_LAYOUT, self._tensors))
+        self._addresses, self._bytes = list(map(Tensor.data_ptr, self._tensors)), list(map(_BYTES, self._tensors))
+        self._memory = [tensor.untyped_storage() for tensor in self._tensors]  # so that no address is used again
 
     def is_current(self, module: nn.Module) -> bool:
         try:
@@ -106,7 +107,7 @@ class _Plan(_Transient):
                 and (not self._others or self._types == list(map(type, self._others)))
                 and self._forwards == list(map(_FORWARD, self._classes))
                 and self._addresses == list(map(Tensor.data_ptr, self._tensors))
-                and self._layouts == list(map(_LAYOUT, self._tensors))
+                and self._bytes == list(map(_BYTES, self._tensors))
                 and all(map(Tensor.is_contiguous, self._tensors))  # or a back end is reading a copy
             )
         except KeyError:

@@ -25,6 +25,8 @@ def backend() -> Backend:
         product, detail = _onednn_product, f"{detail}, and oneDNN with AMX for many rows"
     if library.team() is None:
         detail += "; on one thread, as this torch has no OpenMP team to share"
+    # With AMX or on Arm, PyTorch's attention over many tokens has matrix units or a library that ours lacks.
+    attends_prompts = product is None and name.startswith("avx")
     functions: dict[str, Any] = {
         "conv": layers.conv,
         "experts": layers.experts,
@@ -34,7 +36,7 @@ def backend() -> Backend:
     functions |= {step.__name__: step for step in (steps.quantize, steps.matmul, steps.activation, steps.softmax)}
     bound: dict[str, Any] = {field: functools.partial(function, kernels) for field, function in functions.items()}
     return Backend(
-        "cpu", detail, functools.partial(layers.linear, kernels, product), **bound, attends_prompts=product is None
+        "cpu", detail, functools.partial(layers.linear, kernels, product), **bound, attends_prompts=attends_prompts
     )
 
 

@@ -28,7 +28,7 @@ class Job:
         """Give the field `name` the address of `count` adjacent values."""
         if tensor is None:
             return
-        self._kept.append(tensor := tensor.contiguous())
+        self._kept.append(tensor := tensor.detach().contiguous())  # an alias, whose memory no `.data =` can free
         if not (tensor.is_cpu and tensor.dtype in dtypes and tensor.numel() == count and tensor.data_ptr()):
             raise misfit(name, tensor, f"{count} values of {' or '.join(map(str, dtypes))}")
         setattr(self.fields, name, tensor.data_ptr())

@@ -38,8 +38,8 @@ def _steps(runner: launch.Runner) -> SimpleNamespace:
 
 def _bind(layer: Callable[..., Tensor], spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
     """Eager decoding is bound by the time of `call`, so all that concerns only the weights is done before."""
-    weight = QuantizedWeight._make(own if own is None else own.contiguous() for own in weight)
-    norms = NormWeights._make(own if own is None else own.contiguous() for own in norms)
+    weight = QuantizedWeight._make(own if own is None else own.detach().contiguous() for own in weight)
+    norms = NormWeights._make(own if own is None else own.detach().contiguous() for own in norms)
     fixed = (*weight, *norms)
     kind = replay.kind_of((layer, spec), fixed)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in fixed]
