@@ -54,7 +54,8 @@ def test_a_decoder_is_known_and_computes_the_same(kind):
     assert "norm" in found["qkv_proj" if kind == "phi3" else "v_proj"]
     assert found["o_proj"] == ("" if kind in ("gemma2", "gemma3_text") else "residual")
     assert kind in MIXTURES or found["down_proj"].startswith("gate")
-    assert sum("attention is one native call" in line for line in tritonq.report(fused).fusions) == 2
+    native = sum("attention is one native call" in line for line in tritonq.report(fused).fusions)
+    assert native == (0 if kind == "gemma2" else 2)  # Gemma 2 caps its scores, which the native kernel does not do
     is_whole = any("whole block" in line for line in tritonq.report(fused).fusions)
     assert is_whole == (kind not in (*MIXTURES, "gemma2", "gemma3_text"))
     assert_same(fused(ids).logits, plain(ids).logits)
