@@ -111,7 +111,7 @@ def conv(
     gpu = launch.gpu_of(device)
     if config is None:
         key = keys.conv_key(gpu, m, n, k, window, channels_last, epilogue)
-        by_rule = rules.conv_config(gpu, groups, m, n, k, channels_last)
+        by_rule = rules.conv_config(gpu, groups, m, n, k, channels_last, epilogue.residual is not None)
         return launch.tuned(
             gpu, key, by_rule, lambda own: conv(x, weight, window, epilogue, channels_last, own, runner)
         )

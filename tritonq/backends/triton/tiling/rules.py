@@ -68,11 +68,13 @@ def batched_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> MatmulConfig
 
 
 @functools.lru_cache(maxsize=4096)
-def conv_config(gpu: Gpu, groups: int, m: int, n: int, k: int, channels_last: bool) -> MatmulConfig:
+def conv_config(
+    gpu: Gpu, groups: int, m: int, n: int, k: int, channels_last: bool, has_residual: bool = False
+) -> MatmulConfig:
     config = batched_config(gpu, groups, m, n, k)
-    if channels_last or gpu == INTERPRETER:
+    if (channels_last and not has_residual) or gpu == INTERPRETER:
         return config
-    # An NCHW tile is transposed as it is stored, and on Triton 3.6 a wider one spills.
+    # On Triton 3.6 a wider tile spills, if it is transposed to NCHW as it is stored or has a residual to load.
     return config._replace(block_n=min(config.block_n, 64), num_warps=min(config.num_warps, 4))
 
 
