@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonq.blocks.planner import NotFusableError, Planner
+from tritonq.blocks.planner import NotFusableError, Planner, unary
 
 BODIES = ("LlamaMLP", "Phi3MLP", "GPT2MLP", "ViTMLP")
 
@@ -39,8 +39,7 @@ def second_half(mlp: Any, norm: Any, planner: Planner, residual: bool = True) ->
 
 
 def plan(mlp: Any, body: str, planner: Planner) -> Callable[..., Any]:
-    run = feed_forward(mlp, body, planner)
-    return lambda mlp, *args, **kwargs: run(args[0]) if len(args) == 1 and not kwargs else NotImplemented
+    return unary(feed_forward(mlp, body, planner))
 
 
 PLANS = dict.fromkeys(BODIES, plan)

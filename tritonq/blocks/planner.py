@@ -30,6 +30,11 @@ def is_int8(module: Any) -> bool:
     return any(getattr(type(module), "forward", None) is forward for forward in _FORWARDS)
 
 
+def unary(run: Callable[[Any], Any]) -> Callable[..., Any]:
+    """A forward that is `run(x)`. A call with any other arguments is left to the block's own forward."""
+    return lambda block, *args, **kwargs: run(args[0]) if len(args) == 1 and not kwargs else NotImplemented
+
+
 class Planner:
     """It notes all the modules that a plan rests on, so that the plan is made anew when one of them changes."""
 

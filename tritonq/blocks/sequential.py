@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from tritonq.blocks import parts
-from tritonq.blocks.planner import Planner, is_int8
+from tritonq.blocks.planner import Planner, is_int8, unary
 from tritonq.blocks.step import Members
 from tritonq.integrations import bodies, hooks
 
@@ -116,7 +116,7 @@ def _in_turn(calls: Sequence[Callable[..., Any]], x: Any) -> Any:
 
 def sequence(block: Any, body: str, planner: Planner) -> Callable[..., Any] | None:
     calls = _calls(_grouped(_flattened(_children(block) or [], planner), is_int8, planner), planner)
-    return _unary(functools.partial(_in_turn, calls)) if planner.steps else None
+    return unary(functools.partial(_in_turn, calls)) if planner.steps else None
 
 
 def residual_block(block: Any, body: str, planner: Planner) -> Callable[..., Any] | None:
@@ -128,11 +128,7 @@ def residual_block(block: Any, body: str, planner: Planner) -> Callable[..., Any
     *calls, last = _calls(items, planner)
     shortcuts = [] if getattr(block, shortcut) is None else [getattr(block, shortcut)]
     aside = _calls(_grouped(_flattened(shortcuts, planner), is_int8, planner), planner)
-    return _unary(lambda x: last(_in_turn(calls, x), _in_turn(aside, x)))
-
-
-def _unary(run: Callable[[Any], Any]) -> Callable[..., Any]:
-    return lambda block, *args, **kwargs: run(args[0]) if len(args) == 1 and not kwargs else NotImplemented
+    return unary(lambda x: last(_in_turn(calls, x), _in_turn(aside, x)))
 
 
 def chained_layers(model: nn.Module, layers: Sequence[nn.Module]) -> set[nn.Module]:
