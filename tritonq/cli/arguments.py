@@ -39,6 +39,29 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
 
 
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", help="the branch, tag or commit of a model on the hub (default: main)")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the Python code that the model comes with"
+    )
+
+
+def source(args: argparse.Namespace) -> dict[str, Any]:
+    """For `from_pretrained`, and the functions of `loading`."""
+    return {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
+
+
+def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
+    patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
+    parser.add_argument("--include", help="names or glob patterns of the only layers to convert", **patterns)
+    parser.add_argument("--exclude", help="names or glob patterns of layers to keep in float", **patterns)
+
+
+def selection(args: argparse.Namespace) -> dict[str, Any]:
+    """For `convert`."""
+    return {"include": args.include, "exclude": args.exclude}
+
+
 def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", metavar="FILE", help="smooth on a text file, a .pt file of maxima, or 'self'")
     parser.add_argument(

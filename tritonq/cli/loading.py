@@ -1,4 +1,7 @@
-"""Load from transformers, with a user's mistakes as one-line errors."""
+"""Load from transformers, with a user's mistakes as one-line errors.
+
+`**source` is `revision` and `trust_remote_code`, as `from_pretrained` takes them.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -29,27 +32,34 @@ def loading(name: str, part: str = "") -> Iterator[Any]:
     except InputError:
         raise
     except Exception as error:  # the hub, json and safetensors each have error types of their own
-        raise InputError(f"cannot load {part}{name!r}: {first_line(error)}") from error
+        own_code = "trust_remote_code=True" in str(error)
+        cause = "it comes with code of its own; read that, then pass --trust-remote-code" if own_code else None
+        raise InputError(f"cannot load {part}{name!r}: {cause or first_line(error)}") from error
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str, **source: Any) -> Any:
     with loading(name) as transformers:
-        return transformers.AutoConfig.from_pretrained(name)
+        return transformers.AutoConfig.from_pretrained(name, **source)
 
 
 def is_quantized(config: Any) -> bool:
     return hub.quantization_of(vars(config)) is not None
 
 
-def float_config(name: str) -> Any:
-    if is_quantized(config := load_config(name)):
+def float_config(name: str, **source: Any) -> Any:
+    if is_quantized(config := load_config(name, **source)):
         raise InputError(f"{name} is converted already; name the float model, to have something to compare with")
     return config
 
 
 def is_causal(config: Any) -> bool:
     with loading(config.name_or_path) as transformers:
-        return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in _own_code(config)
+
+
+def _own_code(config: Any) -> dict[str, Any]:
+    """The classes that a model's repository defines, as "file.Class", by the auto class that each stands in for."""
+    return getattr(config, "auto_map", None) or {}
 
 
 def check_causal(config: Any) -> None:
@@ -60,33 +70,47 @@ def check_causal(config: Any) -> None:
         )
 
 
-def model_class(config: Any) -> Any:
+def model_class(config: Any, **source: Any) -> Any:
     """The one that the checkpoint was saved from."""
     with loading(config.name_or_path) as transformers:
         usual = "AutoModelForCausalLM" if is_causal(config) else "AutoModel"
-        return getattr(transformers, (config.architectures or [usual])[0])
+        return _own_class(config, **source) or getattr(transformers, (config.architectures or [usual])[0])
 
 
-def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+def _own_class(config: Any, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The model's class, if its repository defines it and the user lets that code run."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    for auto_class, reference in _own_code(config).items() if trust_remote_code else ():
+        if auto_class.startswith("AutoModel") and reference.rpartition(".")[2] in (config.architectures or ()):
+            kind = get_class_from_dynamic_module(reference, config.name_or_path, revision=revision)
+            kind.register_for_auto_class(auto_class)  # so that its code is saved with it
+            return kind
+    return None
+
+
+def load_model(name: str, device: torch.device, dtype: Any, **source: Any) -> Any:
     """A causal language model, float or int8."""
-    check_causal(config := load_config(name))
+    check_causal(config := load_config(name, **source))
     if is_quantized(config):
-        if not (model := load_int8(name, config, dtype)).can_generate():
+        if not (model := load_int8(name, config, dtype, **source)).can_generate():
             raise InputError(f"{name} holds a {type(model).__name__}, which has no head to generate text with")
         return model.to(device)
     with loading(name) as transformers:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **source).to(device).eval()
 
 
-def load_int8(name: str, config: Any, dtype: Any) -> Any:
+def load_int8(name: str, config: Any, dtype: Any, **source: Any) -> Any:
     """transformers would hand another tool's checkpoint to that tool, and none of it would run on our kernels."""
     with loading(name):
         if (quantization := hub.quantization_of(vars(config))).get("quant_method") != native.FORMAT:
             compressed_tensors.schemes_of(quantization)  # before a download for nothing
         from huggingface_hub import snapshot_download
 
-        folder = name if Path(name).exists() else snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-    model = load(folder)
+        wanted: Any = {"allow_patterns": ["*.json", "*.safetensors"], "revision": source.get("revision")}
+        folder = name if Path(name).exists() else snapshot_download(name, **wanted)
+        kind = _own_class(config, **source)
+    model = load(folder, kind and random_model(config, torch.device("meta"), config.dtype, **source))
     if dtype not in ("auto", model.dtype):
         tables = transient_buffers(model)  # such as the rotary one, which `from_pretrained` would not round either
         model.to(dtype)
@@ -96,19 +120,20 @@ def load_int8(name: str, config: Any, dtype: Any) -> Any:
     return model
 
 
-def random_model(config: Any, device: torch.device, dtype: torch.dtype, causal: bool = True) -> Any:
+def random_model(config: Any, device: torch.device, dtype: torch.dtype, causal: bool = True, **source: Any) -> Any:
     """Of `config`'s sizes: the causal language model if there is one and it is wanted, else its own class.
 
     On the meta device it takes no memory.
     """
     with loading(config.name_or_path or config.model_type) as transformers, device:
-        kind = transformers.AutoModelForCausalLM if is_causal(config) and causal else model_class(config)
+        is_usual = causal and is_causal(config) and _own_class(config, **source) is None
+        kind = transformers.AutoModelForCausalLM if is_usual else model_class(config, **source)
         return hub.from_config(kind, copy.deepcopy(config), dtype=dtype).eval()
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, **source: Any) -> Any:
     with loading(name, "the tokenizer of ") as transformers:
-        return transformers.AutoTokenizer.from_pretrained(name)
+        return transformers.AutoTokenizer.from_pretrained(name, **source)
 
 
 def check_length(config: Any, prompt_tokens: int, new_tokens: int) -> None:
