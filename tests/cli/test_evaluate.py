@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import tritonq
+from tests import models
 from tritonq.cli import main
 from tritonq.cli.text import read_text
 
@@ -76,3 +77,63 @@ def test_it_calibrates_and_shows_each_layers_error(evaluate, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     out = evaluate(TEXT.encode(), "--calibration", calibration, "--activations", "static")
     assert all(part in out for part in ("SQNR", "static", "perplexity", "KL from float", "same top token"))
+
+
+@pytest.fixture
+def checkpoint(model_folder, tmp_path, capsys):
+    assert main(["convert", model_folder, str(tmp_path / "int8")]) == 0
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    capsys.readouterr()
+    return str(tmp_path / "int8")
+
+
+def test_a_checkpoint_scores_as_the_model_that_was_saved(checkpoint, model_folder, tmp_path, capsys):
+    def figures(*words):
+        assert main(["eval", *words, "--json"]) == 0
+        return {key: value for key, value in json.loads(capsys.readouterr().out).items() if type(value) is float}
+
+    text = str(tmp_path / "text")
+    saved = figures(checkpoint, text, "--reference", model_folder)
+    assert saved == pytest.approx(figures(model_folder, text), rel=1e-3)
+    assert saved["kl"] > 0
+
+
+def test_a_limit_sets_the_exit_code(checkpoint, model_folder, capsys):
+    def result(*options):
+        code = main(["eval", checkpoint, "--reference", model_folder, "--json", *options])
+        out, err = capsys.readouterr()
+        return code, json.loads(out), err
+
+    _, figures, _ = result()
+    assert figures["tokens"] == 16 * 64  # of the float model's own text
+    for flag, key in (("--max-kl", "kl"),):
+        code, passing, _ = result(flag, str(figures[key] * 1.01))
+        assert (code, passing["passed"]) == (0, True)
+        code, failing, err = result(flag, str(figures[key] * 0.99))
+        assert (code, failing["passed"]) == (3, False)
+        assert "is over its limit" in err
+
+
+def test_nan_is_over_any_limit(checkpoint, model_folder, tmp_path):
+    broken = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    broken.model.norm.weight.data[0] = math.nan
+    broken.save_pretrained(tmp_path / "broken")
+    words = [checkpoint, str(tmp_path / "text"), "--reference", str(tmp_path / "broken"), "--max-kl", "1000"]
+    assert main(["eval", *words]) == 3
+
+
+def test_the_reference_must_be_the_checkpoints_float_original(checkpoint, model_folder, tmp_path, capsys):
+    models.llama(vocab_size=50).save_pretrained(other := tmp_path / "other")
+    for words, message in (
+        ([checkpoint, "--reference", checkpoint], "is converted already; name the float model"),
+        ([model_folder, "--reference", model_folder], "leave out --reference"),
+        ([checkpoint, "--reference", str(other)], "a vocabulary of 50 tokens, not 96"),
+        ([checkpoint, "--reference", model_folder, "--calibration", "self"], "--calibration is for a float model"),
+    ):
+        assert main(["eval", *words]) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_layers_can_be_picked_by_pattern(evaluate):
+    out = evaluate(TEXT.encode(), "--include", "*.mlp", "lm_head", "--exclude", "*.up_proj", "--exclude", "*.0.*")
+    assert "3 of 15 layers" in out

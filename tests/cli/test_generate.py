@@ -36,7 +36,7 @@ def test_the_triton_back_end_makes_the_references_tokens(model_folder, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--prompt", ""], "the prompt has no tokens"),
+        (["--prompt", "", "--raw"], "the prompt has no tokens"),
         (["--max-new-tokens", "100"], "exceed the model's 64"),
         (["--device", "gpu"], "cannot use device 'gpu'"),
         (["--device", "meta"], "cannot use device 'meta'"),

@@ -10,9 +10,18 @@ from typing import Any, NoReturn
 import torch
 
 import tritonq
-from tritonq.cli import bench, convert, doctor, evaluate, generate, tune
+from tritonq.cli import bench, convert, doctor, evaluate, generate, report, serve, tune
 
-_COMMANDS = {"generate": generate, "convert": convert, "eval": evaluate, "tune": tune, "bench": bench, "doctor": doctor}
+_COMMANDS = {
+    "generate": generate,
+    "convert": convert,
+    "serve": serve,
+    "eval": evaluate,
+    "report": report,
+    "tune": tune,
+    "bench": bench,
+    "doctor": doctor,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,10 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with tritonq.use_backend(args.backend) if args.backend else nullcontext(), warnings.catch_warnings():
             warnings.showwarning = show  # type: ignore[assignment]
-            _COMMANDS[args.command].run(args)
+            return _COMMANDS[args.command].run(args) or 0
     except (tritonq.TritonqError, OSError, torch.OutOfMemoryError) as error:
         say("error", error)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

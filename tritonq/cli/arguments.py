@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 
+import tritonq
 from tritonq.backends.choice import BACKENDS
-from tritonq.cli.loading import check_length, load_tokenizer
+from tritonq.cli.loading import check_length, is_quantized, load_tokenizer
 from tritonq.cli.text import read_windows
+from tritonq.conversion.report import Report
 from tritonq.core.errors import InputError
+from tritonq.nn.layer import int8_layers
 from tritonq.ops.checks import usable_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _USUAL_DTYPE = "16-bit on a GPU, else float32"
 _WINDOW = 512
+_CONVERTING = ("include", "exclude", "calibration", "activations", "min_sqnr")
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -36,7 +40,10 @@ def add_common_arguments(parser: argparse.ArgumentParser, default_dtype: str = _
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    parser.add_argument(
+        "model", nargs="?", default=DEFAULT_MODEL, help=f"hub name or folder (default: {DEFAULT_MODEL})"
+    )
+    add_source_arguments(parser)
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +69,25 @@ def selection(args: argparse.Namespace) -> dict[str, Any]:
     return {"include": args.include, "exclude": args.exclude}
 
 
+def check_not_converting(args: argparse.Namespace, config: Any) -> None:
+    """An int8 checkpoint runs as it was saved, so options of `convert` would do nothing to it."""
+    defaults = argparse.ArgumentParser()
+    add_selection_arguments(defaults)
+    add_calibration_arguments(defaults)
+    for name in _CONVERTING if is_quantized(config) else ():
+        if getattr(args, name, None) not in (None, defaults.get_default(name)):
+            raise InputError(f"{args.model} is converted already; --{name.replace('_', '-')} is for a float model")
+
+
+def ensure_int8(model: Any, args: argparse.Namespace) -> Report:
+    """Convert `model`, unless it came from an int8 checkpoint."""
+    if not int8_layers(model):
+        tritonq.convert(model, include=args.include or "*", exclude=args.exclude)
+    if (summary := tritonq.report(model)).coverage == 0:
+        raise InputError(f"no layer of {args.model} converts, so there is no int8 model to run")
+    return summary
+
+
 def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", metavar="FILE", help="smooth on a text file, a .pt file of maxima, or 'self'")
     parser.add_argument(
@@ -83,7 +109,8 @@ def windows_of(path: Path, args: argparse.Namespace, config: Any) -> list[torch.
     if length < 2:
         raise InputError("--length must be at least 2, for one token to predict another")
     check_length(config, length, 0)
-    return read_windows(load_tokenizer(args.model), path, args.windows, length, args.encoding)
+    tokenizer = load_tokenizer(args.model, **(source(args) if "revision" in args else {}))
+    return read_windows(tokenizer, path, args.windows, length, args.encoding)
 
 
 def calibration_options(args: argparse.Namespace, config: Any) -> dict[str, Any]:

@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"tokens to generate (default: {_TOKENS}, or {_INTERPRETED_TOKENS} when the kernels are interpreted)",
     )
     parser.add_argument("--eager", action="store_true", help="on a GPU, do without compiling and CUDA graphs")
+    arguments.add_selection_arguments(parser)
     arguments.add_common_arguments(parser)
 
 
@@ -52,15 +53,16 @@ def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
     interpreted = backends.select(device).name == "triton" and device.type == "cpu"
     tokens = args.max_new_tokens or (_INTERPRETED_TOKENS if interpreted else _TOKENS)
-    model, tokenizer = loading.load_model(args.model, device, dtype), loading.load_tokenizer(args.model)
+    source = arguments.source(args)
+    arguments.check_not_converting(args, loading.load_config(args.model, **source))
+    model = loading.load_model(args.model, device, dtype, **source)
+    tokenizer = loading.load_tokenizer(args.model, **source)
     prompt = _encode(tokenizer, args.prompt, args.raw).to(device)
     loading.check_length(model.config, prompt.shape[1], tokens)
     graphed = device.type == "cuda" and not args.eager
     is_float = tritonq.report(model).coverage == 0  # and not an int8 checkpoint
     before = _generate(model, tokenizer, prompt, tokens, "float", True, graphed) if is_float else None
-    summary = tritonq.report(tritonq.convert(model, include="*") if is_float else model)
-    if summary.coverage == 0:
-        raise InputError(f"no layer of {args.model} converts, so there is no int8 model to run")
+    summary = arguments.ensure_int8(model, args)
     after = _generate(model, tokenizer, prompt, tokens, "int8", not interpreted, graphed)
 
     if args.json:
