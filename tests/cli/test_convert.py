@@ -38,7 +38,7 @@ def test_block_by_block_it_gives_what_convert_does(tmp_path, monkeypatch, kind):
         patch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(load))
         patch.setattr(convert, "_replace", count)
         assert main(["convert", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
-    assert set(in_memory) == {1}
+    assert set(in_memory) == {0}  # a float weight is fetched only within the call
     model, ids = tritonq.load(tmp_path / "int8"), models.tokens()
     assert torch.equal(model(ids).logits, tritonq.convert(original)(ids).logits)
     assert tritonq.report(model).fusions == tritonq.report(original).fusions

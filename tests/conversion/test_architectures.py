@@ -112,9 +112,12 @@ def test_a_pickle_from_before_static_scales_runs():
 @torch.no_grad()
 def test_state_dicts_load_across_conversions_that_took_other_layers():
     model, ids = models.causal("mixtral"), models.tokens()
-    attention_only = tritonq.convert(copy.deepcopy(model), include="*.self_attn")
+    attention_only = tritonq.convert(copy.deepcopy(model), include="*.self_attn", smooth=False)
     with_head = tritonq.convert(copy.deepcopy(model), include=["*.self_attn", "*.experts", "lm_head"])
-    expected, other = tritonq.convert(model)(ids).logits, tritonq.convert(models.causal("mixtral"))
+    expected, other = (
+        tritonq.convert(model, smooth=False)(ids).logits,
+        tritonq.convert(models.causal("mixtral"), smooth=False),
+    )
     other.load_state_dict(attention_only.state_dict())
     assert torch.equal(other(ids).logits, expected)
     other.load_state_dict(with_head.state_dict())

@@ -20,14 +20,14 @@ def test_rows_and_coverage():
     assert len(rows) == 15
     assert rows.loc["lm_head", ["status", "reason"]].tolist() == ["float", "output head; `include` converts it"]
     down = rows.loc["model.layers.1.mlp.down_proj", ["status", "backend", "shape", "rotation", "bytes"]]
-    assert down.tolist() == ["int8", "cpu", "64x160", 64, 64 * 192 + 64 * 4]
+    assert down.tolist() == ["int8", "cpu", "64x160", 64, 64 * 192 + (64 + 160) * 4]
 
 
 def test_the_table_folds_blocks_and_names_the_current_back_end():
     model = tritonq.convert(models.llama())
     with tritonq.use_backend("reference"):
         lines = [" ".join(line.split()) for line in str(tritonq.report(model)).splitlines()]
-    assert lines[1] == "model.layers.*.self_attn.q_proj 2 64x64 int8 rotated"
+    assert lines[1] == "model.layers.*.self_attn.q_proj 2 64x64 int8 rotated, smoothed (alpha 0.5)"
     assert lines[-2].startswith("14 of 15 layers and 93.3% of the weights")
     assert lines[-1].startswith("back end: reference")
 

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from tritonq.core.errors import InputError
 
 def as_maxima(model: nn.Module, calibration: Any) -> Mapping[str, Any] | None:
     """`calibration` if it is such a dict, or the dict in the file that it names. None for anything else."""
-    if isinstance(calibration, os.PathLike) or (isinstance(calibration, str) and calibration.endswith((".pt", ".pth"))):
+    if _names_maxima(calibration):
         try:
             maxima = torch.load(calibration, map_location="cpu", weights_only=True)
         except Exception as error:  # pickle and zip each have error types of their own
@@ -29,6 +30,12 @@ def as_maxima(model: nn.Module, calibration: Any) -> Mapping[str, Any] | None:
     # A dict may also be one batch of keywords, which have no dots and which `forward` knows.
     children = {name for name, _ in model.named_children()} - set(inspect.signature(model.forward).parameters)
     return calibration if any("." in str(key) or key in children for key in calibration) else None
+
+
+def _names_maxima(calibration: Any) -> bool:
+    """By its suffix, or as a zip file, which is what torch.save writes. Any other file holds text."""
+    is_path = isinstance(calibration, str | os.PathLike)
+    return is_path and (os.fspath(calibration).endswith((".pt", ".pth")) or zipfile.is_zipfile(calibration))
 
 
 def groups_of(maxima: Mapping[str, Any], widths: Mapping[str, int]) -> list[Group]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from tritonq.calibration.batches import batches_of, call, temporary_eval_mode
+from tritonq.calibration.batches import call, temporary_eval_mode
 from tritonq.calibration.channels import Channels
 from tritonq.calibration.heap import trim
 from tritonq.calibration.padding import Padding
@@ -37,15 +37,21 @@ class Group:
     sites: list[Site]
     channels: Channels
 
+    @property
+    def width(self) -> int:
+        return self.channels.peaks.shape[1]
+
 
 @contextmanager
 def tapped(
     model: nn.Module, sources: Mapping[str, Source], tap: Callable[[Site, Input], None]
 ) -> Iterator[Callable[[Any, str], None]]:
     """Gives a function that runs a batch, with a label for its errors, and shows `tap` every input on the way."""
-    padding = Padding()
+    padding: Padding | None = None  # between batches, when making the next one may run the model too
 
     def hook(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if padding is None:
+            return
         trim()
         for read in sources[name].inputs(args, kwargs, padding):
             if read.rows.numel():
@@ -55,6 +61,7 @@ def tapped(
         nonlocal padding
         padding = Padding(batch)
         call(model, batch, label)
+        padding = None
 
     with ExitStack() as stack:
         stack.enter_context(temporary_eval_mode(model))
@@ -65,14 +72,22 @@ def tapped(
         yield run
 
 
-def observe(model: nn.Module, sources: Mapping[str, Source], data: Iterable[Any]) -> tuple[list[Group], Sample]:
-    """Statistics for the projections that `data` reaches. Memory does not grow with the data."""
+def observe(
+    model: nn.Module, sources: Mapping[str, Source], data: Iterable[Any], label: str = ""
+) -> tuple[list[Group], Sample]:
+    """Statistics for the projections that `data` reaches. Memory does not grow with the data.
+
+    `label` names, for errors, data that is not the user's. Such data has no progress bar.
+    """
     recorder, sample = _Recorder(), Sample()
-    with tapped(model, sources, recorder) as run, tqdm(batches_of(data), desc="Calibrating", unit="batch") as batches:
+    with (
+        tapped(model, sources, recorder) as run,
+        tqdm(data, desc="Calibrating", unit="batch", disable=bool(label)) as batches,
+    ):
         for batch in batches:
             reached = len(recorder.groups)
-            recorder.start_batch()
-            run(batch, f"calibration batch {recorder.batches}")
+            recorder.start_batch(label or f"calibration batch {recorder.batches + 1}")
+            run(batch, recorder.label)
             sample.offer(batch, len(recorder.groups) > reached)
     if recorder.batches == 0:
         raise InputError("calibration is empty; if it is an iterator, it may be used up already")
@@ -83,13 +98,13 @@ def observe(model: nn.Module, sources: Mapping[str, Source], data: Iterable[Any]
 
 class _Recorder:
     def __init__(self) -> None:
-        self.batches = 0
+        self.batches, self.label = 0, ""
         self.groups: dict[Site, Group] = {}
         # Who first read each tensor of this batch. Python reuses ids, so the weak reference confirms a match.
         self._readers: dict[int, tuple[weakref.ref[Tensor], Site]] = {}
 
-    def start_batch(self) -> None:
-        self.batches += 1
+    def start_batch(self, label: str) -> None:
+        self.batches, self.label = self.batches + 1, label
         self._readers.clear()
 
     def __call__(self, site: Site, read: Input) -> None:
@@ -98,9 +113,7 @@ class _Recorder:
         group = self.groups[site]
         shares = [(0, slice(None))] if read.expert is None else slots_by_expert(read.expert, read.sets)
         if not all(group.channels.add(read.rows[own], number) for number, own in shares):
-            raise InputError(
-                f"calibration batch {self.batches} gives layer {str(site)!r} an input with NaN or infinity"
-            )
+            raise InputError(f"{self.label} gives layer {str(site)!r} an input with NaN or infinity")
         if read.tensor is not None:
             tensor, first = self._readers.get(id(read.tensor), (None, site))
             if tensor is not None and tensor() is read.tensor:

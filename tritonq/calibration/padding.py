@@ -11,6 +11,7 @@ class Padding:
     """Tells the rows of a layer's input that are real tokens, from the attention masks of a batch."""
 
     def __init__(self, batch: Any = None) -> None:
+        batch = batch[0] if isinstance(batch, tuple) and len(batch) == 1 else batch
         named = batch if isinstance(batch, Mapping) else {}
         matrices = {key: value for key, value in named.items() if isinstance(value, Tensor) and value.dim() == 2}
         self._masks = [mask != 0 for key, mask in matrices.items() if str(key).endswith("attention_mask")]

@@ -1,6 +1,6 @@
 """Static scales: a second pass that watches each token's maximum after smoothing and rotation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +60,7 @@ def choose(
     sources: Mapping[str, Source],
     candidates: Mapping[Group, tuple[Columns, Sequence[Smoothing]]],
     batches: Sequence[Any],
-    rotate: bool,
+    rotates: Callable[[Group], bool],
 ) -> dict[Group, tuple[Static, Static | None]]:
     """The multiplier and the scale that hold every token with the least noise, and any far better that clip."""
     peaks = {group: [TokenPeaks() for _ in smoothings] for group, (_, smoothings) in candidates.items()}
@@ -72,7 +72,7 @@ def choose(
             return
         last[0] = read.tensor  # the next member of the group is about to show the same one
         for smoothing, histogram in zip(candidates[group][1], peaks[group], strict=True):
-            histogram.add(sources[site.layer].transform(read.rows, smoothing.multiplier[0], rotate))
+            histogram.add(sources[site.layer].transform(read.rows, smoothing.multiplier[0], rotates(group)))
 
     with tapped(model, sources, tap) as run:
         for batch in tqdm(batches, desc="Choosing scales", unit="batch", delay=2):

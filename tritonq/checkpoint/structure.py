@@ -15,13 +15,15 @@ from tritonq.conversion.migration import absorb_fold
 from tritonq.conversion.notes import UNFUSED, current_remarks, get_note, get_remarks, note_from, set_note, set_remarks
 from tritonq.conversion.plan import Layer
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
+from tritonq.conversion.tables import TableSource
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import CheckpointError, InputError
 from tritonq.integrations import experts, offload
 from tritonq.integrations.bodies import own_class
-from tritonq.nn import Int8Experts, MultiheadAttention
+from tritonq.nn import Int8Embedding, Int8Experts, MultiheadAttention
 from tritonq.nn.layer import OPTIONAL, Int8Layer
 from tritonq.nn.linear import is_conv1d
+from tritonq.nn.matrix import Int8Matrix
 from tritonq.nn.scaling import Scaling
 from tritonq.nn.sharded import is_sharded
 from tritonq.nn.single import SingleLayer
@@ -31,6 +33,8 @@ def _kind(module: nn.Module) -> str | None:
     """None for what `convert` does not make, and a model therefore has to bring along."""
     if isinstance(module, SingleLayer) and not module.takes_codes:
         return "linear" if isinstance(module, nn.Linear) else "conv"
+    if isinstance(module, Int8Embedding):
+        return "embedding"
     if isinstance(module, MultiheadAttention) and "rounding" not in module._modules:
         return "attention"
     return "experts" if isinstance(module, Int8Experts) else None
@@ -52,6 +56,10 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
                 layers[name]["transposed"] = module.layout.transposed
             elif isinstance(module, MultiheadAttention):
                 layers[name]["int8_attention"] = module.int8_attention
+            elif isinstance(module, Int8Embedding):
+                layers[name]["factor"] = module.factor
+            if isinstance(module, Int8Matrix) and module.owner is not None:
+                layers[name]["owner"] = _name_of_owner(model, name, module)
         if isinstance(module, Int8Layer):
             optional = {key: list(module._buffers[key].shape) for key in OPTIONAL if module._buffers[key] is not None}  # type: ignore[union-attr]
             own = {"dtype": dtype_name(module.float_dtype), "bias": module.bias is not None}
@@ -64,6 +72,13 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
         if "_tritonq_note" in vars(module):
             found["notes"][name] = {key: value for key, value in note.items() if key != "sqnr" or math.isfinite(value)}
     return found | {"remarks": get_remarks(model)}
+
+
+def _name_of_owner(model: nn.Module, name: str, layer: Int8Matrix) -> str:
+    for path, module in model.named_modules():
+        if module is layer.owner:
+            return path
+    raise InputError(f"{name!r} is tied to an embedding table outside this module; save the whole model")
 
 
 def hollow(tensor: Tensor) -> Any:
@@ -89,6 +104,8 @@ def _source(name: str, module: Any, entry: Mapping[str, Any]) -> Convertible:
     kind = entry["kind"]
     if kind == "linear" and (isinstance(module, nn.Linear) or is_conv1d(module)):
         return LinearSource(module)
+    if kind == "embedding" and isinstance(module, nn.Embedding):
+        return TableSource(module, float(entry["factor"]))
     if kind == "conv" and own_class(module) in (nn.Conv1d, nn.Conv2d):
         return ConvSource(module)
     if kind == "attention" and own_class(module) is nn.MultiheadAttention:
@@ -121,6 +138,9 @@ def rebuild(model: nn.Module, structure: Mapping[str, Any]) -> None:
                 f"the weight of {name!r} is {entry['shape']} there and {list(layer.weight_shape())} here"
             )
         layer.expect_buffers(entry["optional"], entry["bias"], getattr(torch, entry["dtype"]))
+    for name, entry in structure["layers"].items():
+        if "owner" in entry:
+            _module(model, name).tie_to(_module(model, entry["owner"]))  # type: ignore[operator]
     for name in structure.get("biases", ()):  # that another tool has given a float layer
         weight = _module(model, name).get_parameter("weight")
         _module(model, name).bias = nn.Parameter(weight.new_zeros(len(weight)))

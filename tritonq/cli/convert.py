@@ -1,9 +1,12 @@
-"""Convert a model and save it. Without calibration it goes block by block, and never holds the float weights whole."""
+"""Convert a model and save it. Without calibration it goes layer by layer, and never holds the float weights whole."""
 
 import argparse
 import json
+import logging
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ import torch
 
 import tritonq
 from tritonq.cli import arguments, loading
-from tritonq.cli.blockwise import convert_blockwise
+from tritonq.conversion import blockwise
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import InputError
 from tritonq.integrations import hub
@@ -26,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="tritonq",
         help="compressed-tensors is for vLLM and SGLang (default: tritonq)",
     )
+    parser.add_argument(
+        "--no-smooth", dest="smooth", action="store_false", help="do not smooth, not even on made-up token ids"
+    )
+    arguments.add_selection_arguments(parser)
+    arguments.add_source_arguments(parser)
     arguments.add_calibration_arguments(parser)
     arguments.add_common_arguments(parser, default_dtype="the checkpoint's")
 
@@ -33,14 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
     _check_writable(args.out)
-    config = loading.load_config(args.model)
+    config = loading.load_config(args.model, **arguments.source(args))
     model = _converted(args, config, device, dtype if args.dtype else "auto")
     if (summary := tritonq.report(model)).coverage == 0:
         raise InputError(f"no layer of {args.model} was converted, so nothing was saved")
     tritonq.save(model, args.out, args.format)
     with loading.loading(args.model) as transformers:
         try:
-            processor = transformers.AutoProcessor.from_pretrained(args.model)
+            processor = transformers.AutoProcessor.from_pretrained(args.model, **arguments.source(args))
         except Exception:  # a model may come without one
             processor = None
     if processor is None:
@@ -64,17 +72,34 @@ def _check_writable(out: Path) -> None:
 
 
 def _converted(args: argparse.Namespace, config: Any, device: torch.device, dtype: Any) -> Any:
+    source, selection = arguments.source(args), arguments.selection(args)
     calibrates = args.calibration is not None or args.activations == "static" or args.min_sqnr is not None
     if loading.is_quantized(config):
-        if calibrates:
-            raise InputError(f"{args.model} is converted already; to calibrate, name the float model")
-        return loading.load_int8(args.model, config, dtype)
+        if calibrates or any(selection.values()) or not args.smooth:
+            raise InputError(f"{args.model} is converted already; to calibrate or choose layers, name the float model")
+        return loading.load_int8(args.model, config, dtype, **source)
+    options = selection | {"format": args.format, "smooth": args.smooth}
     if not calibrates:
-        skeleton = loading.random_model(config, torch.device("meta"), torch.float32, causal=False)
+        skeleton = loading.random_model(config, torch.device("meta"), torch.float32, causal=False, **source)
         args.out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=args.out if args.out.exists() else args.out.parent) as scratch:
-            return convert_blockwise(args.model, skeleton, dtype, device, Path(scratch), args.format)
-    options = arguments.calibration_options(args, config)
+            with loading.loading(args.model), _quiet("accelerate.big_modeling"):
+                placement = {"device_map": blockwise.places(skeleton), "offload_folder": scratch}
+                model = type(skeleton).from_pretrained(args.model, dtype=dtype, **placement, **source)
+            return blockwise.convert_offloaded(model, device, **options)
+    options |= arguments.calibration_options(args, config)
     with loading.loading(args.model):
-        model = loading.model_class(config).from_pretrained(args.model, dtype=dtype).to(device)
-    return tritonq.convert(model, format=args.format, **options)
+        model = loading.model_class(config, **source).from_pretrained(args.model, dtype=dtype, **source).to(device)
+    return tritonq.convert(model, **options)
+
+
+@contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    """accelerate would warn that weights are offloaded, which the user has not asked for and will not see."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -15,16 +15,17 @@ from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
 from tritonq.conversion.install import install, leave_float_fast_path
 from tritonq.conversion.migration import accept_codes, accept_folds
-from tritonq.conversion.notes import UNFUSED, Note, get_remarks, set_note, set_remarks
-from tritonq.conversion.plan import Layer, absorbed, own_matrices, plan
+from tritonq.conversion.notes import NO_DATA, UNFUSED, Note, get_remarks, set_note, set_remarks
+from tritonq.conversion.plan import Layer, absorbed, own_matrices, plan, tie_tables
 from tritonq.conversion.preparation import Options, prepare, sources_of
 from tritonq.conversion.recipes import Recipe, Recipes
 from tritonq.conversion.report import fold_numbers
-from tritonq.core.config import FORMATS
+from tritonq.core.config import BLOCK, FORMATS
 from tritonq.core.errors import InputError, TritonqWarning
+from tritonq.integrations.heads import forget_float_ties
 from tritonq.nn import plans
 from tritonq.nn.layer import int8_layers
-from tritonq.nn.scaling import Scaling, check_finite
+from tritonq.nn.scaling import Scaling, Stored, check_finite
 from tritonq.nn.sharded import ShardedLinear
 from tritonq.ops.checks import check_module
 
@@ -49,7 +50,10 @@ def convert(
     min_sqnr: float | None = None,
     fuse: bool = True,
     example_inputs: Any = None,
-    format: Literal["tritonq", "compressed-tensors"] = "tritonq",
+    format: Literal["tritonq", "compressed-tensors", "compressed-tensors-rotated"] = "tritonq",
+    smooth: bool = True,
+    embeddings: bool = False,
+    tokenizer: Any = None,
 ) -> Model:
     """Replace the layers of `model` with int8 ones, in place, and return it. `report` tells what happened.
 
@@ -57,9 +61,11 @@ def convert(
     one that was interrupted.
 
     Args:
-        calibration: with it every layer is also smoothed (SmoothQuant), and its error measured. It is an iterable of
-            model inputs (tensors, tuples of arguments or dicts of keywords); or "self", for a causal language model to
-            write its own; or SmoothQuant's dict of each layer's channel maxima, or the path of its .pt file.
+        calibration: the data on which every layer is smoothed (SmoothQuant), and its error measured. It is an iterable
+            of model inputs (tensors, tuples of arguments or dicts of keywords), of strings or of chats; or a data set,
+            a text file or a JSONL file of those; or "self", for a causal language model to write its own; or
+            SmoothQuant's dict of each layer's channel maxima, or the path of its .pt file. Without it, a model that
+            takes token ids is smoothed on made-up ones.
         activations: "dynamic" gives each token a scale. "static" calibrates one for each layer.
         alpha: SmoothQuant's strength, 0 to 1. "auto" balances root mean squares instead, which suits the rotation.
         rotate: spread outliers with Hadamard blocks, which needs no data.
@@ -72,27 +78,42 @@ def convert(
             model uses directly. Calibration data serves too, and a transformers model needs neither.
         format: what the model is to be saved as. "compressed-tensors" leaves out all that this cannot hold: rotation,
             layers other than nn.Linear, and the multipliers that cannot be folded into the module before them.
+            "compressed-tensors-rotated" keeps the rotation of the layers whose input is whole blocks.
+        smooth: False gives no layer a multiplier, and runs no made-up token ids.
+        embeddings: also convert the output head and the embedding tables. Tied ones share one copy of their codes.
+        tokenizer: for text as `calibration`, or its name. By default it is the one that the model was loaded with.
     """
-    _check_options(model, calibration, activations, alpha, rotate, min_sqnr, fuse)
+    flags = {"rotate": rotate, "fuse": fuse, "smooth": smooth, "embeddings": embeddings}
+    _check_options(model, calibration, activations, alpha, min_sqnr, flags)
     if format not in FORMATS:
-        raise InputError(f"format must be 'tritonq' or 'compressed-tensors', not {format!r}")
+        raise InputError(f"format must be one of {', '.join(map(repr, FORMATS))}, not {format!r}")
     portable = format != "tritonq"
-    rotate, layers = rotate and not portable, plan(model, include, exclude, portable)
+    if portable and embeddings:
+        raise InputError(f"{format} cannot hold int8 embedding tables; leave `embeddings` out")
+    rotate, layers = rotate and format != "compressed-tensors", plan(model, include, exclude, portable, embeddings)
     _check_weights(layers)
     strength = None if isinstance(alpha, str) else float(alpha)
-    options = Options(calibration, activations == "static", strength, rotate, min_sqnr, fuse, example_inputs, portable)
-    found = prepare(model, layers, options) if sources_of(layers) else {}
+    static = activations == "static"
+    options = Options(
+        calibration, static, strength, rotate, min_sqnr, fuse, example_inputs, portable, smooth, tokenizer
+    )
+    found, unreached = prepare(model, layers, options) if sources_of(layers) else ({}, "")
+    if strength is not None and not any(recipe.scaling.multiplier is not None for recipe in found.values()):
+        warnings.warn("alpha has no effect without `calibration` and `smooth`", TritonqWarning, stacklevel=2)
+    tie_tables(model, layers)
     within = absorbed(layers)
     layers = [layer for layer in layers if id(layer.module) not in within]
     if calibration is not None:
-        _warn_of_unreached_layers(layers, found, options.static)
+        _warn_of_unreached_layers([layer for layer in layers if not layer.is_table], found, static)
     _warn_of_float_layers(model, layers)
 
     for layer in (layer for layer in layers if layer.source is None):
         _leave_float(layer, found)
     layers = [layer for layer in reversed(layers) if layer.source is not None]
     if layers or int8_layers(model):
-        _replace_all(model, layers, found, options)
+        _replace_all(model, layers, _with_defaults(layers, found, options, unreached))
+        if calibration is None and any(recipe.scaling.multiplier is not None for recipe in found.values()):
+            set_remarks(model, dict.fromkeys([*get_remarks(model), NO_DATA]))
         fuse_blocks(model, fuse)
         for step in afterwards:
             step(model)
@@ -103,6 +124,7 @@ def fuse_blocks(model: nn.Module, wanted: bool) -> None:
     """The last step of converting or loading a model."""
     blocks.fuse(model, wanted)
     accept_folds(model)
+    forget_float_ties(model)
     set_remarks(model, [remark for remark in get_remarks(model) if remark != UNFUSED] + [UNFUSED] * (not wanted))
     trim()
 
@@ -112,15 +134,14 @@ def _check_options(
     calibration: object,
     activations: object,
     alpha: object,
-    rotate: object,
     min_sqnr: object,
-    fuse: object,
+    flags: dict[str, Any],
 ) -> None:
     def is_number(value: object, least: float, most: float) -> bool:
         return isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= float(value) <= most
 
     check_module("convert", model)
-    for name, flag in (("rotate", rotate), ("fuse", fuse)):
+    for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise InputError(f"{name} must be True or False, not {flag!r}")
     if not isinstance(activations, str) or activations not in ("dynamic", "static"):
@@ -133,8 +154,6 @@ def _check_options(
     if calibration is None and (activations == "static" or min_sqnr is not None):
         option = "activations='static'" if activations == "static" else "min_sqnr"
         raise InputError(f"{option} needs `calibration`")
-    if calibration is None and not auto:
-        warnings.warn("alpha has no effect without `calibration`", TritonqWarning, stacklevel=3)
 
 
 def _check_weights(layers: list[Layer]) -> None:
@@ -151,29 +170,51 @@ def _leave_float(layer: Layer, found: Recipes) -> None:
     set_note(layer.module, Note(layer.reason or "", sqnr=next(sqnrs, None)))
 
 
-def _replace_all(model: nn.Module, layers: list[Layer], found: Recipes, options: Options) -> None:
+def _with_defaults(layers: list[Layer], found: Recipes, options: Options, unreached: str) -> Recipes:
+    """A recipe for every projection. A table that is tied to a head is smoothed as that is."""
+    heads = {own.tie: found[Site(own.name)] for own in layers if own.tie is not None and Site(own.name) in found}
+    recipes = {}
+    for layer in layers:
+        rotate = options.rotate and not (options.portable and layer.module.in_features % BLOCK)  # type: ignore[operator]
+        default = Recipe(Scaling(rotate=rotate), Note("" if layer.is_table else unreached))
+        for site in (Site(layer.name, part) for part in layer.parts):
+            recipes[site] = found.get(site, default)
+            if (head := heads.get(layer.tie)) is not None:
+                recipes[site] = Recipe(head.scaling, recipes[site].note)
+    return recipes
+
+
+def _replace_all(model: nn.Module, layers: list[Layer], recipes: Recipes) -> None:
     """It empties `layers`, which has the last references to them, so that each float weight is freed as it goes."""
-    unreached = "not smoothed, with dynamic scales" if options.static else "not smoothed"
-    note = Note("" if options.calibration is None else f"{unreached}: calibration never reached it")
     leave_float_fast_path(model)
     for module in model.modules():
         plans.forget(module)
+    owners: dict[object, Any] = {}
     for _ in tqdm(range(len(layers)), desc="Converting", unit="layer", delay=2):
-        _replace(model, layers.pop(), found, Recipe(Scaling(rotate=options.rotate), note))
+        _replace(model, layers.pop(), recipes, owners)
         trim()
 
 
-def _replace(model: nn.Module, layer: Layer, found: Recipes, default: Recipe) -> None:
+def _replace(model: nn.Module, layer: Layer, recipes: Recipes, owners: dict[object, Any]) -> None:
+    """`owners` has the first replacement of each tie."""
     assert layer.source is not None
-    own = {part: found.get(Site(layer.name, part), default) for part in layer.parts}
-    with layer.source.loaded():
-        replacement = layer.source.build({part: recipe.scaling for part, recipe in own.items()})
+    own = {part: recipes[Site(layer.name, part)] for part in layer.parts}
+    scalings = {part: recipe.scaling for part, recipe in own.items()}
+    if (owner := owners.get(layer.tie)) is not None:
+        stored = Stored(owner.codes[:, : owner.weight_shape()[1]], owner.weight_scale)
+        replacement: Any = layer.source.build({"": scalings[""]._replace(stored=stored)})
+        replacement.tie_to(owner)
+    else:
+        with layer.source.loaded():
+            replacement = layer.source.build(scalings)
     for part, recipe in own.items():
         set_note(
             replacement.get_submodule("local" if isinstance(replacement, ShardedLinear) else part),
             recipe.note,
         )
     install(model, layer, replacement)
+    if layer.tie is not None:
+        owners.setdefault(layer.tie, replacement)
 
 
 def _warn_of_unreached_layers(layers: list[Layer], found: Recipes, static: bool) -> None:
@@ -195,7 +236,7 @@ def _warn_of_float_layers(model: nn.Module, layers: list[Layer]) -> None:
     if len(kept) == len(layers):
         cause = with_reasons(kept) if kept else "it has no float linear layer or convolution"
         warnings.warn(f"nothing to convert in {type(model).__name__}: {cause}", TritonqWarning, stacklevel=3)
-    elif (share := weights(declined) / weights(layers)) >= _WARNING_SHARE:
+    elif (share := weights(declined) / max(weights(layers), 1)) >= _WARNING_SHARE:
         message = f"{share:.0%} of the weights cannot be converted and stay float: {with_reasons(declined)}"
         warnings.warn(message, TritonqWarning, stacklevel=3)
 

@@ -7,12 +7,10 @@ from torch import nn
 
 def float_by_default(model: nn.Module) -> dict[int, str]:
     """The reason for each such module, by its id. `include` overrides it."""
-    reasons = {}
-    for path, module in model.named_modules():
-        if path.rpartition(".")[2] == "lm_head":
-            reasons[id(module)] = "output head"
-        if callable(getter := getattr(module, "get_output_embeddings", None)):
-            reasons[id(getter())] = "output head"
+    reasons = dict.fromkeys(output_heads(model), "output head")
+    for module in model.modules():
+        if type(module).__name__ == "Dense" and type(module).__module__.startswith("sentence_transformers."):
+            reasons[id(module.linear)] = "sentence-transformers loads it in float"
         if isinstance(module, nn.Conv1d | nn.Conv2d) and not isinstance(module, nn.modules.lazy.LazyModuleMixin):
             if module.groups == module.in_channels > 1:
                 reasons[id(module)] = "depthwise, so tensor cores cannot speed it up"
@@ -20,6 +18,17 @@ def float_by_default(model: nn.Module) -> dict[int, str]:
                 reasons[id(module)] = "a stem, with too few channels for tensor cores"
         reasons |= dict.fromkeys(map(id, _routers(module)), "router")
     return reasons
+
+
+def output_heads(model: nn.Module) -> set[int]:
+    """Ids of the layers that give a language model's logits."""
+    heads = set()
+    for path, module in model.named_modules():
+        if path.rpartition(".")[2] == "lm_head":
+            heads.add(id(module))
+        if callable(getter := getattr(module, "get_output_embeddings", None)):
+            heads.add(id(getter()))
+    return heads
 
 
 def adapters(model: nn.Module) -> set[int]:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 #: A checkpoint that has this remark is not fused when it is loaded.
 UNFUSED = "nothing is fused, as `fuse` is False"
 
+NO_DATA = "smoothed on made-up token ids; `calibration` takes real data"
+
 
 class Note(NamedTuple):
     reason: str = ""

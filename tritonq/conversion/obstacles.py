@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tritonq.calibration.batches import temporary_eval_mode
 from tritonq.conversion import parallel
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
+from tritonq.conversion.tables import table_source
 from tritonq.core.config import FLOAT_DTYPES
 from tritonq.integrations import experts, offload, tensor_parallel
 from tritonq.integrations.bodies import own_class
@@ -31,6 +32,8 @@ def source_of(module: nn.Module) -> Convertible | str:
     """How `module` converts, or why an int8 layer would not behave as it does."""
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "the weight of a reparametrized layer; remove_parametrizations lets that convert"
+    if isinstance(module, nn.Embedding):
+        return _table_obstacle(module) or table_source(module)
     kind = own_class(module)
     base = next((known for known in _SOURCES if isinstance(module, known)), kind if is_conv1d(module) else None)
     layout = None if base else next(experts.candidates(module), None)
@@ -64,6 +67,14 @@ def source_of(module: nn.Module) -> Convertible | str:
     return (
         f"{kind.__name__} applies its experts in a way of its own" if layout is None else ExpertsSource(module, layout)
     )
+
+
+def _table_obstacle(table: nn.Embedding) -> str | None:
+    if offload.is_patched(table):
+        return "its forward is patched on the instance"
+    if {name: type(own) for name, own in table.named_parameters()} != {"weight": nn.Parameter}:
+        return "it holds something other than a plain weight (pruned, reparametrized or sharded)"
+    return _weight_obstacle(table.weight, offload.is_offloaded(table))
 
 
 def _is_plain(module: Any, layout: experts.Layout | None) -> bool:

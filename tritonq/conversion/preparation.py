@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tritonq.blocks import chained_layers
+from tritonq.calibration.inputs import model_inputs
 from tritonq.calibration.maxima import as_maxima, groups_of
 from tritonq.calibration.observe import observe
-from tritonq.calibration.own_text import own_text
 from tritonq.conversion.analysis import portable
 from tritonq.conversion.analysis.dataflow import Flow
 from tritonq.conversion.analysis.example import Example, made_up
+from tritonq.conversion.analysis.random_tokens import observe_random_tokens
 from tritonq.conversion.plan import Layer
 from tritonq.conversion.recipes import Calibrator, Recipes
 from tritonq.conversion.sources import Convertible, ConvSource, LinearSource
@@ -26,14 +27,16 @@ class Options(NamedTuple):
     fuse: bool
     example_inputs: Any
     portable: bool  # every multiplier must be able to move into the module before it
+    smooth: bool
+    tokenizer: Any
 
 
 def sources_of(layers: list[Layer]) -> dict[str, Convertible]:
     return {layer.name: layer.source for layer in layers if layer.source is not None}
 
 
-def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Recipes:
-    """Layers that are to stay float after all get their reason."""
+def prepare(model: nn.Module, layers: list[Layer], options: Options) -> tuple[Recipes, str]:
+    """With a note for the layers that have no recipe. Those that are to stay float after all get their reason."""
     data, maxima = options.calibration, as_maxima(model, options.calibration)
     if maxima is not None and (options.static or options.min_sqnr is not None):
         raise InputError("static scales and min_sqnr need model inputs as `calibration`; maxima are not enough")
@@ -44,17 +47,23 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Recipes:
         widths = {name: own.weights()[""].shape[2] for name, own in sources.items() if isinstance(own, LinearSource)}
         groups = groups_of(maxima, widths)
     elif sources and data is not None:
-        groups, sample = observe(model, sources, own_text(model) if isinstance(data, str) and data == "self" else data)
+        groups, sample = observe(model, sources, model_inputs(model, data, options.tokenizer))
     if example is None:
         example = made_up(model) if sample is None else Example(sample.firsts, "a calibration batch")
         flow = None if example is None else _traced(model, layers, example)
 
+    unreached = f"not smoothed{', with dynamic scales' * options.static}: calibration never reached it"
+    if data is None:
+        # Unrotated and unsmoothed is plain W8A8, which any format can hold.
+        wanted = options.smooth and (options.rotate or options.portable)
+        groups, unreached = observe_random_tokens(model, sources) if wanted else ([], "")
+
     alpha = 0.5 if maxima is not None and options.alpha is None else options.alpha
-    smoothed = None
-    if options.portable:
+    smoothed: set[frozenset[str]] | None = None if options.smooth else set()
+    if options.portable and options.smooth:
         movable = [] if flow is None else portable.foldable(model, flow)
         smoothed = {frozenset(fold.layers) for fold in movable if set(fold.layers) <= set(sources_of(layers))}
-    calibrator = Calibrator(model, sources, groups, alpha, options.rotate, smoothed)
+    calibrator = Calibrator(model, sources, groups, alpha, options.rotate, smoothed, options.portable)
     found = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
     if sample is not None:
         fed: set[str] = set()
@@ -69,7 +78,7 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> Recipes:
     for layer in layers if options.min_sqnr is not None else ():
         if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < (options.min_sqnr or 0):
             layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
-    return found
+    return found, unreached
 
 
 def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:

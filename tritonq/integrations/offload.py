@@ -1,9 +1,10 @@
 """Layers that accelerate has placed on a device or offloaded. It does both by patching their `forward`."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 #: What accelerate puts on a module. They are bound to the float one.
@@ -37,10 +38,28 @@ def _store(module: nn.Module) -> tuple[Any, list[str]]:
 
 
 def is_on_disk(module: nn.Module) -> bool:
-    if not is_offloaded(module):
+    """Unless `convert_from_disk` has put it within reach."""
+    if not is_offloaded(module) or _is_fetched(module):
         return False
     store, keys = _store(module)
     return not all(key in store for key in keys)
+
+
+def convert_from_disk(module: nn.Module, device: torch.device) -> None:
+    """Have an offloaded layer compute on `device`, and its replacement stay in the CPU's memory without a hook."""
+    vars(_hook(module)).update(execution_device=device, io_same_device=True, tritonq_fetches=True)
+
+
+def _is_fetched(module: nn.Module) -> bool:
+    return hasattr(_hook(module), "tritonq_fetches")
+
+
+def fill_with_zeros(twin: nn.Module) -> None:
+    """Let the twin of an offloaded layer run without its hook, on weights that take no memory."""
+    for name in ATTRIBUTES:
+        vars(twin).pop(name)
+    for name, weight in list(twin.named_parameters(recurse=False)):
+        twin._parameters[name] = nn.Parameter(weight.new_zeros((), device="cpu").expand(weight.shape), False)
 
 
 @contextmanager
@@ -57,6 +76,9 @@ def loaded(module: nn.Module) -> Iterator[None]:
 def place_like(module: nn.Module, replacement: nn.Module, layer_type: type[nn.Module]) -> None:
     """Have accelerate treat `replacement` as it did `module`. Offloaded int8 layers wait in the CPU's memory."""
     if (hook := _hook(module)) is None:
+        return
+    if _is_fetched(module):
+        replacement.cpu()
         return
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
@@ -78,11 +100,13 @@ def release(module: nn.Module) -> None:
         vars(module).pop(name, None)
 
 
-def bring_back(model: nn.Module) -> None:
-    """Take accelerate's hooks off `model`, with every weight in memory."""
+def bring_back(model: nn.Module, leave: Container[nn.Module] = ()) -> None:
+    """Take accelerate's hooks off the modules of `model`, with every weight in memory, but for those in `leave`."""
     from accelerate.hooks import remove_hook_from_module
 
-    for module in model.modules():
+    for module in (module for module in model.modules() if module not in leave):
+        if _is_fetched(module):
+            _hook(module).execution_device = "cpu"
         if is_offloaded(module):
             _hook(module).pre_forward(module)
             _hook(module).offload = False

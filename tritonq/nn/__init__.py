@@ -6,6 +6,7 @@ from tritonq.nn.compat.bmm import BatchMatMulActivation
 from tritonq.nn.compat.brevitas import QuantConv2d, QuantLinear
 from tritonq.nn.compat.linear import LinearLeakyReLU, LinearReLU, LinearTanh
 from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
+from tritonq.nn.embedding import Int8Embedding
 from tritonq.nn.experts import Int8Experts
 from tritonq.nn.linear import Int8Linear
 
@@ -15,6 +16,7 @@ __all__ = [
     "Hardswish",
     "Int8Conv1d",
     "Int8Conv2d",
+    "Int8Embedding",
     "Int8Experts",
     "Int8Linear",
     "LeakyReLU",

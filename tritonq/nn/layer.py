@@ -240,7 +240,12 @@ class Int8Layer(nn.Module):
         block = None if rotation is None or rotation.is_meta else int(rotation)
         if block not in (None, 0, BLOCK):
             raise InputError(f"{prefix}rotation is {block}; this version of tritonq rotates in blocks of {BLOCK}")
-        if prefix + "weight" in state_dict and prefix + "codes" not in state_dict:
+        if prefix + "codes" in state_dict:
+            if prefix + "weight" in state_dict and not state_dict[prefix + "weight"].numel():
+                del state_dict[prefix + "weight"]  # a checkpoint's placeholder, at which float loaders stop
+            if rotation is not None and prefix + "multiplier" not in state_dict:
+                self._set_optional({"multiplier": None})  # these codes are not smoothed
+        elif prefix + "weight" in state_dict:
             self._quantize_entries(state_dict, prefix)
         for name in (name for name in OPTIONAL if self._buffers[name] is None and prefix + name in state_dict):
             self._set_optional({name: self._blank(name, state_dict[prefix + name].shape, self.codes.device)})

@@ -3,17 +3,16 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tritonq import backends
 from tritonq.backends.triton.tiling.problem import LayerProblem
-from tritonq.core.config import BLOCK, round_up
 from tritonq.core.errors import InputError
 from tritonq.core.spec import NO_NORMS
 from tritonq.nn import plans
 from tritonq.nn.layer import Int8Layer
-from tritonq.nn.scaling import Scaling, quantize_weight
+from tritonq.nn.matrix import Int8Matrix
+from tritonq.nn.scaling import Scaling
 from tritonq.nn.single import SingleLayer
 from tritonq.nn.weight import FloatWeight
 from tritonq.ops.checks import needs_dispatcher
@@ -43,7 +42,7 @@ def _bind(layer: "Int8Linear", x: Tensor) -> tuple[backends.Call, tuple[()]]:
     return backends.select(x.device).linear(spec, layer.quantized_weight(), NO_NORMS), ()
 
 
-class Int8Linear(SingleLayer, nn.Linear):
+class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
     """A linear layer with int8 weights [out, in] that quantizes each token on the fly. Make one with `from_float`.
 
     It is an nn.Linear, for code such as PEFT that goes by the type.
@@ -105,36 +104,9 @@ class Int8Linear(SingleLayer, nn.Linear):
     def weight_shape(self) -> tuple[int, ...]:
         return self.out_features, self.in_features
 
-    def _width(self) -> int:
-        return round_up(self.in_features, BLOCK)
-
-    def _laid_out(self, weight: Tensor) -> Tensor:
-        return weight if self._width() == self.in_features else F.pad(weight, (0, self._width() - self.in_features))
-
-    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
-        codes, scales = quantize_weight(weight[None], multiplier, rotate, self._width())
-        return codes[0].detach(), scales[0].detach()
-
     def tuning_problem(self) -> LayerProblem:
         problem = self._layer_problem(self.out_features, self.in_features)
         return problem if problem.width == self._width() else problem._replace(multiple=16)
-
-    def _rows(self, rows: slice) -> Tensor:
-        return self.quantized_weight().rows(rows).matrix(self.is_rotated, self.in_features)
-
-    def _dequantize(self) -> Tensor:
-        matrix = self._rows(slice(None))
-        return (matrix.T if self.is_transposed else matrix).to(self._like.dtype).contiguous()
-
-    def _stands_for(self, weight: Tensor) -> bool:
-        if weight.shape != self.weight.shape or weight.is_meta or self.codes.is_meta:
-            return False
-        matrix = weight.detach().T if self.is_transposed else weight.detach()
-        for rows in (slice(start, start + 1024) for start in range(0, self.out_features, 1024)):
-            ours = self._rows(rows)
-            if ((ours - matrix[rows].to(ours)).norm(dim=1) > 0.1 * ours.norm(dim=1)).any():
-                return False
-        return True
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._options_repr()}"

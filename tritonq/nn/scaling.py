@@ -36,7 +36,7 @@ class Scaling(NamedTuple):
     input_scale: Tensor | float | None = None
     input_zero_point: int | None = None
     rotate: bool = True
-    stored: Stored | None = None  # it is smoothed already, and is not rotated
+    stored: Stored | None = None  # it is smoothed and rotated already, as the other fields say
 
 
 def check_finite(label: str, weight: Tensor) -> None:

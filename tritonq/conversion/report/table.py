@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
@@ -55,7 +55,9 @@ class Report:
         peaks: dict[str, tuple[Tensor, Tensor]],
         fusions: list[str],
         remarks: list[str],
+        tables: Collection[str] = (),
     ) -> None:
+        self._tables = tables
         self._fusions, self._remarks = fusions, remarks
         self._peaks = peaks
         self._rows = rows
@@ -64,7 +66,8 @@ class Report:
     @property
     def coverage(self) -> float:
         """The share, 0 to 1, of all matrix and convolution weights (embeddings aside) that run in int8."""
-        return sum(row.weights for row in self._int8) / max(sum(row.weights for row in self._rows), 1)
+        rows = [row for row in self._rows if row.name not in self._tables]
+        return sum(row.weights for row in rows if row.status == "int8") / max(sum(row.weights for row in rows), 1)
 
     @property
     def backend(self) -> str:
@@ -142,7 +145,7 @@ def report(model: nn.Module) -> Report:
     remarks = get_remarks(model)
     rows = [_row(layer)._replace(fusions=kinds.get(layer.module, "")) for layer in layers]
     remarks += [] if UNFUSED in remarks else _counted("not fused in", obstacles)
-    return Report(rows, in_use, peaks, fusions, remarks)
+    return Report(rows, in_use, peaks, fusions, remarks, {layer.name for layer in layers if layer.is_table})
 
 
 def _counted(start: str, lines: list[str]) -> list[str]:
@@ -163,11 +166,14 @@ def _row(layer: Layer) -> Row:
     module = layer.module
     note = get_note(module)
     if isinstance(module, Int8Layer):
-        stored = (module.codes, module.weight_scale, module.multiplier)
+        is_tied = getattr(module, "owner", None) is not None
+        stored = () if is_tied else (module.codes, module.weight_scale, module.multiplier)
+        reason = ", ".join(filter(None, (note.reason, "tied, with no codes of its own" * is_tied)))
+        activations = "dynamic" if module.input_scale is None and not module.takes_codes else "static"
         return Row(
             layer.name,
             "float" if module.is_read_directly else "int8",
-            _READ_DIRECTLY if module.is_read_directly else note.reason,
+            _READ_DIRECTLY if module.is_read_directly else reason,
             shape="x".join(map(str, module.weight_shape())),
             weights=math.prod(module.weight_shape()),
             bytes=sum(tensor.nbytes for tensor in stored if tensor is not None),
@@ -175,11 +181,11 @@ def _row(layer: Layer) -> Row:
             rotation=BLOCK * module.is_rotated,
             alpha=note.alpha,
             group=note.group,
-            slower_at=_slower_at(module),
-            activations="dynamic" if module.input_scale is None and not module.takes_codes else "static",
+            slower_at="" if layer.is_table else _slower_at(module),
+            activations="" if layer.is_table else activations,
             sqnr=note.sqnr,
         )
-    matrices = own_matrices(module)
+    matrices = list(module.parameters()) if layer.is_table else own_matrices(module)
     return Row(
         layer.name,
         "float",

@@ -1,0 +1,138 @@
+"""Whatever a user has as calibration data, as batches that the model's `forward` takes."""
+
+import functools
+import inspect
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.calibration import text
+from tritonq.calibration.batches import batches_of, map_tensors, temporary_eval_mode, tensors_in
+from tritonq.calibration.own_text import own_text
+from tritonq.core.errors import InputError
+from tritonq.integrations import tokens
+
+#: Text is read up to this many windows of this many tokens, so that a whole data set can be passed.
+_WINDOWS = 32
+_LENGTH = 512
+
+#: An encoder-decoder writes up to this many tokens for each input, unless the batch says otherwise.
+_NEW_TOKENS = 64
+
+_DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
+
+
+def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None) -> Iterable[Any]:
+    """Data that is ready for `forward` passes as it is. Any data is read once, as it is needed."""
+    if isinstance(data, str) and data == "self":
+        return own_text(model)
+    is_table = type(data).__module__.partition(".")[0] == "datasets"
+    if is_table and isinstance(data, Mapping):
+        raise InputError(f"calibration has the splits {list(data)}; pass one of them")
+    if isinstance(data, str | os.PathLike):
+        batches = _from_file(model, data, _Tokenizer(model, tokenizer))
+    else:
+        items = iter(batches := batches_of(data))
+        first = list(itertools.islice(items, 1))
+        every = itertools.chain(first, items)
+        if first and tokens.text_models(model) and _is_text(model, first[0], is_table, tokenizer):
+            batches = _from_records(model, [list(every)] if text.is_message(first[0]) else every, tokenizer)
+        elif not isinstance(batches, list | tuple):  # those keep their length, for the progress bar
+            batches = every
+    if tokens.is_encoder_decoder(model) and model.can_generate():  # type: ignore[operator]
+        return (_with_decoder_inputs(model, batch, number) for number, batch in enumerate(batches, start=1))
+    return batches
+
+
+def _is_text(model: nn.Module, item: Any, is_table: bool, tokenizer: Any) -> bool:
+    """A model of the user's own may take strings itself, inside a tuple or a dict."""
+    if isinstance(item, str):
+        return True
+    knows_tokens = tokenizer is not None or tokens.is_from_transformers(tokens.text_models(model)[0])
+    if not knows_tokens or isinstance(item, Tensor):
+        return False
+    return is_table or not tensors_in(item)
+
+
+class _Tokenizer:
+    """Loads the tokenizer at its first use, since token ids need none."""
+
+    def __init__(self, model: nn.Module, given: Any) -> None:
+        self._find = functools.cache(functools.partial(tokens.find_tokenizer, model, given))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._find(), name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._find()(*args, **kwargs)
+
+
+def _length(model: nn.Module) -> int:
+    if not (readers := tokens.text_models(model)):
+        raise InputError(f"{type(model).__name__} takes no token ids, so text cannot calibrate it; pass its inputs")
+    return tokens.longest_input(readers[0], _LENGTH)
+
+
+def _from_file(model: nn.Module, path: Any, tokenizer: Any) -> Iterable[Any]:
+    if not os.path.exists(path):  # noqa: PTH110, as Path.exists raises for a long text
+        raise InputError(
+            f"calibration must be an iterable of model inputs or texts, 'self' or a file, and there is no file "
+            f"{os.fspath(path)!r:.200}; to calibrate on one string, put it in a list"
+        )
+    length = _length(model)
+    return list(batched(model, text.read_windows(tokenizer, Path(path), _WINDOWS, length)))
+
+
+def _from_records(model: nn.Module, records: Iterable[Any], tokenizer: Any) -> Iterable[Any]:
+    labelled = ((f"calibration item {number}", record) for number, record in enumerate(records, start=1))
+    documents = ((label, own) for label, record in labelled for own in text.documents_in(record, label))
+    if not (found := list(text.windows(_Tokenizer(model, tokenizer), documents, _WINDOWS, _length(model)))):
+        raise InputError("the calibration texts are too short: none has two tokens")
+    return list(batched(model, found))
+
+
+def batched(model: nn.Module, windows: Iterable[Tensor]) -> Iterator[Any]:
+    """Short windows [1, length] share a batch, where the model takes a mask for the padding."""
+    reader = tokens.text_models(model)[0]
+    windows = sorted(windows, key=lambda window: -window.shape[1])
+    if (largest := max(int(window.max()) for window in windows)) >= (size := tokens.vocabulary(reader)):
+        raise InputError(f"the text has the token id {largest}, and the model only {size} tokens; check the tokenizer")
+    if not tokens.is_from_transformers(reader):
+        yield from windows
+        return
+    while windows:
+        count = max(_LENGTH // windows[0].shape[1], 1)
+        rows, windows = [window[0] for window in windows[:count]], windows[count:]
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
+        batch = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+        yield (batch,) if isinstance(model, nn.Sequential) else batch  # sentence-transformers passes one dict along
+
+
+def _with_decoder_inputs(model: Any, batch: Any, number: int) -> Any:
+    """The decoder of an encoder-decoder reads what the model writes for a batch that `generate` would take."""
+    if isinstance(batch, Tensor):
+        batch = {model.main_input_name: batch}
+    if not isinstance(batch, Mapping) or _DECODER_INPUTS & batch.keys():
+        return batch
+    options = {} if "max_length" in batch else {"max_new_tokens": _NEW_TOKENS}
+    options |= {**batch, "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
+    if model.device.type != "meta":
+        options = map_tensors(lambda tensor: tensor.to(model.device), options)
+    try:
+        with temporary_eval_mode(model):
+            ids = model.generate(**options)["sequences"]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise InputError(f"the float model's `generate` fails on calibration batch {number}: {error}") from error
+    # The first token may be the one that ends a text, and the last is never read.
+    ends = torch.tensor(model.generation_config.eos_token_id or -1, device=ids.device)
+    mask = nn.functional.pad(torch.isin(ids[:, 1:-1], ends).cumsum(dim=1) == 0, (1, 0), value=True)
+    taken = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+    inputs = {key: value for key, value in batch.items() if key in taken}
+    return inputs | {"decoder_input_ids": ids[:, :-1], "decoder_attention_mask": mask.long()}
