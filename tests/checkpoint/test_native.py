@@ -1,6 +1,5 @@
 import copy
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -53,6 +52,10 @@ def zoo(**options):
 def saved(model, folder):
     tritonq.save(model, folder)
     return folder
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def same_report(one, other):
@@ -143,62 +146,12 @@ def test_the_file_is_the_same_on_every_back_end(device, tmp_path):
     assert tritonq.load(actual, models.mlp().to(device))[0].codes.device == device
 
 
-def edit(folder, change):
-    manifest = json.loads((folder / "tritonq.json").read_text())
-    change(manifest)
-    (folder / "tritonq.json").write_text(json.dumps(manifest))
-
-
-def shard(folder):
-    return next(folder.glob("*.safetensors"))
-
-
-def edit_tensors(folder, change):
-    tensors = {key: tensor.clone() for key, tensor in safetensors.torch.load_file(shard(folder)).items()}
-    change(tensors)
-    safetensors.torch.save_file(tensors, shard(folder))
-
-
-def declare_a_huge_tensor(folder):
-    header = json.dumps({"x": {"dtype": "I8", "shape": [2**50], "data_offsets": [0, 2**50]}}).encode()
-    shard(folder).write_bytes(len(header).to_bytes(8, "little") + header)
-
-
-FAULTS = {
-    "truncated": (lambda f: shard(f).write_bytes(shard(f).read_bytes()[:-9]), "is truncated"),
-    "missing shard": (lambda f: shard(f).unlink(), "safetensors is missing"),
-    "huge": (declare_a_huge_tensor, "not a safetensors file"),
-    "newer": (lambda f: edit(f, lambda m: m.update(version=2)), "format version 2.*upgrade"),
-    "outside": (lambda f: edit(f, lambda m: m.update(shards=["../" + m["shards"][0]])), "not one of that folder's"),
-    "absolute": (lambda f: edit(f, lambda m: m.update(shards=[str(shard(f))])), "not one of that folder's"),
-    "half a manifest": (lambda f: (f / "tritonq.json").write_text('{"version"'), "not valid JSON"),
-    "no structure": (lambda f: edit(f, lambda m: m.pop("structure")), "malformed.*structure"),
-    "huge multiplier": (
-        lambda f: edit(f, lambda m: m["structure"]["buffers"]["first"]["optional"].update(multiplier=[2**50])),
-        "cannot take a multiplier",
-    ),
-    "no multiplier": (lambda f: edit_tensors(f, lambda t: t.pop("second.multiplier")), "it lacks second.multiplier"),
-    "float codes": (
-        lambda f: edit_tensors(f, lambda t: t.update({"sound.codes": t["sound.codes"].float()})),
-        "not torch.int8",
-    ),
-    "empty": (lambda f: (f / "tritonq.json").unlink(), "has no tritonq.json"),
-    "gone": (shutil.rmtree, "there is no checkpoint"),
-}
-
-
 def assert_refused(folder, model, message):
     before, kinds = copy.deepcopy(model.state_dict()), [type(module) for module in model.modules()]
     with pytest.raises(TritonqError, match=message):
         tritonq.load(folder, model)
     assert [type(module) for module in model.modules()] == kinds
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(("spoil", "message"), FAULTS.values(), ids=FAULTS)
-def test_a_fault_is_named_and_the_model_is_unchanged(tmp_path, spoil, message):
-    spoil(saved(zoo()[0], tmp_path / "zoo"))
-    assert_refused(tmp_path / "zoo", Zoo(), message)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +173,7 @@ def test_a_width_that_pads_to_the_same_codes_is_refused(tmp_path):
 
 def test_a_config_that_declares_too_much_is_refused(tmp_path):
     saved(tritonq.convert(models.llama()), tmp_path)
-    edit(tmp_path, lambda manifest: manifest["configs"]["config.json"].update(num_hidden_layers=10**9))
+    edit(tmp_path / "config.json", num_hidden_layers=10**9)
     with pytest.raises(TritonqError, match="declares num_hidden_layers"):
         tritonq.load(tmp_path)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,51 +19,69 @@ SHARD_BYTES = 2 << 30
 
 
 class Draft:
-    """New files in a folder. Each is written under a name of its own, and only `commit` touches what was there."""
+    """New files for `folder`. They are written into its subfolder `path`, and only `commit` touches what was there."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.stem = folder, f"tritonq-{secrets.token_hex(4)}"
-        self.written: list[Path] = []
-        self._renames: list[tuple[Path, Path]] = []
+        self.folder, self.path = folder, folder / f".tritonq-{secrets.token_hex(4)}"
 
-    def path(self, suffix: str, becomes: str | None = None) -> Path:
-        self.written.append(path := self.folder / f"{self.stem}{suffix}")
-        if becomes is not None:
-            self._renames.append((path, self.folder / becomes))
-        return path
+    def names(self) -> list[str]:
+        return sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
 
-    def write_json(self, content: Any, suffix: str, becomes: str | None = None) -> str:
-        path = self.path(suffix, becomes)
-        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-        return path.name
+    def write_json(self, name: str, content: Any) -> None:
+        (self.path / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
-    def write_tensors(self, tensors: Mapping[str, Tensor], lone_name: str | None = None) -> dict[str, str]:
+    def write_tensors(
+        self, tensors: Mapping[str, Tensor], metadata: dict[str, str], stem: str, lone_name: str | None = None
+    ) -> dict[str, str]:
         """Returns the file that each is in. Only one shard at a time is on the host."""
         shards: list[list[str]] = [[]]
         places: dict[str, str] = {}
         size = 0
         for name, tensor in tensors.items():
-            if shards[-1] and size + tensor.nbytes > SHARD_BYTES:
+            if size and size + tensor.nbytes > SHARD_BYTES:
                 shards, size = [*shards, []], 0
             shards[-1].append(name)
             size += tensor.nbytes
         for number, names in enumerate(shards, start=1):
-            becomes = lone_name if len(shards) == 1 else None
-            path = self.path(f"-{number:05}-of-{len(shards):05}.safetensors", becomes)
-            safetensors.torch.save_file({name: _own(tensors[name]) for name in names}, path, {"format": "pt"})
-            path.chmod(self.folder.stat().st_mode & 0o666)  # the library's temporary file is private
-            places |= dict.fromkeys(names, becomes or path.name)
+            file = (
+                lone_name if lone_name and len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+            )
+            safetensors.torch.save_file({name: _own(tensors[name]) for name in names}, self.path / file, metadata)
+            _sort_metadata(self.path / file)
+            places |= dict.fromkeys(names, file)
         return places
 
-    def commit(self, obsolete: Iterable[Path]) -> None:
-        """The first rename makes the new checkpoint the folder's. The old one's files go last."""
-        for path in self.written:
-            _flush(path)
-        self.written = [path for path, _ in self._renames] if self._renames else []
-        for path, target in self._renames:
-            path.replace(target)
+    def write_index(self, name: str, tensors: Mapping[str, Tensor], places: Mapping[str, str]) -> None:
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        self.write_json(name, {"metadata": {"total_size": size}, "weight_map": places})
+
+    def commit(self, key: str, obsolete: Iterable[Path], others_depend: bool) -> None:
+        """Move the files in. `key`, which every reader starts from, goes last.
+
+        If readers find other files by fixed names, the folder has no `key` while those change. So a kill in that
+        instant leaves a folder that every reader refuses, and never a mix of two checkpoints.
+        """
+        names = sorted(self.names(), key=lambda name: (name == key, not name.startswith("tritonq-")))
+        obsolete = set(obsolete) - {self.folder / name for name in names}
+        for name in names:
+            (self.path / name).chmod(self.folder.stat().st_mode & 0o666)  # safetensors makes its files private
+            _flush(self.path / name)
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+
+        def move() -> None:
+            for name in (name for name in names if (self.path / name).exists()):
+                if others_depend and not name.startswith("tritonq-"):
+                    for path in (self.folder / key, *obsolete):
+                        path.unlink(missing_ok=True)
+                (self.path / name).replace(self.folder / name)
+
+        try:
+            move()
+        except KeyboardInterrupt:
+            move()
+            raise
         _flush(self.folder)
-        for path in set(obsolete) - {target for _, target in self._renames}:
+        for path in obsolete:
             path.unlink(missing_ok=True)
 
 
@@ -70,19 +89,30 @@ class Draft:
 def drafting(folder: Path) -> Iterator[Draft]:
     draft = Draft(folder)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        draft.path.mkdir(parents=True)
         yield draft
     except (OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"cannot write the checkpoint {folder}: {error}") from error
     finally:
-        for path in draft.written if folder.is_dir() else ():
-            path.unlink(missing_ok=True)
+        shutil.rmtree(draft.path, ignore_errors=True)
 
 
 def _own(tensor: Tensor) -> Tensor:
     """The library refuses tensors that share memory."""
     tensor = tensor.detach().to("cpu").contiguous()
     return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
+
+
+def _sort_metadata(path: Path) -> None:
+    """The library writes its keys in any order, and one model should always give the same bytes."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        assert len(text) <= size
+        file.seek(8)
+        file.write(text.ljust(size))
 
 
 def _flush(path: Path) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
-from tritonq.checkpoint import files, native
+from tritonq.checkpoint import card, companions, files, native, shards
 from tritonq.checkpoint.compressed_tensors import DYNAMIC, FORMAT, WEIGHTS
 from tritonq.checkpoint.draft import drafting
 from tritonq.checkpoint.structure import structure_of
@@ -55,19 +55,19 @@ def save(model: Any, folder: Path) -> None:
     if (folder / native.MANIFEST).exists():
         raise CheckpointError(f"{folder} holds a checkpoint in tritonq's format; choose another folder")
     twin = _folded(model, layers)
-    tensors = _tensors(twin, layers)
-    configs = hub.configs_of(model)
+    tensors = hub.under_original_names(model, _tensors(twin, layers))
     obsolete = [*files.shards_in(folder), folder / files.INDEX] if (folder / files.CONFIG).exists() else []
     with drafting(folder) as draft:
-        places = draft.write_tensors(hub.under_original_names(model, tensors), files.WEIGHTS)
+        companions.write(model, draft.path)
+        card.write(model, draft.path, FORMAT, has_config=True)
+        native.settle_extras(draft, is_complete=False)
+        metadata = files.metadata_for(tensors)
+        places = draft.write_tensors(tensors, metadata, draft.path.name.lstrip("."), files.WEIGHTS)
         if files.WEIGHTS not in places.values():
-            size = sum(tensor.nbytes for tensor in tensors.values())
-            draft.write_json({"metadata": {"total_size": size}, "weight_map": places}, ".index", files.INDEX)
-        for name, own in configs.items():
-            draft.write_json(
-                own | ({"quantization_config": config} if name == files.CONFIG else {}), f".{name}.draft", name
-            )
-        draft.commit(obsolete)
+            draft.write_index(files.INDEX, tensors, places)
+        for name, own in hub.configs_of(model).items():
+            draft.write_json(name, own | ({"quantization_config": config} if name == files.CONFIG else {}))
+        draft.commit(files.CONFIG, obsolete, others_depend=True)
 
 
 def _quantization(model: nn.Module, layers: dict[str, Any]) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
 
 
 def _tensors(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
-    tensors = {key: own for key, own in native.distinct_tensors(model)[0].items() if key in model.state_dict()}
+    tensors = {key: own for key, own in shards.distinct_tensors(model)[0].items() if key in model.state_dict()}
     for name in layers:
         layer, least = model.get_submodule(name), torch.finfo(layers[name].float_dtype).tiny * 2**-10
         for key in ("codes", "rotation", "weight_sum"):

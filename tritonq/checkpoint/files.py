@@ -1,7 +1,8 @@
 """Read JSON and safetensors files, and name their faults."""
 
 import json
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,20 @@ INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 
+#: In a safetensors file's metadata: the CRC-32 of each tensor, by its name.
+CHECKSUMS = "tritonq.crc32"
+_SCALES = ("weight_scale", "input_scale", "multiplier")
 
-def read_json(path: Path) -> dict[str, Any]:
+
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         found = json.loads(path.read_bytes())  # from bytes, it takes any Unicode encoding and a byte order mark
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(found, dict):
-        raise CheckpointError(f"{path} holds a {type(found).__name__}, not an object")
+    if not isinstance(found, kind):
+        raise CheckpointError(f"{path} holds a {type(found).__name__}, not {'an object' if kind is dict else 'a list'}")
     return found
 
 
@@ -35,11 +40,10 @@ def inside(folder: Path, name: Any) -> Path:
     return folder / name
 
 
-def shards_in(folder: Path) -> list[Path]:
+def shards_in(folder: Path, weights: str = WEIGHTS) -> list[Path]:
     """As transformers lays them out."""
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
-        return [folder / WEIGHTS]
-    return shards_of_index(folder / INDEX)
+    index = folder / f"{weights}.index.json"
+    return [folder / weights] if (folder / weights).exists() or not index.exists() else shards_of_index(index)
 
 
 def shards_of_index(index: Path) -> list[Path]:
@@ -66,12 +70,52 @@ def names_in(path: Path) -> list[str]:
         return file.offset_keys()
 
 
+def metadata_in(path: Path) -> dict[str, str]:
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of its type, its shape and its bytes."""
+    values = tensor.detach().to("cpu").contiguous()
+    data: Any = values.as_strided([values.numel()], [1]).view(torch.uint8).numpy()
+    return zlib.crc32(data, zlib.crc32(f"{tensor.dtype} {list(tensor.shape)}".encode()))
+
+
+def metadata_for(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
+    return {"format": "pt", CHECKSUMS: json.dumps(checksums, separators=(",", ":"))}
+
+
+def _checked_tensors(path: Path, every: bool) -> Iterator[tuple[str, Tensor]]:
+    """In a file without checksums only the scales can be checked, and only those are read unless `every` is set."""
+    with _opened(path) as file:
+        try:
+            checksums = json.loads((file.metadata() or {}).get(CHECKSUMS, "null"))
+        except ValueError as error:
+            raise CheckpointError(f"{path} is damaged: its checksums cannot be read") from error
+        for name in (name for name in file.offset_keys() if every or checksums or name.endswith(_SCALES)):
+            with torch.device("cpu"):
+                tensor = file.get_tensor(name)
+            if checksums and checksums.get(name) != checksum(tensor):
+                raise CheckpointError(f"{path} is damaged: {name} does not match its checksum")
+            if not checksums and name.endswith(_SCALES) and not tensor.float().isfinite().all():
+                raise CheckpointError(f"{path} is damaged: {name} holds NaN or infinity")
+            yield name, tensor
+
+
+def check_tensors(paths: Iterable[Path]) -> None:
+    """For another loader. It holds one tensor at a time."""
+    for path in paths:
+        for _ in _checked_tensors(path, every=False):
+            pass
+
+
 def read_tensors(paths: Iterable[Path], device: torch.device) -> dict[str, Tensor]:
     tensors = {}
-    for path, names in [(path, names_in(path)) for path in paths]:  # a missing shard shows before any is read
-        with _opened(path) as file, torch.device("cpu"):
-            for name in names:
-                if name in tensors:
-                    raise CheckpointError(f"{name!r} is in {path} and in another shard")
-                tensors[name] = file.get_tensor(name).to(device, copy=True)  # torch's own memory is aligned
+    for path, _ in [(path, names_in(path)) for path in paths]:  # a missing shard shows before any is read
+        for name, tensor in _checked_tensors(path, every=True):
+            if name in tensors:
+                raise CheckpointError(f"{name!r} is in {path} and in another shard")
+            tensors[name] = tensor.to(device, copy=True)  # torch's own memory is aligned
     return tensors

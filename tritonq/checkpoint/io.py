@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from tritonq.checkpoint import brevitas, compressed_tensors, export, files, native
-from tritonq.checkpoint.restore import Contents, named, restore
+from tritonq.checkpoint import brevitas, companions, compressed_tensors, export, files, native
+from tritonq.checkpoint.header import FORMAT
+from tritonq.checkpoint.restore import TRANSIENT, Contents, named, restore, transient_buffers
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import CheckpointError, InputError
 from tritonq.integrations import hub, offload, registration
@@ -21,6 +22,7 @@ def save(
 ) -> None:
     """Write a converted model into the folder `path`. A failure leaves an earlier checkpoint there whole.
 
+    The folder also gets a model card, and the tokenizer or processor of the place that the model was loaded from.
     "compressed-tensors" is for vLLM and SGLang, and takes a model that was converted with that `format`.
     """
     check_module("save", model)
@@ -28,32 +30,41 @@ def save(
         raise InputError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
     if not int8_layers(model):
         raise InputError(f"{type(model).__name__} has no int8 layer; call tritonq.convert on it first")
-    (native.save if format == native.FORMAT else export.save)(model, _path(path))
+    (native.save if format == FORMAT else export.save)(model, _path(path))
 
 
 def load(
-    path: str | os.PathLike[str], model: nn.Module | None = None, *, device: torch.device | str | None = None
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    device: torch.device | str | None = None,
+    revision: str | None = None,
 ) -> Any:
     """Read a checkpoint of ours, of compressed-tensors' W8A8 or of Brevitas', and return the model.
 
     Args:
-        path: its folder, or a Brevitas JSON file.
+        path: its folder, its name on the hub as "owner/name", or a Brevitas JSON file.
         model: the model to load into: float or converted, on any device or on the meta device. It is left as it is
-            if the checkpoint does not fit it. A model from transformers need not be given.
+            if the checkpoint does not fit it. A model from transformers or diffusers need not be given.
         device: where the model is to be. By default a given one stays where it is, and a new one is on the CPU.
+        revision: the branch, tag or commit on the hub.
     """
-    path, target = _path(path), None
+    target = None
     if device is not None:
         target = torch.device("meta") if str(device) == "meta" else usable_device(device)
     if model is not None and not isinstance(model, nn.Module):
         raise InputError(f"load takes a torch.nn.Module to load into, not {type(model).__name__}")
     if model is not None and any(map(offload.is_offloaded, model.modules())):
         raise InputError("the model is offloaded; load first, then offload")
+    is_remote = isinstance(path, str) and "/" in path and companions.is_hub_name(path)
+    path = _download(str(path), revision) if is_remote else _path(path)
     with named(path), torch.inference_mode(False):
-        model, contents, configs = _read(path, model, target or torch.device("cpu"))
-        restore(model, hub.with_buffers(model, configs, contents), target)
-    registration.attach(model)
-    return model
+        steps = companions.later_steps(model, path)
+        core = _load(path, model if steps is None else model[0].auto_model, target)  # type: ignore[index,arg-type]
+        for module, state in (steps or {}).items():
+            module.to(target).load_state_dict(state)
+    registration.attach(core)
+    return core if model is None else model
 
 
 def _path(path: Any) -> Path:
@@ -62,32 +73,74 @@ def _path(path: Any) -> Path:
     return Path(path)
 
 
-def _read(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Contents, dict[str, Any]]:
-    def built(configs: dict[str, Any], count: int) -> nn.Module:
-        if model is None and files.CONFIG not in configs:
-            raise CheckpointError("it does not describe its model; pass the model to load into")
-        return hub.skeleton(configs, count) if model is None else model
+def _download(name: str, revision: str | None) -> Path:
+    """The small files come first, so that weights which we cannot read are not fetched."""
+    try:
+        folder = companions.fetch(name, revision, [files.CONFIG, native.MANIFEST])
+    except CheckpointError as error:
+        raise CheckpointError(f"there is no checkpoint at {name}: {error}") from error
+    with named(Path(name)):
+        if not (folder / native.MANIFEST).exists():
+            if (quantization := hub.quantization_of(hub.configs_in(folder).get(files.CONFIG, {}))) is None:
+                raise CheckpointError(f"{name} is not an int8 checkpoint; for a float model, use tritonq.convert")
+            if quantization.get("quant_method") != FORMAT:
+                compressed_tensors.schemes_of(quantization)
+    return companions.fetch(name, revision, [*companions.PATTERNS, "*.safetensors"])
 
+
+def _load(path: Path, given: nn.Module | None, target: torch.device | None) -> nn.Module:
     if not path.exists():
-        raise CheckpointError(f"there is no checkpoint at {path}; for one on the hub, pass `snapshot_download(name)`")
-    has_manifest = (path / native.MANIFEST).exists()
-    config = files.read_json(path / files.CONFIG) if path.is_dir() and (path / files.CONFIG).exists() else {}
-    quantization = hub.quantization_of(config)
-    by_transformers = (
-        quantization and quantization.get("quant_method") == native.FORMAT and "transformers_weights" not in config
-    )
-    if has_manifest and not by_transformers:
-        contents, configs = native.load(path, device)
-        return built(configs, len(contents.tensors)), contents, configs
-    if quantization:
-        (native.check_header if by_transformers else compressed_tensors.schemes_of)(quantization)
-        tensors, configs = files.read_tensors(files.shards_in(path), device), hub.configs_in(path)
-        model = built(configs, len(tensors))
-        if by_transformers:
-            return model, Contents(quantization["structure"], tensors), configs
+        raise CheckpointError(f"there is no checkpoint at {path}")
+    device, stored = target or torch.device("cpu"), native.find(path)
+    if stored is None:
+        model, contents, configs = _read_imported(path, given, device)
+    else:
+        contents, configs = native.read(stored, device), stored.configs
+        model = _built(configs, contents, stored.description.get("adapters")) if given is None else given
+    saved = stored.description.get("config") if stored is not None and given is None else None
+    is_edited = saved is not None and hub.settings_in(saved) != hub.settings_in(configs[files.CONFIG])
+    if is_edited:  # buffers such as the rotary table follow the config as it is now
+        contents = contents._replace(
+            tensors={name: own for name, own in contents.tensors.items() if not name.startswith(TRANSIENT)}
+        )
+    restore(model, hub.with_buffers(model, configs, contents), target)
+    if (
+        is_edited
+        and saved is not None
+        and (dtype := configs[files.CONFIG].get("dtype")) not in (None, saved.get("dtype"))
+    ):
+        cast(model, getattr(torch, dtype))
+    if given is None and hub.is_pretrained(model):
+        model.config.name_or_path = model.name_or_path = str(path.absolute())  # type: ignore[union-attr,assignment]
+    return model
+
+
+def cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """As `from_pretrained` would have loaded it, which does not round buffers such as the rotary table."""
+    tables = transient_buffers(model)
+    model.to(dtype)
+    for path, table in tables.items():
+        owner, _, key = path.rpartition(".")
+        model.get_submodule(owner)._buffers[key] = table
+
+
+def _built(configs: dict[str, Any], contents: Contents, adapters: Any) -> nn.Module:
+    if files.CONFIG not in configs:
+        raise CheckpointError("it does not describe its model; pass the model to load into")
+    return hub.skeleton_for(configs, contents.tensors, adapters)
+
+
+def _read_imported(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Contents, dict[str, Any]]:
+    configs = hub.configs_in(path)
+    if quantization := hub.quantization_of(configs.get(files.CONFIG, {})):
+        compressed_tensors.schemes_of(quantization)
+        tensors = files.read_tensors(files.shards_in(path), device)
+        model = hub.skeleton(configs, len(tensors)) if model is None else model
         return model, compressed_tensors.contents(model, quantization, tensors), configs
     if (entries := brevitas.entries_in(path)) is not None:
-        model, tensors = built({}, 0), files.read_tensors([brevitas.weights_beside(entries)], device)
+        if model is None:
+            raise CheckpointError("it does not describe its model; pass the model to load into")
+        tensors = files.read_tensors([brevitas.weights_beside(entries)], device)
         return model, brevitas.contents(model, files.read_json(entries), tensors), {}
-    hint = "; for a float model, use tritonq.convert" if config else ""
+    hint = "; for a float model, use tritonq.convert" if files.CONFIG in configs else f", and no {files.CONFIG}"
     raise CheckpointError(f"it has no {native.MANIFEST}, quantization_config or quant_params.json{hint}")

@@ -1,88 +1,155 @@
-"""Our own format: tritonq.json beside safetensors shards. docs/formats.md describes it."""
+"""Our own format: which files make a checkpoint, as `save` or `save_pretrained` wrote it. See docs/formats.md."""
 
+import warnings
+import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from tritonq.checkpoint import files
-from tritonq.checkpoint.draft import drafting
-from tritonq.checkpoint.restore import TRANSIENT, Contents, transient_buffers
-from tritonq.checkpoint.structure import structure_of
-from tritonq.core.errors import CheckpointError, InputError
-from tritonq.integrations import hub
+from tritonq.checkpoint import card, companions, files, shards
+from tritonq.checkpoint.draft import Draft, drafting
+from tritonq.checkpoint.header import FORMAT, NOTE, check_header, is_ours
+from tritonq.checkpoint.restore import Contents, named
+from tritonq.core.errors import CheckpointError, TritonqWarning
+from tritonq.integrations import adapters, diffusion, hub
 
-FORMAT = "tritonq"
-VERSION = 1
 MANIFEST = "tritonq.json"
 
 
-def header_of(model: nn.Module) -> dict[str, Any]:
-    """It is also the `quantization_config` of a transformers model."""
-    return {"quant_method": FORMAT, "version": VERSION, "structure": structure_of(model)}
+class Stored(NamedTuple):
+    """A checkpoint whose tensors have not been read yet."""
+
+    paths: list[Path]
+    description: dict[str, Any]
+    configs: dict[str, Any]  # as they are now, by the names of their files
 
 
-def check_header(header: Mapping[str, Any]) -> None:
-    if header.get("quant_method") != FORMAT:
-        raise CheckpointError(f"its {MANIFEST} is not that of a tritonq checkpoint")
-    if header.get("version") != VERSION:
-        raise CheckpointError(
-            f"it has format version {header.get('version')!r}, and this tritonq reads {VERSION}; upgrade tritonq"
-        )
+def pack(model: nn.Module) -> tuple[shards.Packed, dict[str, Any]]:
+    """With the configs from which transformers or diffusers builds the model."""
+    configs = hub.configs_of(model) if hub.is_pretrained(model) else diffusion.configs_of(model)
+    return shards.pack(model, config=configs.get(files.CONFIG), adapters=adapters.describe(model)), configs
 
 
-def distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The model's tensors, each once, and the name that each of the other names of a tied one is stored under."""
-    tensors, aliases, first = {}, {}, {}  # type: ignore[var-annotated]
-    state = model.state_dict(keep_vars=True) | {TRANSIENT + name: own for name, own in transient_buffers(model).items()}
-    for name, tensor in state.items():
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
-            raise InputError(f"{name!r} is not a plain tensor with values, so the model cannot be saved")
-        stored = first.setdefault((tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()), name)
-        if stored == name or not tensor.numel():
-            tensors[name] = tensor
-        else:
-            aliases[name] = stored
-    return tensors, aliases
-
-
-def save(model: nn.Module, folder: Path) -> None:
-    header, (tensors, aliases) = header_of(model), distinct_tensors(model)
-    configs = hub.configs_of(model) if hub.is_pretrained(model) else {}
+def save(whole: nn.Module, folder: Path) -> None:
+    model = companions.core_of(whole)
+    packed, configs = pack(model)
     if configs:
         hub.check_no_float_model(folder)
-    obsolete = _files_in(folder)
+    if configs and (fault := hub.fault_in_rebuilding(model, configs, packed)):
+        warnings.warn(
+            f"this {type(model).__name__} is not the model that its config describes ({fault}), so no config.json is "
+            "saved: only `tritonq.load(path, model)` can read the checkpoint, into a model with the same changes",
+            TritonqWarning,
+            stacklevel=3,
+        )
+        model, packed, configs = whole, shards.pack(whole), {}
     with drafting(folder) as draft:
-        places = draft.write_tensors(tensors)
-        own = {"shards": sorted(set(places.values())), "aliases": aliases, "configs": configs}
+        is_complete = bool(configs) and companions.write(whole, draft.path)
+        card.write(model, draft.path, FORMAT, bool(configs))
+        extras, outdated = settle_extras(draft, is_complete)
+        places = draft.write_tensors(packed.tensors, packed.metadata, f"tritonq-{packed.header['id']}")
         if configs:
-            weights = {name: file for name, file in places.items() if not name.startswith(TRANSIENT)}
-            own["index"] = draft.write_json({"metadata": {}, "weight_map": weights}, ".safetensors.index.json")
-        draft.write_json(header | own, ".manifest", MANIFEST)
-        for name, config in configs.items():
-            extra = (
-                {"quantization_config": header, "transformers_weights": own["index"]} if name == files.CONFIG else {}
-            )
-            draft.write_json(config | extra, f".{name}.draft", name)
-        draft.commit(obsolete)
+            _write_configs(draft, configs, packed.header, hub.is_pretrained(model))
+            draft.write_index(files.INDEX if hub.is_pretrained(model) else diffusion.INDEX, packed.tensors, places)
+        header = {key: value for key, value in packed.header.items() if key != "layers"}
+        own = {"shards": sorted(set(places.values())), "configs": list(configs), "extras": extras}
+        draft.write_json(MANIFEST, header | own)
+        draft.commit(files.CONFIG if configs else MANIFEST, [*_earlier_files(folder), *outdated], bool(configs))
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """Those that an earlier `save` wrote there."""
-    try:
+def _write_configs(draft: Draft, configs: Mapping[str, Any], header: dict[str, Any], for_transformers: bool) -> None:
+    """transformers stops at a file name like NOTE, and shows it. Our quantizer takes it away first."""
+    ours = {"transformers_weights": NOTE} if for_transformers else {}
+    for name, config in configs.items():
+        draft.write_json(name, config | ours | {"quantization_config": header} if name == files.CONFIG else config)
+
+
+def settle_extras(draft: Draft, is_complete: bool) -> tuple[dict[str, int], list[Path]]:
+    """Take out of `draft` what would overwrite a file of the user's, such as a tokenizer or a README.
+
+    Returns the checksums of the files beside the weights that are ours from now on, and those that are to go. A file is
+    ours while it is as `save` wrote it. `is_complete` says that the draft has all that belongs to its model.
+    """
+    ours = {}
+    with suppress(CheckpointError, KeyError, AttributeError):
+        listed = files.read_json(draft.folder / MANIFEST)["extras"]
+        for path in (path for path in draft.folder.rglob("*") if path.is_file()):
+            name = path.relative_to(draft.folder).as_posix()
+            if name in listed and listed[name] == zlib.crc32(path.read_bytes()):
+                ours[name] = listed[name]
+    for name in draft.names():
+        if name not in ours and (draft.folder / name).exists() and not name.endswith(".safetensors"):
+            (draft.path / name).unlink()
+    new = {name: zlib.crc32((draft.path / name).read_bytes()) for name in draft.names()}
+    return (new, [draft.folder / name for name in ours]) if is_complete else (ours | new, [])
+
+
+def _earlier_files(folder: Path) -> list[Path]:
+    """The weights and configs of the checkpoint of ours that the new one replaces."""
+    found = []
+    with suppress(CheckpointError, KeyError, TypeError):
         manifest = files.read_json(folder / MANIFEST)
         names = [*manifest["shards"], manifest.get("index")]
-        return [files.inside(folder, name) for name in names if str(name).startswith("tritonq-")]
-    except (CheckpointError, KeyError, TypeError):
-        return []
+        found += [files.inside(folder, name) for name in names if str(name).startswith("tritonq-")]
+    with suppress(CheckpointError):
+        if is_ours(hub.quantization_of(config := files.read_json(folder / files.CONFIG))):
+            weights = diffusion.WEIGHTS if diffusion.describes(config) else files.WEIGHTS
+            found += [folder / name for name in (files.CONFIG, hub.GENERATION, f"{weights}.index.json")]
+            found += files.shards_in(folder, weights)
+    return found
 
 
-def load(folder: Path, device: torch.device) -> tuple[Contents, dict[str, Any]]:
-    """With the configs of a transformers model."""
-    manifest = files.read_json(folder / MANIFEST)
+def find(folder: Path) -> Stored | None:
+    """None if the folder holds no checkpoint of ours."""
+    configs = hub.configs_in(folder)
+    config = configs.get(files.CONFIG, {})
+    header = hub.quantization_of(config)
+    manifest = files.read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else None
+    weights = diffusion.WEIGHTS if diffusion.describes(config) else files.WEIGHTS
+    if is_ours(header) and (manifest is None or header.get("version") != 1 or _is_by_transformers(folder, config)):
+        check_header(header)
+        paths = files.shards_in(folder, weights)
+        return Stored(paths, shards.description_in(paths, header), configs)
+    if manifest is None:
+        return None
     check_header(manifest)
-    tensors = files.read_tensors([files.inside(folder, name) for name in manifest["shards"]], device)
-    tensors |= {name: tensors[stored] for name, stored in manifest["aliases"].items() if stored in tensors}
-    return Contents(manifest["structure"], tensors), manifest["configs"]
+    if config and manifest["configs"] and not is_ours(header):  # another model has been saved over it
+        if header is not None:
+            return None
+        raise CheckpointError(
+            f"{folder / files.CONFIG} describes a float model, and {MANIFEST} an earlier int8 one; "
+            "delete the files of the one that you do not want"
+        )
+    if manifest["version"] > 1 and manifest["configs"]:
+        raise CheckpointError(f"{folder / files.CONFIG} is missing, as after a save that was killed")
+    paths = [files.inside(folder, name) for name in manifest["shards"]]
+    description = shards.description_in(paths, manifest)
+    if manifest["version"] == 1:  # its manifest has copies of the configs, and was moved in before them
+        description["config"] = manifest["configs"].get(files.CONFIG)
+        is_current = is_ours(header) and header.get("structure") == manifest["structure"]
+        is_current = is_current and config.get("transformers_weights", manifest.get("index")) == manifest.get("index")
+        return Stored(paths, description, configs if is_current else manifest["configs"])
+    return Stored(paths, description, {})
+
+
+def _is_by_transformers(folder: Path, config: Mapping[str, Any]) -> bool:
+    """Whether `save_pretrained` wrote this checkpoint of version 1."""
+    return "transformers_weights" not in config and any((folder / own).exists() for own in (files.WEIGHTS, files.INDEX))
+
+
+def read(stored: Stored, device: torch.device) -> Contents:
+    return shards.contents_of(stored.description, files.read_tensors(stored.paths, device))
+
+
+def verify(folder: Path) -> None:
+    """For a loader that reads the files by itself: raise if one is damaged, or is not of this checkpoint."""
+    with named(folder):
+        if (stored := find(folder)) is None:
+            raise CheckpointError("it holds no checkpoint of tritonq's")
+        if (folder / files.INDEX).exists() and set(files.shards_of_index(folder / files.INDEX)) != set(stored.paths):
+            raise CheckpointError(f"{folder / files.INDEX} is left from an earlier checkpoint; delete it")
+        files.check_tensors(stored.paths)

@@ -88,8 +88,19 @@ def hollow(tensor: Tensor) -> Any:
 
 
 def on_meta(model: nn.Module) -> Any:
-    """A twin whose tensors take no memory."""
+    """A twin whose tensors take no memory. It shares whatever else the model holds, which may not allow a copy."""
     memo: dict[int, Any] = {id(each): hollow(each) for each in itertools.chain(model.parameters(), model.buffers())}
+    pending: list[Any] = [model]
+    seen = set()
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, nn.Module | dict | list | tuple):
+            held = vars(item) if isinstance(item, nn.Module) else item
+            pending += held.values() if isinstance(held, dict) else held
+        elif not (callable(item) or isinstance(item, set) or type(item).__module__.startswith("tritonq.")):
+            memo.setdefault(id(item), item)
     return copy.deepcopy(model, memo)
 
 

@@ -17,10 +17,10 @@ def forget_float_ties(model: nn.Module) -> None:
                     vars(part)[attribute] = kept
 
 
-def for_head_of(model: Any, structure: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`structure` under the names that `model` has, without the modules that it lacks."""
+def for_head_of(model: Any, structure: Mapping[str, Any], aliases: Mapping[str, str]) -> tuple[Any, Any]:
+    """`structure` and `aliases` under the names that `model` has, without the modules that it lacks."""
     if type(model).__name__ in (model.config.architectures or [type(model).__name__]):
-        return structure
+        return structure, aliases
     base, modules = model.base_model_prefix, dict(model.named_modules(remove_duplicate=False))
     theirs = base if any(name.startswith(f"{base}.") for name in structure["layers"]) else ""
     ours = base if model.base_model is not model else ""
@@ -52,4 +52,4 @@ def for_head_of(model: Any, structure: Mapping[str, Any]) -> Mapping[str, Any]:
         "buffers": buffers,
         "notes": renamed(structure["notes"]),
         "folded": list(renamed(dict.fromkeys(structure["folded"]))),
-    }
+    }, {here(name): here(stored) for name, stored in aliases.items()}

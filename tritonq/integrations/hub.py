@@ -4,17 +4,20 @@ import copy
 import json
 import sys
 import threading
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tritonq.checkpoint import files
-from tritonq.checkpoint.restore import TRANSIENT, Contents, rehearse, transient_buffers
+from tritonq.checkpoint import files, shards
+from tritonq.checkpoint.header import FORMAT
+from tritonq.checkpoint.restore import TRANSIENT, Contents, named, rehearse, transient_buffers
 from tritonq.checkpoint.structure import hollow
 from tritonq.core.errors import CheckpointError
+from tritonq.integrations import adapters, diffusion
 
 GENERATION = "generation_config.json"
 
@@ -22,7 +25,7 @@ GENERATION = "generation_config.json"
 _MOST_TRANSIENT_BYTES = 4 << 30
 
 
-def is_pretrained(model: nn.Module) -> bool:
+def is_pretrained(model: object) -> bool:
     module = sys.modules.get("transformers.modeling_utils")
     return module is not None and isinstance(model, module.PreTrainedModel)
 
@@ -46,7 +49,9 @@ def configs_in(folder: Path) -> dict[str, Any]:
 def check_no_float_model(folder: Path) -> None:
     """Our config.json would take the place of its."""
     weights = (files.WEIGHTS, files.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-    if (folder / files.CONFIG).exists() and any((folder / name).exists() for name in weights):
+    weights += (diffusion.WEIGHTS, diffusion.INDEX, "diffusion_pytorch_model.bin")
+    patterns = (name.replace(".", "*.", 1) for name in weights)  # with a variant, such as model.fp16.safetensors
+    if (folder / files.CONFIG).exists() and any(any(folder.glob(pattern)) for pattern in patterns):
         if quantization_of(files.read_json(folder / files.CONFIG)) is None:
             raise CheckpointError(
                 f"{folder} holds a float model, which saving there would spoil; choose another folder"
@@ -57,18 +62,30 @@ def quantization_of(config: Mapping[str, Any]) -> Any:
     return config.get("quantization_config") or config.get("compression_config")
 
 
-def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool = False) -> Any:
-    """The float model, with its parameters on the meta device. No code from the checkpoint runs."""
+def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a config.json says of the float model."""
+    ours = ("quantization_config", "compression_config", "transformers_weights")
+    return {key: value for key, value in config.items() if key not in ours}
+
+
+def _builder(config: dict[str, Any]) -> Callable[[], Any]:
     try:
         import transformers
     except ImportError as error:
         raise CheckpointError("to build its model takes transformers: install tritonq's `hf` extra") from error
-    ours = ("quantization_config", "compression_config", "transformers_weights")
-    data = {key: value for key, value in configs[files.CONFIG].items() if key not in ours}
-    name = (data.get("architectures") or [None])[0]
+    name = (config.get("architectures") or [None])[0]
     kind: Any = getattr(transformers, name, None) if isinstance(name, str) and name.isidentifier() else None
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise CheckpointError(f"transformers has no model {name!r}; pass one to load into")
+    settings: Any = kind.config_class
+    decode = getattr(settings, "_decode_special_floats", dict)  # JSON has no infinity
+    return lambda: from_config(kind, settings.from_dict(decode(copy.deepcopy(config))))
+
+
+def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool = False) -> Any:
+    """The float model, with its parameters on the meta device. No code from the checkpoint runs."""
+    data = settings_in(configs[files.CONFIG])
+    build = diffusion.builder(data) if diffusion.describes(data) else _builder(data)
     _check_depth(data, tensor_count)
     thread = threading.get_ident()
 
@@ -77,16 +94,52 @@ def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool =
         return hollow(parameter) if is_ours else None
 
     try:
-        config = kind.config_class.from_dict(copy.deepcopy(data))  # type: ignore[attr-defined]
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):
             with torch.device("cpu" if real_buffers else "meta"), torch.random.fork_rng([]):
-                model = from_config(kind, config).eval()
-        model.tie_weights()  # early 5.x skips that on the meta device
+                model = build().eval()
+        if is_pretrained(model):
+            model.tie_weights()  # early 5.x skips that on the meta device
     except Exception as error:  # configs validate themselves, with error types of their own
-        raise CheckpointError(f"its config does not make a {name} ({type(error).__name__}: {error})") from error
-    if GENERATION in configs and model.can_generate():
-        model.generation_config = transformers.GenerationConfig.from_dict(copy.deepcopy(configs[GENERATION]))
+        raise CheckpointError(f"its config does not make a model ({type(error).__name__}: {error})") from error
+    if GENERATION in configs and is_pretrained(model) and model.can_generate():
+        model.generation_config = sys.modules["transformers"].GenerationConfig.from_dict(
+            copy.deepcopy(configs[GENERATION])
+        )
     return model
+
+
+def skeleton_for(configs: Mapping[str, Any], tensors: Mapping[str, Tensor], described_adapters: Any = None) -> Any:
+    """With the checkpoint's adapters, and its ties. A config may say that a head is tied, and its weights not be."""
+    model = skeleton(configs, len(tensors))
+    with torch.device("meta"):
+        adapters.add(model, described_adapters)
+    made: dict[int, nn.Parameter] = {}  # by the stored tensor
+    first: dict[int, Tensor] = {}  # by the skeleton's
+    for name, own in list(model.named_parameters(remove_duplicate=False)):
+        if (stored := tensors.get(name)) is not None:
+            other = first.setdefault(id(own), stored)
+            if other is stored or (not stored.is_meta and torch.equal(other, stored)):
+                new = made.setdefault(id(other), own)
+            else:
+                new = made.setdefault(id(stored), hollow(own))
+                getattr(model, "all_tied_weights_keys", {}).pop(name, None)
+            path, _, key = name.rpartition(".")
+            model.get_submodule(path)._parameters[key] = new
+    return model.eval()
+
+
+def fault_in_rebuilding(model: nn.Module, configs: Mapping[str, Any], packed: shards.Packed) -> str | None:
+    """Why the checkpoint would not load without `model`, if its class is one that the library has."""
+    if type(model).__module__.partition(".")[0] not in ("transformers", "diffusers"):
+        return None
+    description = json.loads(packed.metadata[FORMAT])
+    contents = shards.contents_of(description, {name: hollow(own) for name, own in packed.tensors.items()})
+    try:
+        with named(Path("it")), warnings.catch_warnings(action="ignore"):
+            rehearse(skeleton_for(configs, contents.tensors, description["adapters"]), contents)
+    except CheckpointError as error:
+        return str(error.__cause__)
+    return None
 
 
 def _check_depth(config: Mapping[str, Any], tensor_count: int) -> None:

@@ -1,4 +1,4 @@
-"""Register with transformers when its quantizers are imported, and no sooner: that takes seconds."""
+"""Register with transformers and diffusers when their quantizers are imported, and no sooner: that takes seconds."""
 
 import importlib.abc
 import sys
@@ -6,21 +6,27 @@ from typing import Any
 
 from torch import nn
 
-from tritonq.checkpoint import native
+from tritonq.checkpoint import companions
+from tritonq.checkpoint.header import FORMAT
 from tritonq.conversion import convert
-from tritonq.integrations import hub
+from tritonq.integrations import diffusion, hub
 from tritonq.nn.layer import int8_layers
 
-_MODULE = "transformers.quantizers"
+#: A library's module, a name that it has once it is complete, and our module that registers with it.
+_MODULES = {
+    "transformers.quantizers": ("register_quantizer", "tritonq.integrations.quantizer"),
+    "diffusers.quantizers": ("DiffusersQuantizer", "tritonq.integrations.diffusion_quantizer"),
+}
 
 
-def _register() -> None:
-    importlib.import_module("tritonq.integrations.quantizer")
+def _register(module: Any) -> None:
+    if module.__name__ in _MODULES and hasattr(module, _MODULES[module.__name__][0]):
+        importlib.import_module(_MODULES[module.__name__][1])
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != _MODULE:
+        if name not in _MODULES:
             return None
         others = (each for each in sys.meta_path if hasattr(each, "find_spec") and not isinstance(each, _Watcher))
         specs = (finder.find_spec(name, path, target) for finder in others)
@@ -30,8 +36,7 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
             def execute_and_register(module: Any) -> None:
                 execute(module)
-                if module.__name__ == _MODULE and hasattr(module, "register_quantizer"):
-                    _register()
+                _register(module)
 
             spec.loader.exec_module = execute_and_register
         return spec
@@ -39,16 +44,22 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
 def attach(model: nn.Module) -> None:
     """Have `save_pretrained` of a converted model write a checkpoint that `from_pretrained` can read."""
-    for part in filter(hub.is_pretrained, model.modules()):
-        if getattr(part, "hf_quantizer", None) is None and int8_layers(part):
+    for part in model.modules():
+        if vars(part).get("hf_quantizer") is not None:
+            continue
+        if hub.is_pretrained(part) and int8_layers(part):
             from tritonq.integrations.quantizer import TritonqConfig, TritonqQuantizer
 
-            vars(part)["hf_quantizer"] = TritonqQuantizer(TritonqConfig(quant_method=native.FORMAT))
+            vars(part)["hf_quantizer"] = TritonqQuantizer(TritonqConfig(quant_method=FORMAT))
+        elif diffusion.is_pretrained(part) and int8_layers(part):
+            from tritonq.integrations import diffusion_quantizer
+
+            diffusion_quantizer.attach(part)
+    companions.guard(model)
 
 
 def install() -> None:
     convert.afterwards.append(attach)
-    if _MODULE not in sys.modules:
-        sys.meta_path.insert(0, _Watcher())
-    elif hasattr(sys.modules[_MODULE], "register_quantizer"):
-        _register()
+    sys.meta_path.insert(0, _Watcher())
+    for name in _MODULES.keys() & sys.modules.keys():
+        _register(sys.modules[name])

@@ -1,0 +1,65 @@
+"""A checkpoint's README.md, which the hub shows as its model card."""
+
+from collections import Counter
+from pathlib import Path
+
+from torch import nn
+
+from tritonq.checkpoint.companions import MODULES, is_hub_name
+from tritonq.checkpoint.header import FORMAT
+from tritonq.conversion.notes import get_note, get_remarks
+from tritonq.conversion.plan import find_layers
+from tritonq.conversion.report import fold_numbers
+from tritonq.nn.layer import Int8Layer
+
+_OURS = """\
+Its int8 layers run on tritonq. Install tritonq, and import it before you load the model. Without it, loading stops with
+an error. Do not get around it with `ignore_mismatched_sizes`: the weights would be random.
+
+```python
+import tritonq
+
+{line}
+```
+"""
+_COMPRESSED = "It is in the compressed-tensors format, which vLLM, transformers and `tritonq.load` read.\n"
+
+
+def write(model: nn.Module, folder: Path, format: str, has_config: bool) -> None:
+    """A local source is not named, as its path means nothing to the reader."""
+    source = str(getattr(model, "name_or_path", "") or "")
+    base = [f"base_model: {source}", "base_model_relation: quantized"] if is_hub_name(source) else []
+    if (folder / MODULES).exists():
+        line = "from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer(folder)"
+    elif has_config:
+        line = f"model = tritonq.load(folder)  # or {type(model).__name__}.from_pretrained(folder)"
+    else:
+        line = f"model = tritonq.load(folder, model)  # into a {type(model).__name__} like the one that was converted"
+    lines = [
+        *("---", *base, "tags: [tritonq, int8, w8a8]", "---", ""),
+        f"# {source if base else type(model).__name__} in int8\n",
+        _OURS.format(line=line) if format == FORMAT else _COMPRESSED,
+        "## Recipe\n",
+        *_recipe(model),
+    ]
+    (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _recipe(model: nn.Module) -> list[str]:
+    counts = Counter((fold_numbers(layer.name), _treatment(layer.module)) for layer in find_layers(model))
+    rows = [f"| `{name or type(model).__name__}` | {count} | {how} |" for (name, how), count in counts.items()]
+    remarks = [f"\n{remark[:1].upper()}{remark[1:]}." for remark in get_remarks(model)]
+    return ["| Layers | Count | Treatment |", "| --- | --- | --- |", *rows, *remarks]
+
+
+def _treatment(layer: nn.Module) -> str:
+    note = get_note(layer)
+    if not isinstance(layer, Int8Layer):
+        return f"float: {note.reason or 'not converted'}"
+    steps = {
+        "int8": True,
+        "smoothed" if note.alpha is None else f"smoothed (alpha {note.alpha:g})": layer.multiplier is not None,
+        f"rotated in blocks of {int(layer.rotation)}": layer.is_rotated,
+        "dynamic scales" if layer.input_scale is None else "static scale": True,
+    }
+    return ", ".join(filter(steps.get, steps))

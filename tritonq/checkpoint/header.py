@@ -1,0 +1,102 @@
+"""The short description of a checkpoint: its `quantization_config`, and the start of its tritonq.json."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from tritonq.core.errors import CheckpointError
+from tritonq.nn.layer import int8_layers
+
+FORMAT = "tritonq"
+VERSION = 2
+NOTE = "This model is int8. Install tritonq, and import tritonq before you load it."
+
+_RANGES = re.compile(r"\{([\d.,]+)\}")
+_MOST_NAMES = 1 << 20
+
+
+def header_of(model: nn.Module, structure: Mapping[str, Any], identity: str) -> dict[str, Any]:
+    """Layers that are stored alike make one entry of `layers`."""
+    groups: list[tuple[dict[str, Any], list[str]]] = []
+    layers = int8_layers(model)
+    for name, entry in _entries(structure).items():
+        entry["rotation"] = int(layers[name].rotation)
+        if not any(entry == other for other, _ in groups):
+            groups.append((entry, []))
+        next(names for other, names in groups if other == entry).append(name)
+    described = [entry | {"names": folded(names)} for entry, names in groups]
+    return {"quant_method": FORMAT, "version": VERSION, "note": NOTE, "id": identity, "layers": described}
+
+
+def is_ours(header: Any) -> bool:
+    return isinstance(header, Mapping) and header.get("quant_method") == FORMAT
+
+
+def check_header(header: Mapping[str, Any]) -> None:
+    if not is_ours(header):
+        raise CheckpointError("its tritonq.json is not that of a tritonq checkpoint")
+    if header.get("version") not in range(1, VERSION + 1):
+        raise CheckpointError(
+            f"it has format version {header.get('version')!r}, and this tritonq reads 1 to {VERSION}; upgrade tritonq"
+        )
+
+
+def layers_in(header: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The `kind` and the `optional` tensors of each module that has codes; from version 2 on, its `rotation` too."""
+    check_header(header)
+    if header["version"] == 1:
+        return _entries(header["structure"])
+    return {
+        name: {key: value for key, value in group.items() if key != "names"}
+        for group in header["layers"]
+        for name in unfolded(group["names"])
+    }
+
+
+def _entries(structure: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """A projection has the kind of the attention or the experts that it belongs to."""
+    layers = structure["layers"]
+    return {
+        name: (layers.get(name) or layers.get(name.rpartition(".")[0]) or {"kind": "other"})
+        | {"optional": list(entry["optional"])}
+        for name, entry in structure["buffers"].items()
+    }
+
+
+def folded(names: Iterable[str]) -> list[str]:
+    """Names that differ in a number as one pattern, such as `layers.{0..3,7}.up_proj`."""
+    paths = [tuple(name.split(".")) for name in names]
+    for at in reversed(range(max(map(len, paths), default=0))):
+        groups: dict[tuple[Any, ...], list[int]] = {}
+        for path in paths:
+            if at < len(path) and re.fullmatch("0|[1-9][0-9]*", path[at]):
+                groups.setdefault((*path[:at], None, *path[at + 1 :]), []).append(int(path[at]))
+            else:
+                groups[path] = []
+        paths = [tuple(_ranges(own) if part is None else part for part in path) for path, own in groups.items()]
+    return [".".join(path) for path in paths]
+
+
+def _ranges(numbers: list[int]) -> str:
+    steps = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in steps]
+    text = ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in runs)
+    return text if len(numbers) == 1 else f"{{{text}}}"
+
+
+def unfolded(patterns: Iterable[str]) -> list[str]:
+    def expand(pattern: str) -> Iterator[str]:
+        if (match := _RANGES.search(pattern)) is None:
+            yield pattern
+            return
+        for run in (each.split("..") for each in match[1].split(",")):
+            for number in range(int(run[0]), int(run[-1]) + 1):
+                yield from expand(f"{pattern[: match.start()]}{number}{pattern[match.end() :]}")
+
+    names = list(itertools.islice(itertools.chain.from_iterable(map(expand, patterns)), _MOST_NAMES + 1))
+    if len(names) > _MOST_NAMES:
+        raise CheckpointError(f"its quantization_config names more than {_MOST_NAMES} layers")
+    return names

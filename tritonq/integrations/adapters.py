@@ -1,0 +1,47 @@
+"""LoRA adapters that transformers' `load_adapter` or `add_adapter` has put into a model, as plain data."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from tritonq.core.errors import CheckpointError
+
+#: Options that only say how the adapter began, or that name code to import.
+_LEFT_OUT = ("init_lora_weights", "megatron_config", "megatron_core", "auto_mapping", "base_model_name_or_path")
+
+
+def layers_of(model: nn.Module) -> list[Any]:
+    """PEFT's layers, each of which wraps one of the model's."""
+    return [module for module in model.modules() if hasattr(module, "base_layer") and hasattr(module, "merge")]
+
+
+def describe(model: Any) -> dict[str, Any] | None:
+    if not (getattr(model, "_hf_peft_config_loaded", False) and hasattr(model, "add_adapter") and layers_of(model)):
+        return None
+    configs = {name: config.to_dict() for name, config in model.peft_config.items()}
+    first = layers_of(model)[0]
+    return {
+        "configs": json.loads(json.dumps(configs, default=lambda own: sorted(own) if isinstance(own, set) else None)),
+        "active": list(first.active_adapters),
+        "disabled": first.disable_adapters,
+    }
+
+
+def add(model: Any, described: Mapping[str, Any] | None) -> None:
+    """Their weights are left for the checkpoint to fill."""
+    if not described:
+        return
+    try:
+        import peft
+    except ImportError as error:
+        raise CheckpointError("its model has LoRA adapters, which take peft: install that") from error
+    for name, config in described["configs"].items():
+        if config["peft_type"] != "LORA":
+            raise CheckpointError(f"its adapter {name!r} is of the type {config['peft_type']}, and not a LoRA")
+        options = {key: value for key, value in config.items() if key not in _LEFT_OUT}
+        model.add_adapter(peft.LoraConfig.from_peft_type(**options), name)
+    model.set_adapter(described["active"])
+    if described["disabled"]:
+        model.disable_adapters()
