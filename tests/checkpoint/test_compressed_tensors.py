@@ -144,7 +144,7 @@ def test_an_export_runs_in_transformers(tmp_path, monkeypatch, kind, smoothed, a
     before = copy.deepcopy(model.state_dict())
     tritonq.save(model, tmp_path, FORMAT)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert tritonq.report(model).to_frame().alpha.count() == smoothed * bool(activations)
+    assert tritonq.report(model).to_frame().alpha.count() == smoothed
     theirs = zip(simulated(tmp_path)(ids).logits.flatten(0, 1), expected.flatten(0, 1), strict=True)
     assert torch.tensor([sqnr(*pair) for pair in theirs]).median() > (30 if activations else 20)
     assert sqnr(tritonq.load(tmp_path)(ids).logits, model(ids).logits) > 45

@@ -59,7 +59,7 @@ def same_embeddings(one, other):
 
 
 def test_an_embedder_comes_back(tmp_path):
-    model = tritonq.convert(embedder(tmp_path), exclude="2")
+    model = tritonq.convert(embedder(tmp_path))
     model.save(str(tmp_path / "theirs"), create_model_card=False)
     tritonq.save(model, tmp_path / "ours")
     for folder in (tmp_path / "theirs", tmp_path / "ours"):
@@ -85,7 +85,7 @@ def test_an_int8_dense_module_is_saved_by_tritonq_only(tmp_path):
 
 def test_without_tritonq_they_stop(tmp_path):
     tritonq.convert(unet()).save_pretrained(tmp_path / "unet")
-    tritonq.convert(embedder(tmp_path), exclude="2").save(str(tmp_path / "embedder"), create_model_card=False)
+    tritonq.convert(embedder(tmp_path)).save(str(tmp_path / "embedder"), create_model_card=False)
     script = f"""
         import diffusers, pytest, sentence_transformers
         with pytest.raises(ValueError, match="tritonq"):

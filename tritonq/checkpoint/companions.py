@@ -63,7 +63,7 @@ def _is_pipeline(model: nn.Module) -> bool:
 
 def core_of(model: Any) -> nn.Module:
     """The transformers model within one of sentence-transformers', if it has all the int8 layers. Else `model`."""
-    core = getattr(model[0], "auto_model", None) if _is_pipeline(model) else None
+    core: Any = getattr(model[0], "auto_model", None) if _is_pipeline(model) else None
     return core if hub.is_pretrained(core) and len(int8_layers(core)) == len(int8_layers(model)) else model
 
 

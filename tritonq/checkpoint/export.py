@@ -126,7 +126,7 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
 
     if not typical_error(output(twin), output(model)) < 0.25:
         raise InputError(
-            f"folding the multipliers changes this model's output; convert it for {FORMAT} without calibration"
+            f"folding the multipliers changes this model's output; convert it for {FORMAT} with smooth=False"
         )
     return twin
 

@@ -54,8 +54,10 @@ class Quantizer(DiffusersQuantizer):
         layers = int8_layers(model).items()
         self._buffers = {f"{path}.{name}" for path, layer in layers for name, _ in layer.named_buffers()}
 
-    def check_if_quantized_param(self, model: Any, value: Tensor, name: str, *_: Any, **__: Any) -> bool:
-        return name in self._buffers
+    def check_if_quantized_param(
+        self, model: Any, param_value: Any, param_name: str, state_dict: Any, **_: Any
+    ) -> bool:
+        return param_name in self._buffers
 
     def create_quantized_param(
         self, model: Any, _: Tensor, name: str, device: Any, state: Any, *__: Any, **___: Any

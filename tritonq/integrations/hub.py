@@ -48,8 +48,8 @@ def configs_in(folder: Path) -> dict[str, Any]:
 
 def check_no_float_model(folder: Path) -> None:
     """Our config.json would take the place of its."""
-    weights = (files.WEIGHTS, files.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-    weights += (diffusion.WEIGHTS, diffusion.INDEX, "diffusion_pytorch_model.bin")
+    weights = [files.WEIGHTS, files.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"]
+    weights += [diffusion.WEIGHTS, diffusion.INDEX, "diffusion_pytorch_model.bin"]
     patterns = (name.replace(".", "*.", 1) for name in weights)  # with a variant, such as model.fp16.safetensors
     if (folder / files.CONFIG).exists() and any(any(folder.glob(pattern)) for pattern in patterns):
         if quantization_of(files.read_json(folder / files.CONFIG)) is None:
@@ -77,7 +77,7 @@ def _builder(config: dict[str, Any]) -> Callable[[], Any]:
     kind: Any = getattr(transformers, name, None) if isinstance(name, str) and name.isidentifier() else None
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise CheckpointError(f"transformers has no model {name!r}; pass one to load into")
-    settings: Any = kind.config_class
+    settings: Any = kind.config_class  # type: ignore[attr-defined]
     decode = getattr(settings, "_decode_special_floats", dict)  # JSON has no infinity
     return lambda: from_config(kind, settings.from_dict(decode(copy.deepcopy(config))))
 

@@ -5,15 +5,18 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritonq.checkpoint import files, native, shards, structure
 from tritonq.checkpoint.header import FORMAT, NOTE
 from tritonq.checkpoint.restore import TRANSIENT, named
+from tritonq.core.config import dtype_name
 from tritonq.core.errors import CheckpointError
 from tritonq.integrations import adapters
 from tritonq.integrations.heads import for_head_of
+from tritonq.nn import MultiheadAttention
 
 
 class TritonqConfig(QuantizationConfigMixin):
@@ -38,8 +41,11 @@ class TritonqQuantizer(HfQuantizer):
             files.check_tensors(paths)
             adapters.add(model, description.get("adapters"))
             self._structure, aliases = for_head_of(model, description["structure"], description["aliases"])
+            _take_dtypes(model, self._structure)
             structure.rebuild(model, self._structure)
             _check_counts(model, paths, description["aliases"])
+        for attention in (module for module in model.modules() if isinstance(module, MultiheadAttention)):
+            vars(attention)["_is_hf_initialized"] = True  # or transformers would reset its parameters
         own = model.state_dict()
         # A converted head is tied no longer, and the user may have tied what the config does not.
         pairs = (getattr(model, "all_tied_weights_keys", {}) | aliases).items()
@@ -50,7 +56,8 @@ class TritonqQuantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = container([*(ignored or ()), f"^{TRANSIENT}", *guards])
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        structure.finish(model, vars(self).pop("_structure"))
+        structure.finish(model, self._structure)
+        del self._structure
         return model
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
@@ -81,11 +88,20 @@ class TritonqQuantizer(HfQuantizer):
         return True
 
 
+def _take_dtypes(model: Any, stored: Any) -> None:
+    """The int8 layers stand for float ones of the dtype that was asked for, which need not be the saved one."""
+    kept = set(model._keep_in_fp32_modules or ()) if model.dtype == torch.float16 else set()
+    kept |= set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    for name, entry in stored["buffers"].items():
+        entry["dtype"] = dtype_name(torch.float32 if any(own in name for own in kept) else model.dtype)
+
+
 def _check_counts(model: Any, paths: list[Path], aliases: Any) -> None:
     """transformers would only warn of a missing tensor, and leave it unwritten."""
     stored = [*aliases, *(name for path in paths for name in files.names_in(path))]
+    own = model.state_dict()
     for kind in (".codes", ".weight_scale", ".multiplier"):
-        wanted = sum(name.endswith(kind) for name, _ in model.named_buffers())
+        wanted = sum(name.endswith(kind) for name in own)
         if paths and (found := sum(name.endswith(kind) for name in stored)) < wanted:
             raise CheckpointError(f"it has {found} tensors named *{kind}, and its layers need {wanted}")
 
