@@ -9,7 +9,10 @@ from tests.support import ROOT
 ORDER = (
     "core backends ops integrations nn blocks calibration conversion checkpoint benchmark tuner cli released".split()
 )
-LOADER = {f"integrations.{name}" for name in ("hub", "quantizer", "registration", "diffusion", "diffusion_quantizer")}
+LOADER = {
+    f"integrations.{name}"
+    for name in ("hub", "quantizer", "registration", "on_load", "diffusion", "diffusion_quantizer")
+}
 
 PATHS = [path for path in (ROOT / "tritonq").rglob("*.py") if path.parent.name != "tritonq" or path.stem[0] != "_"]
 

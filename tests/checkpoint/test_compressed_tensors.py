@@ -23,7 +23,11 @@ def _no_grad():
         yield
 
 
-def written_by_the_library(folder, static=False, symmetric=True, symmetric_weights=True):
+def written_by_the_library(folder, **options):
+    return compressed_by_the_library(models.causal("llama", attention_bias=True), folder, **options)
+
+
+def compressed_by_the_library(model, folder, static=False, symmetric=True, symmetric_weights=True):
     """It leaves the choice of scales to its callers."""
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.utils import calculate_qparams
@@ -34,7 +38,6 @@ def written_by_the_library(folder, static=False, symmetric=True, symmetric_weigh
         "weights": {"strategy": "channel", "symmetric": symmetric_weights},
         "input_activations": inputs,
     }
-    model = models.causal("llama", attention_bias=True)
     apply_quantization_config(
         model, QuantizationConfig(config_groups={"group_0": group}, ignore=["lm_head", "re:.*0.mlp.down"])
     )

@@ -165,3 +165,26 @@ def test_load_takes_a_hub_name(tmp_path, monkeypatch):
     assert asked == [("v1", False), ("v1", True), (None, False)]
     with pytest.raises(TritonqError, match="there is no checkpoint at owner/typo"):
         tritonq.load("owner/typo")
+
+
+REMOTE = """
+import transformers
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+class OwnModel(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_the_code_of_a_remote_model_goes_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    source(tmp_path / "float")
+    (tmp_path / "float" / "own.py").write_text(REMOTE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit(tmp_path / "float" / "config.json", model_type="own", architectures=["OwnModel"], auto_map=classes)
+    model = tritonq.convert(AutoModelForCausalLM.from_pretrained(tmp_path / "float", trust_remote_code=True))
+    loaded = AutoModelForCausalLM.from_pretrained(saved(model, tmp_path / "int8"), trust_remote_code=True)
+    assert torch.equal(loaded(ids := models.tokens()).logits, model(ids).logits)
+    with pytest.raises(TritonqError, match="transformers has no model 'OwnModel'"):
+        tritonq.load(tmp_path / "int8")

@@ -22,7 +22,11 @@ import tritonq
 {line}
 ```
 """
-_COMPRESSED = "It is in the compressed-tensors format, which vLLM, transformers and `tritonq.load` read.\n"
+_EXPORTS = {
+    "compressed-tensors": "It is in the compressed-tensors format, which vLLM, transformers and `tritonq.load` read.\n",
+    "compressed-tensors-rotated": "It is in the compressed-tensors format, with Hadamard transforms. `tritonq.load` "
+    "reads it. So does vLLM, on one GPU and if no rotated layer has a bias. transformers cannot run it.\n",
+}
 
 
 def write(model: nn.Module, folder: Path, format: str, has_config: bool) -> None:
@@ -38,7 +42,7 @@ def write(model: nn.Module, folder: Path, format: str, has_config: bool) -> None
     lines = [
         *("---", *base, "tags: [tritonq, int8, w8a8]", "---", ""),
         f"# {source if base else type(model).__name__} in int8\n",
-        _OURS.format(line=line) if format == FORMAT else _COMPRESSED,
+        _OURS.format(line=line) if format == FORMAT else _EXPORTS[format],
         "## Recipe\n",
         *_recipe(model),
     ]

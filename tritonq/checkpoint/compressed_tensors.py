@@ -1,15 +1,20 @@
 """Read compressed-tensors' W8A8, as llm-compressor writes it."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tritonq.checkpoint import transforms
 from tritonq.checkpoint.imported import contents_of
 from tritonq.checkpoint.restore import Contents
-from tritonq.core.errors import CheckpointError
+from tritonq.core.config import BLOCK
+from tritonq.core.errors import CheckpointError, TritonqWarning
+from tritonq.integrations import hub
+from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling, Stored
 
 FORMAT = "compressed-tensors"
@@ -17,16 +22,22 @@ FORMAT = "compressed-tensors"
 WEIGHTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel", "dynamic": False, "group_size": None}
 DYNAMIC = WEIGHTS | {"strategy": "token", "dynamic": True}
 
+_REQUANTIZED = "quantized again with dynamic scales, as our kernels rotate only inputs, in blocks of 64"
 _PRESETS = {name: {"weights": WEIGHTS, "input_activations": DYNAMIC} for name in ("W8A8", "INT8")}
+
+
+#: A rotation: whether it is of the input or of the output, and the size of its blocks.
+Step = tuple[bool, int]
 
 
 def schemes_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The config's groups. One that our kernels cannot run as it stands is refused by name."""
     if (method := config.get("quant_method", FORMAT)) not in (FORMAT, "compressed_tensors"):
         raise CheckpointError(f"it is quantized by {method!r}; tritonq reads its own format, {FORMAT} and Brevitas")
-    for key in ("transform_config", "kv_cache_scheme", "sparsity_config", "moe_sparsity_config"):
+    for key in ("kv_cache_scheme", "sparsity_config", "moe_sparsity_config"):
         if config.get(key) and not (key == "sparsity_config" and config[key].get("format") == "dense"):
             raise CheckpointError(f"it has a {key}, which is not supported")
+    list(transforms.transforms_in(config))
     schemes = []
     for name, group in config["config_groups"].items():
         if isinstance(group, list) and name not in _PRESETS:
@@ -55,38 +66,97 @@ def schemes_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     return schemes
 
 
-def _matches(patterns: Sequence[str], name: str, module: nn.Module) -> int:
-    """How closely: 3 by name, 2 by a regular expression, 1 by class."""
+def _matches(patterns: Sequence[str], names: Sequence[str], module: nn.Module) -> int:
+    """How closely: 3 by name, 2 by a regular expression, 1 by class. Configs use names on disk or those in memory."""
     classes = {kind.__name__ for kind in type(module).__mro__}
     try:
-        by_expression = any(each.startswith("re:") and re.match(each[3:], name) for each in patterns)
+        by_expression = any(each.startswith("re:") and re.match(each[3:], name) for each in patterns for name in names)
     except re.error as error:
         raise CheckpointError(f"its config has a bad pattern: {error}") from error
-    return 3 if name in patterns else 2 if by_expression else int(bool(classes & set(patterns)))
+    return 3 if set(names) & set(patterns) else 2 if by_expression else int(bool(classes & set(patterns)))
+
+
+def _rename(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Give `tensors` the model's names. Returns the name on disk of each module that has another one there."""
+    in_memory, on_disk = hub.renamer(model), {}
+    for key in list(tensors):
+        module, suffix = re.sub(r"(\.\w+_(in|out)put\.weight|\.\w+)$", "", key), ""
+        if (new := in_memory(key)) == key:  # a scale or a transform goes where its layer's weight does
+            suffix = key.removeprefix(module)
+            new = in_memory(f"{module}.weight").removesuffix(".weight") + suffix
+        if new != key:
+            tensors[new] = tensors.pop(key)
+            on_disk[new.removesuffix(suffix) if suffix else new.rpartition(".")[0]] = module
+    return on_disk
 
 
 def contents(model: nn.Module, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> Contents:
     """Which layers are int8 is read from their dtype, as old files misstate their status."""
     schemes, scalings, reasons = schemes_of(config), {}, {}
+    on_disk, declared = _rename(model, tensors), list(transforms.transforms_in(config))
     for name, module in model.named_modules():
-        prefix = f"{name}." if name else ""
+        prefix, names = f"{name}." if name else "", (name, on_disk.get(name, name))
+        own = [
+            own for own in declared if _matches(own.targets, names, module) and not _matches(own.ignore, names, module)
+        ]
+        steps = _steps(prefix, module, own, tensors)
         if (codes := tensors.get(f"{prefix}weight")) is None or codes.dtype != torch.int8:
             if isinstance(module, nn.Linear):
                 reasons[name] = "float in the checkpoint"
+            if steps:
+                tensors[f"{prefix}weight"] = _folded(prefix, tensors[f"{prefix}weight"], steps, tensors)
             continue
         closeness, scheme = max(
-            ((_matches(own["targets"], name, module), own) for own in schemes), key=lambda pair: pair[0]
+            ((_matches(own["targets"], names, module), own) for own in schemes), key=lambda pair: pair[0]
         )
-        if not closeness or _matches(config.get("ignore") or (), name, module) or not isinstance(module, nn.Linear):
+        if not closeness or _matches(config.get("ignore") or (), names, module) or not isinstance(module, nn.Linear):
             raise CheckpointError(f"{name!r} has int8 weights, and is not a linear layer that its config targets")
         if codes.shape != module.weight.shape:
             raise CheckpointError(f"{prefix}weight is {list(codes.shape)} there and {list(module.weight.shape)} here")
-        scalings[name] = _scaling(prefix, scheme, tensors)
+        scalings[name] = _scaling(prefix, scheme, tensors)._replace(rotate=bool(steps))
+        if steps not in ([], [(True, BLOCK)]):
+            scalings[name], reasons[name] = _requantized(prefix, scalings[name], steps, tensors), _REQUANTIZED
     if stray := [key for key, own in tensors.items() if own.dtype == torch.int8 and ".experts." in key]:
         raise CheckpointError(f"it has int8 experts as layers of their own, such as {stray[0]}, which is not supported")
+    if again := [name for name, reason in reasons.items() if reason == _REQUANTIZED]:
+        warnings.warn(f"{len(again)} layers, such as {again[0]!r}, were {_REQUANTIZED}", TritonqWarning, stacklevel=5)
     return contents_of(
         model, {key: own for key, own in tensors.items() if not key.endswith(".inv_freq")}, scalings, reasons
     )
+
+
+def _steps(prefix: str, module: Any, own: list[transforms.Transform], tensors: dict[str, Tensor]) -> list[Step]:
+    """It takes the transforms' matrices out of `tensors`."""
+    steps = []
+    for transform in own:
+        if not isinstance(module, nn.Linear):
+            raise CheckpointError(f"its transform_config rotates {prefix[:-1]!r}, which is not a linear layer")
+        size = transform.size or (module.in_features if transform.at_input else module.out_features)
+        stored = tensors.pop(key := f"{prefix}{transform.name}.weight", None)
+        if stored is not None and not (
+            stored.shape == (size, size) and torch.equal(stored.float().cpu(), transforms.matrix(size))
+        ):
+            raise CheckpointError(f"{key} is not the Hadamard matrix that its transform_config declares")
+        steps.append((transform.at_input, size))
+    return steps
+
+
+def _folded(prefix: str, weight: Tensor, steps: list[Step], tensors: dict[str, Tensor]) -> Tensor:
+    """The float weight that does what `weight` does between its rotations. The bias changes in `tensors`."""
+    result = weight
+    for at_input, size in steps:  # the last one declared is the furthest from the layer
+        result = transforms.rotated(result, size) if at_input else transforms.rotated(result.T, size).T
+        if not at_input and (bias := tensors.get(f"{prefix}bias")) is not None:
+            tensors[f"{prefix}bias"] = transforms.rotated(bias, size).to(bias.dtype)
+    return result.to(weight.dtype).contiguous()
+
+
+def _requantized(prefix: str, scaling: Scaling, steps: list[Step], tensors: dict[str, Tensor]) -> Scaling:
+    assert scaling.stored is not None
+    codes, scale, zero_point = scaling.stored
+    weight = (codes.float() - (0 if zero_point is None else zero_point[:, None])) * scale[:, None].float()
+    layer = Int8Linear(linear_around(_folded(prefix, weight, steps, tensors)), rotate=weight.shape[1] % BLOCK == 0)
+    return Scaling(rotate=layer.is_rotated, stored=Stored(layer.codes[:, : layer.in_features], layer.weight_scale))
 
 
 def _scaling(prefix: str, scheme: Mapping[str, Any], tensors: dict[str, Tensor]) -> Scaling:

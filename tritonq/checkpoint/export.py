@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
-from tritonq.checkpoint import card, companions, files, native, shards
+from tritonq.checkpoint import card, companions, files, native, shards, transforms
 from tritonq.checkpoint.compressed_tensors import DYNAMIC, FORMAT, WEIGHTS
 from tritonq.checkpoint.draft import drafting
 from tritonq.checkpoint.structure import structure_of
@@ -17,21 +18,29 @@ from tritonq.conversion.analysis.damage import typical_error
 from tritonq.conversion.analysis.dataflow import trace
 from tritonq.conversion.analysis.example import made_up
 from tritonq.conversion.analysis.portable import foldable
-from tritonq.core.errors import CheckpointError, InputError
+from tritonq.core.config import BLOCK
+from tritonq.core.errors import CheckpointError, InputError, TritonqWarning
 from tritonq.integrations import experts, hub
 from tritonq.nn import Int8Experts
 from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.nn.linear import Int8Linear
+
+ROTATED = f"{FORMAT}-rotated"
+
+#: transformers would leave the rotation out without a word. It stops at a file name like this, and shows it.
+_NOTE = "This model's layers are rotated, which transformers leaves out. Run it with vLLM or tritonq.load."
 
 #: vLLM loads each of these sets as one layer.
 _STACKED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def _refusal(cause: str) -> InputError:
-    return InputError(f"{FORMAT} cannot hold this model: {cause}. Convert the float model with format={FORMAT!r}")
+    return InputError(
+        f"{FORMAT} cannot hold this model: {cause}. Convert the float model with format={FORMAT!r} or {ROTATED!r}"
+    )
 
 
-def save(model: Any, folder: Path) -> None:
+def save(model: Any, folder: Path, format: str) -> None:
     if not hub.is_pretrained(model):
         raise InputError(f"{FORMAT} is for models from transformers, and {type(model).__name__} is not one")
     structure_of(model)  # it refuses one that is sharded or offloaded
@@ -48,9 +57,15 @@ def save(model: Any, folder: Path) -> None:
             or isinstance(parent, nn.MultiheadAttention)
         ):
             raise _refusal(f"{name!r} is int8, and only plain nn.Linear layers can be")
-        if layer.is_rotated or layer.weight_zero_point is not None:
-            raise _refusal(f"{name!r} {'is rotated' if layer.is_rotated else 'has asymmetric weights'}")
-    config = _quantization(model, layers)
+        if layer.weight_zero_point is not None:
+            raise _refusal(f"{name!r} has asymmetric weights")
+        if layer.is_rotated and format != ROTATED:
+            raise _refusal(f"{name!r} is rotated, which only {ROTATED!r} keeps")
+        if layer.is_rotated and layer.in_features % BLOCK:
+            raise _refusal(f"{name!r} is rotated, and its {layer.in_features} inputs are not whole blocks of {BLOCK}")
+    config: dict[str, Any] = {"quantization_config": _quantization(model, layers)}
+    if is_rotated := "transform_config" in config["quantization_config"]:
+        config["transformers_weights"] = _NOTE
     hub.check_no_float_model(folder)
     if (folder / native.MANIFEST).exists():
         raise CheckpointError(f"{folder} holds a checkpoint in tritonq's format; choose another folder")
@@ -59,15 +74,28 @@ def save(model: Any, folder: Path) -> None:
     obsolete = [*files.shards_in(folder), folder / files.INDEX] if (folder / files.CONFIG).exists() else []
     with drafting(folder) as draft:
         companions.write(model, draft.path)
-        card.write(model, draft.path, FORMAT, has_config=True)
+        card.write(model, draft.path, ROTATED if is_rotated else FORMAT, has_config=True)
         native.settle_extras(draft, is_complete=False)
         metadata = files.metadata_for(tensors)
         places = draft.write_tensors(tensors, metadata, draft.path.name.lstrip("."), files.WEIGHTS)
         if files.WEIGHTS not in places.values():
             draft.write_index(files.INDEX, tensors, places)
         for name, own in hub.configs_of(model).items():
-            draft.write_json(name, own | ({"quantization_config": config} if name == files.CONFIG else {}))
+            draft.write_json(name, own | (config if name == files.CONFIG else {}))
         draft.commit(files.CONFIG, obsolete, others_depend=True)
+    if biased := [name for name, layer in layers.items() if layer.is_rotated and layer.bias is not None]:
+        warnings.warn(
+            f"vLLM cannot run this export, as the rotated layer {biased[0]!r} has a bias; "
+            f"use tritonq's own format with its vLLM plugin, or convert with format={FORMAT!r}",
+            TritonqWarning,
+            stacklevel=3,
+        )
+
+
+def _with_original_names(model: nn.Module, names: list[str]) -> list[str]:
+    """vLLM matches a config's names against those on disk, and transformers against those in memory."""
+    weights = hub.under_original_names(model, {f"{name}.weight": torch.empty(0) for name in names})
+    return list(dict.fromkeys([*names, *(key.removesuffix(".weight") for key in weights)]))
 
 
 def _quantization(model: nn.Module, layers: dict[str, Any]) -> dict[str, Any]:
@@ -83,15 +111,21 @@ def _quantization(model: nn.Module, layers: dict[str, Any]) -> dict[str, Any]:
     for number, own in enumerate(schemes):
         dynamic, symmetric = own or (True, True)
         inputs = DYNAMIC if dynamic else WEIGHTS | {"strategy": "tensor", "symmetric": symmetric}
-        targets = ["Linear"] if len(schemes) == 1 else [name for name in layers if scheme(name) == own]
+        targets = (
+            ["Linear"]
+            if len(schemes) == 1
+            else _with_original_names(model, [name for name in layers if scheme(name) == own])
+        )
         groups[f"group_{number}"] = {"targets": targets, "weights": WEIGHTS, "input_activations": inputs}
+    plain = _with_original_names(model, [name for name in linears if not (name in layers and layers[name].is_rotated)])
+    is_rotated = any(layer.is_rotated for layer in layers.values())
     return {
         "quant_method": FORMAT,
         "format": "int-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": [name for name in linears if name not in layers],
-    }
+        "ignore": _with_original_names(model, [name for name in linears if name not in layers]),
+    } | ({"transform_config": transforms.config_for(plain)} if is_rotated else {})
 
 
 @torch.no_grad()
@@ -139,6 +173,8 @@ def _tensors(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
             tensors.pop(f"{name}.{key}", None)
         tensors[f"{name}.weight"] = layer.codes[:, : layer.in_features]
         tensors[f"{name}.weight_scale"] = layer.weight_scale[:, None].clamp(min=least).to(layer.float_dtype)
+        if layer.is_rotated:
+            tensors[f"{name}.{transforms.SCHEME}_input.weight"] = transforms.matrix(BLOCK).to(layer.float_dtype)
         if layer.input_scale is not None:
             tensors[f"{name}.input_scale"] = layer.input_scale.to(layer.float_dtype, copy=True)
         if layer.input_zero_point is not None:

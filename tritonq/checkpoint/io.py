@@ -18,19 +18,25 @@ from tritonq.ops.checks import check_module, usable_device
 
 
 def save(
-    model: nn.Module, path: str | os.PathLike[str], format: Literal["tritonq", "compressed-tensors"] = "tritonq"
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    format: Literal["tritonq", "compressed-tensors", "compressed-tensors-rotated"] = "tritonq",
 ) -> None:
     """Write a converted model into the folder `path`. A failure leaves an earlier checkpoint there whole.
 
     The folder also gets a model card, and the tokenizer or processor of the place that the model was loaded from.
     "compressed-tensors" is for vLLM and SGLang, and takes a model that was converted with that `format`.
+    "compressed-tensors-rotated" also keeps the rotation, which vLLM runs on one GPU if no such layer has a bias.
     """
     check_module("save", model)
     if format not in FORMATS:
         raise InputError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
     if not int8_layers(model):
         raise InputError(f"{type(model).__name__} has no int8 layer; call tritonq.convert on it first")
-    (native.save if format == FORMAT else export.save)(model, _path(path))
+    if format == FORMAT:
+        native.save(model, _path(path))
+    else:
+        export.save(model, _path(path), format)
 
 
 def load(
@@ -135,8 +141,11 @@ def _read_imported(path: Path, model: Any, device: torch.device) -> tuple[nn.Mod
     if quantization := hub.quantization_of(configs.get(files.CONFIG, {})):
         compressed_tensors.schemes_of(quantization)
         tensors = files.read_tensors(files.shards_in(path), device)
-        model = hub.skeleton(configs, len(tensors)) if model is None else model
-        return model, compressed_tensors.contents(model, quantization, tensors), configs
+        is_given, model = model is not None, hub.skeleton(configs, len(tensors)) if model is None else model
+        contents = compressed_tensors.contents(model, quantization, tensors)
+        if not is_given:
+            hub.tie_as_stored(model, contents.tensors)
+        return model, contents, configs
     if (entries := brevitas.entries_in(path)) is not None:
         if model is None:
             raise CheckpointError("it does not describe its model; pass the model to load into")

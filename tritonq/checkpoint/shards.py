@@ -54,6 +54,8 @@ def guard_ranks(structure: Mapping[str, Any]) -> dict[str, int]:
     """
     ranks = {}
     for name, entry in structure["buffers"].items():
+        if "owner" in structure["layers"].get(name, ()):  # a tied weight is not on disk, and vLLM would untie it
+            continue
         is_parameter = structure["layers"].get(name.rpartition(".")[0], {}).get("kind") == "experts"
         ranks[name if is_parameter else f"{name}.weight".lstrip(".")] = len(entry["shape"])
     return ranks

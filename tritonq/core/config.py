@@ -15,7 +15,7 @@ BLOCK = 64
 MIN_SCALE = 2.0**-100
 
 #: What a model can be converted for and saved as.
-FORMATS = ("tritonq", "compressed-tensors")
+FORMATS = ("tritonq", "compressed-tensors", "compressed-tensors-rotated")
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -1,4 +1,4 @@
-"""LoRA adapters that transformers' `load_adapter` or `add_adapter` has put into a model, as plain data."""
+"""PEFT's adapters in a model: how to store those of transformers' `load_adapter`, and how to take any out."""
 
 import json
 from collections.abc import Mapping
@@ -15,6 +15,13 @@ _LEFT_OUT = ("init_lora_weights", "megatron_config", "megatron_core", "auto_mapp
 def layers_of(model: nn.Module) -> list[Any]:
     """PEFT's layers, each of which wraps one of the model's."""
     return [module for module in model.modules() if hasattr(module, "base_layer") and hasattr(module, "merge")]
+
+
+def follow_layouts(model: nn.Module) -> None:
+    """PEFT takes GPT-2's transposed layers for plain ones while they are int8, and would merge them as such."""
+    for wrapper in layers_of(model):
+        if type(wrapper.get_base_layer()).__name__ == "Conv1D":
+            wrapper.fan_in_fan_out = True
 
 
 def describe(model: Any) -> dict[str, Any] | None:
@@ -45,3 +52,19 @@ def add(model: Any, described: Mapping[str, Any] | None) -> None:
     model.set_adapter(described["active"])
     if described["disabled"]:
         model.disable_adapters()
+
+
+def remove(model: Any) -> Any:
+    """The model within, with each of its layers in the place of PEFT's wrapper."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    wrappers = set(layers_of(model))
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in wrappers:
+                parent._modules[name] = child.get_base_layer()
+            elif hasattr(child, "unload_and_optionally_merge_module"):  # a module that was trained whole
+                parent._modules[name] = child.unload_and_optionally_merge_module(True, False, None)
+    for module in model.modules():
+        for name in ("peft_config", "_hf_peft_config_loaded"):
+            vars(module).pop(name, None)
+    return model

@@ -12,6 +12,7 @@ from torch import Tensor
 from tritonq.checkpoint import files, native, shards, structure
 from tritonq.checkpoint.header import FORMAT, NOTE, VERSION
 from tritonq.checkpoint.restore import TRANSIENT, named
+from tritonq.conversion.reverse import dequantize
 from tritonq.core.errors import CheckpointError, InputError
 from tritonq.nn.layer import int8_layers
 
@@ -75,6 +76,9 @@ class Quantizer(DiffusersQuantizer):
         _mark(model)
         return model
 
+    def dequantize(self, model: Any) -> Any:
+        return dequantize(model)
+
     def get_state_dict_and_metadata(self, state_dict: Any, safe_serialization: bool = True) -> tuple[Any, Any]:
         if not safe_serialization:
             raise InputError("an int8 model is saved as safetensors only; leave out safe_serialization=False")
@@ -103,6 +107,15 @@ def attach(model: Any) -> None:
     vars(model)["hf_quantizer"] = quantizer = Quantizer(Header())
     quantizer.model = model
     _mark(model)
+
+
+def detach(model: Any) -> None:
+    """From a model that is float again."""
+    for name in ("hf_quantizer", "quantization_method"):
+        vars(model).pop(name, None)
+    model._internal_dict = type(model.config)(
+        {key: own for key, own in model.config.items() if key != "quantization_config"}
+    )
 
 
 auto.AUTO_QUANTIZATION_CONFIG_MAPPING[FORMAT] = Header

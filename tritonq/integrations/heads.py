@@ -17,6 +17,14 @@ def forget_float_ties(model: nn.Module) -> None:
                     vars(part)[attribute] = kept
 
 
+def recall_float_ties(model: Any) -> None:
+    """Once the tables are float again."""
+    for part in (part for part in model.modules() if hasattr(part, "get_expanded_tied_weights_keys")):
+        if type(part)._tied_weights_keys and vars(part).get("_tied_weights_keys") is not None:
+            part._tied_weights_keys = type(part)._tied_weights_keys | part._tied_weights_keys
+            part.all_tied_weights_keys = part.get_expanded_tied_weights_keys(all_submodels=True)
+
+
 def for_head_of(model: Any, structure: Mapping[str, Any], aliases: Mapping[str, str]) -> tuple[Any, Any]:
     """`structure` and `aliases` under the names that `model` has, without the modules that it lacks."""
     if type(model).__name__ in (model.config.architectures or [type(model).__name__]):

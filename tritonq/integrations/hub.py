@@ -109,10 +109,16 @@ def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool =
 
 
 def skeleton_for(configs: Mapping[str, Any], tensors: Mapping[str, Tensor], described_adapters: Any = None) -> Any:
-    """With the checkpoint's adapters, and its ties. A config may say that a head is tied, and its weights not be."""
+    """With the checkpoint's adapters and ties."""
     model = skeleton(configs, len(tensors))
     with torch.device("meta"):
         adapters.add(model, described_adapters)
+    tie_as_stored(model, tensors)
+    return model.eval()
+
+
+def tie_as_stored(model: Any, tensors: Mapping[str, Tensor]) -> None:
+    """A config may say that a head is tied while its weights are not, or the other way round."""
     made: dict[int, nn.Parameter] = {}  # by the stored tensor
     first: dict[int, Tensor] = {}  # by the skeleton's
     for name, own in list(model.named_parameters(remove_duplicate=False)):
@@ -125,7 +131,6 @@ def skeleton_for(configs: Mapping[str, Any], tensors: Mapping[str, Tensor], desc
                 getattr(model, "all_tied_weights_keys", {}).pop(name, None)
             path, _, key = name.rpartition(".")
             model.get_submodule(path)._parameters[key] = new
-    return model.eval()
 
 
 def fault_in_rebuilding(model: nn.Module, configs: Mapping[str, Any], packed: shards.Packed) -> str | None:
@@ -174,7 +179,26 @@ def from_config(kind: Any, config: Any, **options: Any) -> Any:
 
 def under_original_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers renames and merges the tensors of some models as it loads them, and servers expect the originals."""
-    return _internal(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion")(model, tensors)
+    twin = copy.copy(model)
+    twin._weight_conversions = getattr(model, "_weight_conversions", None) or None  # our own files need none
+    return _internal(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion")(twin, tensors)
+
+
+def renamer(model: Any) -> Callable[[str], str]:
+    """From a tensor's name on disk to its name in `model`."""
+    if not is_pretrained(model):
+        return str
+    from transformers import conversion_mapping, core_model_loading
+
+    steps = _internal(conversion_mapping, "get_model_conversion_mapping")(model)
+    renamings = [step for step in steps if isinstance(step, _internal(core_model_loading, "WeightRenaming"))]
+    rename, state = _internal(core_model_loading, "rename_source_key"), model.state_dict()
+
+    def in_memory(name: str) -> str:
+        new = rename(name, renamings, [], model.base_model_prefix, state)[0]
+        return new if new in state else name
+
+    return in_memory
 
 
 def _internal(owner: Any, name: str) -> Any:

@@ -1,7 +1,10 @@
 """transformers' `from_pretrained` and `save_pretrained` for converted models. Importing this registers them."""
 
 import copy
+import inspect
+import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +15,61 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from tritonq.checkpoint import files, native, shards, structure
 from tritonq.checkpoint.header import FORMAT, NOTE
 from tritonq.checkpoint.restore import TRANSIENT, named
+from tritonq.conversion.convert import convert
+from tritonq.conversion.reverse import dequantize
 from tritonq.core.config import dtype_name
-from tritonq.core.errors import CheckpointError
+from tritonq.core.errors import CheckpointError, InputError
 from tritonq.integrations import adapters
 from tritonq.integrations.heads import for_head_of
 from tritonq.nn import MultiheadAttention
 
 
 class TritonqConfig(QuantizationConfigMixin):
-    def __init__(self, **header: Any) -> None:
-        for name, value in header.items():
+    """For `from_pretrained(name, quantization_config=...)`: convert a float model as it loads.
+
+    It takes the keywords of `tritonq.convert`. The float weights are fetched one layer at a time.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        if "version" not in options:  # the header of a checkpoint, which transformers also makes one of these from
+            known = list(inspect.signature(convert).parameters)[1:]
+            if unknown := [name for name in options if name not in (*known, "quant_method")]:
+                raise InputError(f"TritonqConfig has no option {unknown[0]!r}; it takes {', '.join(known)}")
+        # transformers copies its config, which an iterator does not allow.
+        lists = {name: list(own) for name, own in options.items() if isinstance(own, Iterator)}
+        for name, value in ({"quant_method": FORMAT} | options | lists).items():
             setattr(self, name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without the data, which JSON cannot hold."""
+        data = ("calibration", "example_inputs", "tokenizer")
+        own = {name: value for name, value in vars(self).items() if name not in data or isinstance(value, str)}
+        return json.loads(json.dumps(own, default=list))
 
 
 class TritonqQuantizer(HfQuantizer):
+    """It reads a checkpoint of ours, or hands a float one to `on_load`."""
+
+    quantization_config: Any
+    _conversion: Any = None
+
+    def update_device_map(self, device_map: Any) -> Any:
+        return device_map if self.pre_quantized else copy.copy(device_map or {"": "cpu"})
+
+    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        """transformers calls it again once it has turned "auto" into a map."""
+        if self._conversion is not None and isinstance(device_map, dict):
+            self._conversion.take_over(device_map)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return self._conversion is not None and self._conversion.is_on_disk(param_name)
+
+    def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
+        return 1 if param.dim() > 1 and self.param_needs_quantization(model, param_name) else param.element_size()
+
+    def get_quantize_ops(self) -> Any:
+        return self._conversion
+
     def update_attn_implementation(self, config: Any) -> Any:
         """It is the last call before transformers looks for the weights. NOTE is there to stop it without tritonq."""
         if getattr(config, "transformers_weights", None) == NOTE:
@@ -34,8 +78,17 @@ class TritonqQuantizer(HfQuantizer):
 
     update_tp_plan = update_attn_implementation  # its place in earlier versions
 
-    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
-        paths = [Path(path) for path in checkpoint_files or ()]
+    def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
+        paths = [Path(path) for path in context.get("checkpoint_files") or ()]
+        if self.pre_quantized:
+            self._rebuild(model, paths)
+        else:
+            from tritonq.integrations.on_load import Conversion  # it needs accelerate
+
+            self._conversion = Conversion(model, paths)
+            self.validate_environment(context.get("device_map"))
+
+    def _rebuild(self, model: Any, paths: list[Path]) -> None:
         with named(paths[0].parent if paths else Path("the checkpoint")):
             description = shards.description_in(paths, vars(self.quantization_config))
             files.check_tensors(paths)
@@ -56,22 +109,31 @@ class TritonqQuantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = container([*(ignored or ()), f"^{TRANSIENT}", *guards])
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        structure.finish(model, self._structure)
-        del self._structure
+        if self.pre_quantized:
+            structure.finish(model, self._structure)
+            del self._structure
+            return model
+        options = {name: own for name, own in vars(self.quantization_config).items() if name != "quant_method"}
+        conversion, self._conversion = self._conversion, None
+        model.config.quantization_config = self.quantization_config = TritonqConfig(
+            **self.quantization_config.to_dict()
+        )
+        conversion.finish(model, options)
         return model
 
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        return dequantize(model) if dtype is None else dequantize(model).to(dtype)
+
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
-        """The tensors are stored under the model's own names."""
-        return []
+        """Our tensors are stored under the model's own names."""
+        return [] if self.pre_quantized else conversions
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         """`save_pretrained` starts here, so the config describes the model as it is by then."""
         if getattr(model, "_hf_peft_config_loaded", False):  # it saves the adapter alone
             return None, {}
         packed = native.pack(model)[0]
-        shared, own = model.config, copy.copy(model.config)  # a float model may have the same one
-        for module in (module for module in model.modules() if vars(module).get("config") is shared):
-            module.config = own
+        _own_config(model)
         model.config.quantization_config = self.quantization_config = TritonqConfig(**packed.header)
         model._weight_conversions, model._keys_to_ignore_on_save = [], None
         return packed.state_dict(), packed.metadata
@@ -86,6 +148,26 @@ class TritonqQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _own_config(model: Any) -> None:
+    """Another model may have the same one."""
+    shared, own = model.config, copy.copy(model.config)
+    for module in (module for module in model.modules() if vars(module).get("config") is shared):
+        module.config = own
+
+
+def attach(model: Any) -> None:
+    vars(model)["hf_quantizer"] = TritonqQuantizer(TritonqConfig())
+
+
+def detach(model: Any) -> None:
+    """From a model that is float again."""
+    _own_config(model)
+    for name in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions"):
+        vars(model).pop(name, None)
+    for name in ("quantization_config", "_is_quantized"):
+        vars(model.config).pop(name, None)
 
 
 def _take_dtypes(model: Any, stored: Any) -> None:

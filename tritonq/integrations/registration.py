@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from tritonq.checkpoint import companions
-from tritonq.checkpoint.header import FORMAT
 from tritonq.conversion import convert
 from tritonq.integrations import diffusion, hub
 from tritonq.nn.layer import int8_layers
@@ -43,18 +42,14 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
 
 def attach(model: nn.Module) -> None:
-    """Have `save_pretrained` of a converted model write a checkpoint that `from_pretrained` can read."""
-    for part in model.modules():
-        if vars(part).get("hf_quantizer") is not None:
-            continue
-        if hub.is_pretrained(part) and int8_layers(part):
-            from tritonq.integrations.quantizer import TritonqConfig, TritonqQuantizer
-
-            vars(part)["hf_quantizer"] = TritonqQuantizer(TritonqConfig(quant_method=FORMAT))
-        elif diffusion.is_pretrained(part) and int8_layers(part):
-            from tritonq.integrations import diffusion_quantizer
-
-            diffusion_quantizer.attach(part)
+    """Have `save_pretrained` write what `from_pretrained` can read, whether the model is int8 now or float again."""
+    for part in (part for part in model.modules() if hub.is_pretrained(part) or diffusion.is_pretrained(part)):
+        _, ours = _MODULES["transformers.quantizers" if hub.is_pretrained(part) else "diffusers.quantizers"]
+        quantizer = vars(part).get("hf_quantizer")
+        if quantizer is None and int8_layers(part):
+            importlib.import_module(ours).attach(part)
+        elif type(quantizer).__module__ == ours and not int8_layers(part):
+            importlib.import_module(ours).detach(part)
     companions.guard(model)
 
 

@@ -1,0 +1,94 @@
+"""`merge_lora`: fold PEFT's adapters into the int8 layers that they wrap."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.conversion.convert import afterwards, fuse_blocks
+from tritonq.conversion.install import install
+from tritonq.conversion.notes import UNFUSED, get_note, get_remarks, set_note
+from tritonq.conversion.plan import Layer
+from tritonq.conversion.reverse import check_whole, make_float
+from tritonq.core.errors import InputError
+from tritonq.integrations import adapters
+from tritonq.nn.layer import Int8Layer, int8_layers
+from tritonq.nn.scaling import Scaling
+from tritonq.nn.single import SingleLayer
+from tritonq.ops.checks import check_module
+
+
+def merge_lora(model: nn.Module) -> Any:
+    """Merge the active adapters into the weights, in place, and return the model without PEFT's wrappers.
+
+    An int8 layer is quantized anew, with the smoothing, rotation and static scale that it had. The model is a
+    PeftModel, or one that `load_adapter` has changed. A layer that cannot be merged raises before anything changes.
+    """
+    check_module("merge_lora", model)
+    check_whole(model)
+    if not (wrappers := adapters.layers_of(model)):
+        raise InputError(f"{type(model).__name__} has no adapter to merge")
+    names = {module: name for name, module in model.named_modules()}
+    generator = torch.Generator().manual_seed(0)
+    with torch.inference_mode(False), torch.no_grad():
+        merged = {own: _merged(own, names[own], generator) for own in wrappers if int8_layers(own.get_base_layer())}
+        for wrapper in wrappers:
+            if wrapper in merged:
+                install(wrapper, Layer(wrapper.base_layer, ["base_layer"]), merged[wrapper])
+            elif not wrapper.merged:
+                wrapper.merge()
+    is_fused = all(UNFUSED not in get_remarks(module) for module in names)
+    model = adapters.remove(model)
+    for name, layer in int8_layers(model).items():
+        layer.set_name(name)
+    fuse_blocks(model, is_fused)
+    for step in afterwards:
+        step(model)
+    return model
+
+
+def _merged(wrapper: Any, name: str, generator: torch.Generator) -> Int8Layer:
+    """PEFT merges into a float twin of the layer, so each of its variants works."""
+    layer = wrapper.base_layer
+    if not isinstance(layer, SingleLayer) or layer.takes_codes or getattr(layer, "owner", None) is not None:
+        raise InputError(
+            f"the adapter of {name!r} is on no int8 linear layer or convolution with codes of its own; "
+            "call tritonq.dequantize, merge, and convert again"
+        )
+    twin, adapted = _twin(layer), _twin(wrapper)
+    twin.float_dtype = torch.float32
+    twin._parameters["bias"] = None if layer.bias is None else nn.Parameter(layer.bias.to(torch.float32, copy=True))
+    noise = _noise(twin, generator)
+    make_float(twin, nn.Parameter(twin.weight.values_of()))
+    adapted._modules["base_layer"], adapted.merged_adapters = twin, []
+    adapters.follow_layouts(adapted)
+    adapted.merge()
+    if not twin.weight.isfinite().all():
+        raise InputError(f"the adapter of {name!r} holds NaN or infinity")
+    twin.weight += noise
+    if twin.bias is not None:
+        twin.bias = nn.Parameter(twin.bias.to(layer.bias.dtype), layer.bias.requires_grad)
+    zero_point = None if layer.input_zero_point is None else int(layer.input_zero_point)
+    result = type(layer).with_scaling(twin, Scaling(layer.multiplier, layer.input_scale, zero_point, layer.is_rotated))
+    result.float_dtype = layer.float_dtype
+    set_note(result, get_note(layer)._replace(sqnr=None))
+    return result
+
+
+def _twin(module: nn.Module) -> Any:
+    """It shares the tensors, but not the tables that hold them."""
+    twin = copy.copy(module)
+    vars(twin).update({table: dict(vars(module)[table]) for table in ("_parameters", "_buffers", "_modules")})
+    return twin
+
+
+def _noise(layer: Any, generator: torch.Generator) -> Tensor:
+    """Up to half a step of the codes either way, as a float weight. Adding it makes the rounding stochastic.
+
+    The weights lie on their steps exactly, and an adapter often moves them by less than half of one. Rounding to the
+    nearest would then put them back, and lose the adapter.
+    """
+    twin, steps = _twin(layer), torch.rand(layer.codes.shape, generator=generator, device="cpu") - 0.5
+    twin._buffers |= {"codes": steps.to(layer.codes.device), "weight_zero_point": None}
+    return twin.weight.values_of()
