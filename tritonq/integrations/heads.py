@@ -19,7 +19,7 @@ def forget_float_ties(model: nn.Module) -> None:
 
 def recall_float_ties(model: Any) -> None:
     """Once the tables are float again."""
-    for part in (part for part in model.modules() if hasattr(part, "get_expanded_tied_weights_keys")):
+    for part in (part for part in model.modules() if hasattr(type(part), "get_expanded_tied_weights_keys")):
         if type(part)._tied_weights_keys and vars(part).get("_tied_weights_keys") is not None:
             part._tied_weights_keys = type(part)._tied_weights_keys | part._tied_weights_keys
             part.all_tied_weights_keys = part.get_expanded_tied_weights_keys(all_submodels=True)
