@@ -119,7 +119,8 @@ def _with_decoder_inputs(model: Any, batch: Any, number: int) -> Any:
         batch = {model.main_input_name: batch}
     if not isinstance(batch, Mapping) or _DECODER_INPUTS & batch.keys():
         return batch
-    options = {} if "max_length" in batch else {"max_new_tokens": _NEW_TOKENS}
+    positions = getattr(model.config, "max_target_positions", None) or tokens.longest_input(model, 2 * _NEW_TOKENS)
+    options = {} if "max_length" in batch else {"max_new_tokens": min(_NEW_TOKENS, positions // 2)}
     options |= {**batch, "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
     if model.device.type != "meta":
         options = map_tensors(lambda tensor: tensor.to(model.device), options)

@@ -61,24 +61,42 @@ def is_message(value: Any) -> bool:
 def documents_in(record: Any, label: str) -> list[Any]:
     """Each is a string, a list of chat messages or a list of token ids."""
     if isinstance(record, Mapping) and not is_message(record):
-        fields = next((own for own in _FIELDS if all(record.get(name) is not None for name in own)), None)
-        if fields is None:
-            known = ", ".join(dict.fromkeys(own[0] for own in _FIELDS))
-            raise InputError(f"{label} has text in none of the fields {known}; its fields are {list(record)}")
-        first, *rest = (record[name] for name in fields)
-        if rest and (type(rest[0]) is not type(first) or not isinstance(first, str | list)):
-            raise InputError(f"{label} must have two strings or two lists of messages as {' and '.join(fields)}")
-        record = first + rest[0] if rest else first
-    record = record.tolist() if hasattr(record, "tolist") else [record] if is_message(record) else record
+        record = _field_of(record, label)
+    record = [record] if is_message(record) else _listed(record)
     if isinstance(record, str):
         return [record]
     if not isinstance(record, list | tuple):
         raise InputError(f"{label} holds {record!r:.40} where a string or a list of chat messages belongs")
-    if any(map(is_message, record)):
+    if any(is_message(item) or (isinstance(item, Mapping) and "content" in item) for item in record):
         return [[_message(item, f"message {number} in {label}") for number, item in enumerate(record, start=1)]]
     if all(type(item) is int and item >= 0 for item in record):
         return [list(record)]
     return [document for item in record for document in documents_in(item, label)]
+
+
+def _listed(value: Any) -> Any:
+    """A data set may give its lists as arrays or tensors."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _field_of(record: Mapping[str, Any], label: str) -> Any:
+    fields = next((own for own in _FIELDS if all(record.get(name) is not None for name in own)), None)
+    if fields is None:
+        known = ", ".join(dict.fromkeys(own[0] for own in _FIELDS))
+        raise InputError(f"{label} has text in none of the fields {known}; its fields are {list(record)}")
+    first, *rest = (_listed(record[name]) for name in fields)
+    if fields == ("input_ids",) and isinstance(mask := _listed(record.get("attention_mask")), list):
+        return _unpadded(first, mask)
+    if rest and (type(rest[0]) is not type(first) or not isinstance(first, str | list)):
+        raise InputError(f"{label} must have two strings or two lists of messages as {' and '.join(fields)}")
+    return first + rest[0] if rest else first
+
+
+def _unpadded(ids: Any, mask: Any) -> Any:
+    """Of one text, or of a batch of them."""
+    if not (isinstance(ids, list) and isinstance(mask, list) and len(ids) == len(mask)):
+        return ids
+    return [_unpadded(own, kept) for own, kept in zip(ids, mask, strict=True) if kept]
 
 
 def _message(item: Any, label: str) -> dict[str, Any]:
