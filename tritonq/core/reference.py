@@ -221,6 +221,15 @@ def window_sums(x: Tensor, window: Window) -> Tensor:
     return sums.contiguous()
 
 
+def sums(x: Tensor, zero_point: Tensor | int | None = None, window: Window | None = None) -> Tensor:
+    """The int32 sum of `x - zero_point` over each row of codes, or under each window of the codes of `pixels`."""
+    if window is None:
+        total, count = x.sum(dim=-1, dtype=torch.int32), x.shape[-1]
+    else:
+        total, count = window_sums(x, window), window.taps * x.shape[-1]
+    return total if zero_point is None else total - count * zero_point
+
+
 def conv(x: Tensor, weight: Tensor, window: Window, epilogue: Epilogue, channels_last: bool) -> Tensor:
     """The output, [B, H, W, N] or [B, N, H, W], for the codes of `pixels` and `weight` [N, taps * width].
 
