@@ -28,7 +28,7 @@ def _dequantize_entries(in_features: int, transposed: bool, state_dict: dict[str
         weights = QuantizedWeight(
             codes, scale, None, multiplier, zero_point=state_dict.pop(prefix + "weight_zero_point", None)
         )
-        matrix = weights.matrix(bool(rotation), in_features)
+        matrix = weights.matrix(bool(rotation), in_features, int(rotation))
         state_dict[prefix + "weight"] = matrix.T if transposed else matrix
 
 

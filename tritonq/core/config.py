@@ -11,6 +11,9 @@ from torch import Tensor
 #: Channels in one Hadamard block. Layers pad their input width to a multiple of it.
 BLOCK = 64
 
+#: The block of the linear layers whose inputs have huge channels. As a power of four, it too has an exact square root.
+WIDE_BLOCK = 256
+
 #: The floor under a dynamic scale. It keeps the reciprocal finite when a row is all zero.
 MIN_SCALE = 2.0**-100
 
@@ -45,6 +48,12 @@ class Quantizer(NamedTuple):
     zero_point: Tensor | None = None  # int32 [1]; only with a static scale
     expert: Tensor | None = None  # int64 [M]: the multiplier is [E, K], and this says which one each row takes
     prologue: Prologue | None = None
+    block: int = BLOCK  # of the rotation; it divides the width
+
+    @property
+    def stages(self) -> int:
+        """The rounds of butterflies in the rotation."""
+        return self.block.bit_length() - 1 if self.rotate else 0
 
 
 class BatchNorm(NamedTuple):

@@ -30,13 +30,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
 }
 
 
-def rotate(x: Tensor) -> Tensor:
+def rotate(x: Tensor, block: int = BLOCK) -> Tensor:
     """Multiply each block of channels by the normalised Sylvester-Hadamard matrix, which is its own inverse."""
     y = x
-    for stage in range(BLOCK.bit_length() - 1):
+    for stage in range(block.bit_length() - 1):
         low, high = y.reshape(-1, 2, 1 << stage).unbind(1)
         y = torch.stack([low + high, low - high], dim=1)
-    return y.reshape(x.shape) * BLOCK**-0.5
+    return y.reshape(x.shape) * block**-0.5
 
 
 def flip(x: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def encode(x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
 def quantize(x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
     """Codes [M, width] and scales [M] of `x` [M, K]."""
     x = smooth(x, quantizer)
-    return encode(rotate(x) if quantizer.rotate else x, quantizer)
+    return encode(rotate(x, quantizer.block) if quantizer.rotate else x, quantizer)
 
 
 def accumulate(x: Tensor, weight: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritonq.core.config import Window
+from tritonq.core.config import BLOCK, Window
 
 
 class LayerSpec(NamedTuple):
@@ -32,6 +32,7 @@ class LayerSpec(NamedTuple):
     batch_eps: float = 0.0
     window: Window | None = None  # for a convolution
     channels_last: bool = False  # the layout of a convolution's output
+    block: int = BLOCK  # of the rotation; only a linear layer's can be wider
 
 
 class NormWeights(NamedTuple):

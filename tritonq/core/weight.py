@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tritonq.core import reference
+from tritonq.core.config import BLOCK
 
 #: The fields that hold a value, or a row of them, for each output.
 _PER_OUTPUT = ("codes", "scale", "bias", "sums", "zero_point")
@@ -30,14 +31,14 @@ class QuantizedWeight(NamedTuple):
         own: Any = {name: tensor[index] for name in _PER_OUTPUT if (tensor := getattr(self, name)) is not None}
         return self._replace(**own)
 
-    def dequantized(self, rotate: bool) -> Tensor:
+    def dequantized(self, rotate: bool, block: int = BLOCK) -> Tensor:
         """fp32 [N, K], still smoothed. With zero points, the pads are not 0."""
         steps = self.codes.float() if self.zero_point is None else self.codes.float() - self.zero_point[:, None]
-        return reference.rotate(steps * self.scale[:, None]) if rotate else steps * self.scale[:, None]
+        return reference.rotate(steps * self.scale[:, None], block) if rotate else steps * self.scale[:, None]
 
-    def matrix(self, rotate: bool, in_features: int) -> Tensor:
+    def matrix(self, rotate: bool, in_features: int, block: int = BLOCK) -> Tensor:
         """The fp32 matrix [N, K] that a linear layer applies to its raw input."""
-        matrix = self.dequantized(rotate)[:, :in_features]
+        matrix = self.dequantized(rotate, block)[:, :in_features]
         return matrix if self.multiplier is None else matrix * self.multiplier
 
 

@@ -59,6 +59,7 @@ class Int8Layer(nn.Module):
     _is_hf_initialized = True  # keeps transformers from initialising its weight
     # The host's copies of what the buffers say, which `forward` reads without waiting for the device.
     is_rotated: bool
+    block = BLOCK  # of the rotation, if there is one
     _static_params: QuantParams | None = None  # if the input has a zero point
     input_key: tuple[Any, ...] = ()  # the same for layers that quantize their input alike
 
@@ -77,6 +78,7 @@ class Int8Layer(nn.Module):
         shape = shapes[-1] if scaling.multiplier is not None and scaling.multiplier.dim() == 2 else shapes[0]
         multiplier = positive(f"the multiplier of {label}", scaling.multiplier, shape, device)
         input_scale = positive(f"the input scale of {label}", scaling.input_scale, (1,), device)
+        self._set_rotation(scaling.block * scaling.rotate, shifted or zero_point is not None)
         if stored is None:
             check_finite(label, weight)
             codes, scale = self._quantized(weight, multiplier, scaling.rotate)
@@ -89,7 +91,7 @@ class Int8Layer(nn.Module):
 
         self.register_buffer("codes", codes)
         self.register_buffer("weight_scale", scale)
-        self.register_buffer("rotation", integers(BLOCK * scaling.rotate).squeeze().detach())
+        self.register_buffer("rotation", integers(scaling.block * scaling.rotate).squeeze().detach())
         self.register_buffer("_like", torch.zeros((), dtype=weight.dtype, device=device), persistent=False)
         input_zero_point = None if scaling.input_zero_point is None else integers(scaling.input_zero_point)
         sums = codes.sum(dim=-1, dtype=torch.int32) if shifted else None
@@ -97,8 +99,20 @@ class Int8Layer(nn.Module):
             dict(zip(OPTIONAL, (multiplier, input_scale, input_zero_point, sums, zero_point), strict=True))
         )
         self.register_parameter("bias", bias)
-        self.is_rotated = scaling.rotate
         self._read_buffers()
+
+    def _set_rotation(self, block: int, has_zero_point: bool) -> None:
+        """0 is no rotation."""
+        if block not in (blocks := (0, BLOCK) if has_zero_point else (0, *self._blocks())):
+            raise InputError(f"{self._label} cannot take a rotation of {block}; its blocks can be {blocks[1:]}")
+        self.is_rotated, self.block = block > 0, block or BLOCK
+
+    def _has_zero_point(self) -> bool:
+        return self.weight_sum is not None or self.weight_zero_point is not None
+
+    def _blocks(self) -> tuple[int, ...]:
+        """The sizes that its rotation can have."""
+        return (BLOCK,)
 
     def _set_optional(self, buffers: dict[str, Tensor | None]) -> None:
         """Those that are None go last, as torch.export miscounts the buffers that follow one."""
@@ -112,7 +126,7 @@ class Int8Layer(nn.Module):
             vector for vector in (self.multiplier, self.input_scale) if vector is not None and not vector.is_meta
         )
         digest = hashlib.blake2b(b"/".join(vector.cpu().numpy().tobytes() for vector in vectors), digest_size=8)
-        self.input_key = (digest.hexdigest(), self.is_rotated, self.codes.shape[-1])
+        self.input_key = (digest.hexdigest(), self.is_rotated * self.block, self.codes.shape[-1])
         if self.input_scale is None or self.input_zero_point is None:
             self._static_params = None
         elif not (self.input_scale.is_meta or self.input_zero_point.is_meta):
@@ -237,9 +251,8 @@ class Int8Layer(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Codes mean nothing without the rotation and the multiplier that they were made with, so those come along."""
         rotation = state_dict.get(prefix + "rotation")
-        block = None if rotation is None or rotation.is_meta else int(rotation)
-        if block not in (None, 0, BLOCK):
-            raise InputError(f"{prefix}rotation is {block}; this version of tritonq rotates in blocks of {BLOCK}")
+        if rotation is not None and not rotation.is_meta and rotation.numel() == 1:
+            self._set_rotation(int(rotation), self._has_zero_point())
         if prefix + "codes" in state_dict:
             if prefix + "weight" in state_dict and not state_dict[prefix + "weight"].numel():
                 del state_dict[prefix + "weight"]  # a checkpoint's placeholder, at which float loaders stop
@@ -250,8 +263,6 @@ class Int8Layer(nn.Module):
         for name in (name for name in OPTIONAL if self._buffers[name] is None and prefix + name in state_dict):
             self._set_optional({name: self._blank(name, state_dict[prefix + name].shape, self.codes.device)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if block is not None:
-            self.is_rotated = block > 0
         self._read_buffers()
 
     def _blank(self, name: str, shape: Sequence[int], device: torch.device | str) -> Tensor:
@@ -285,7 +296,7 @@ class Int8Layer(nn.Module):
         for name in self._non_persistent_buffers_set:
             self._buffers[name] = torch.zeros_like(self.get_buffer(name), device=self.codes.device)
         if not self.rotation.is_meta:
-            self.is_rotated = bool(self.rotation)
+            self._set_rotation(int(self.rotation), self._has_zero_point())
         self._read_buffers()
 
     def _quantize_entries(self, state_dict: dict[str, Any], prefix: str) -> None:

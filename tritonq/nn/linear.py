@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tritonq import backends
 from tritonq.backends.triton.tiling.problem import LayerProblem
+from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import InputError
 from tritonq.core.spec import NO_NORMS
 from tritonq.nn import plans
@@ -103,6 +104,9 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
 
     def weight_shape(self) -> tuple[int, ...]:
         return self.out_features, self.in_features
+
+    def _blocks(self) -> tuple[int, ...]:
+        return (BLOCK,) if self._width() % WIDE_BLOCK else (BLOCK, WIDE_BLOCK)
 
     def tuning_problem(self) -> LayerProblem:
         problem = self._layer_problem(self.out_features, self.in_features)

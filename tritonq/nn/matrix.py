@@ -30,7 +30,7 @@ class Int8Matrix(Int8Layer):
     def _follow_owner(self) -> None:
         if self.owner is not None:
             self._set_optional({name: self.owner._buffers[name] for name in _SHARED})
-            self.is_rotated = self.owner.is_rotated
+            self.is_rotated, self.block = self.owner.is_rotated, self.owner.block
             self._read_buffers()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -61,11 +61,11 @@ class Int8Matrix(Int8Layer):
         return weight if self._width() == weight.shape[1] else F.pad(weight, (0, self._width() - weight.shape[1]))
 
     def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
-        codes, scales = quantize_weight(weight[None], multiplier, rotate, self._width())
+        codes, scales = quantize_weight(weight[None], multiplier, rotate, self._width(), self.block)
         return codes[0].detach(), scales[0].detach()
 
     def _rows(self, rows: slice) -> Tensor:
-        return self.quantized_weight().rows(rows).matrix(self.is_rotated, self.weight_shape()[1])
+        return self.quantized_weight().rows(rows).matrix(self.is_rotated, self.weight_shape()[1], self.block)
 
     def _dequantize(self) -> Tensor:
         matrix = self._rows(slice(None))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonq import backends
 from tritonq.core import reference
-from tritonq.core.config import Quantizer
+from tritonq.core.config import BLOCK, Quantizer
 from tritonq.core.errors import InputError
 
 #: Weights are quantized this many at a time, which bounds the fp32 scratch memory. A GPU takes more, to fill it.
@@ -37,6 +37,7 @@ class Scaling(NamedTuple):
     input_zero_point: int | None = None
     rotate: bool = True
     stored: Stored | None = None  # it is smoothed and rotated already, as the other fields say
+    block: int = BLOCK  # of the rotation
 
 
 def check_finite(label: str, weight: Tensor) -> None:
@@ -55,7 +56,9 @@ def positive(label: str, value: Tensor | float | None, shape: tuple[int, ...], d
     return tensor
 
 
-def quantize_weight(weight: Tensor, multiplier: Tensor | None, rotate: bool, width: int) -> tuple[Tensor, Tensor]:
+def quantize_weight(
+    weight: Tensor, multiplier: Tensor | None, rotate: bool, width: int, block: int = BLOCK
+) -> tuple[Tensor, Tensor]:
     """Codes and scales of `(weight / multiplier) @ H`, for matrices [G, N, K]: the input's quantizer, inverted.
 
     The CPU kernels give the reference's codes bit for bit, so a model converts to the same ones on every device.
@@ -70,5 +73,5 @@ def quantize_weight(weight: Tensor, multiplier: Tensor | None, rotate: bool, wid
         inverse = None if multiplier is None else multiplier.expand(count, k)[group].reciprocal()
         for start in range(0, n, step):
             rows = (group, slice(start, start + step))
-            codes[rows], scales[rows] = quantize(weight[rows], Quantizer(width, rotate, inverse))
+            codes[rows], scales[rows] = quantize(weight[rows], Quantizer(width, rotate, inverse, block=block))
     return codes, scales

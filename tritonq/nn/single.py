@@ -52,7 +52,9 @@ class SingleLayer(Int8Layer):
     def spec(self, out_dtype: torch.dtype) -> LayerSpec:
         """For floats in and floats out."""
         zero_point = 0 if self._static_params is None else self._static_params.zero_point
-        return LayerSpec(self._multiplier_shapes()[0][0], out_dtype, self.is_rotated, x_zero_point=zero_point)
+        return LayerSpec(
+            self._multiplier_shapes()[0][0], out_dtype, self.is_rotated, x_zero_point=zero_point, block=self.block
+        )
 
     def input_params(self) -> QuantParams | None:
         """The scale and zero point with which another layer can hand this one its input as codes, if there are any."""

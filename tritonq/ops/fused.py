@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from tritonq import backends
+from tritonq.core.config import BLOCK
 from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight, concatenated
 from tritonq.ops import layer
 
 _OPTIONS = (
     f"int in_features, {layer.OPTIONS}, str? norm, float eps, float offset, str? gate, float gate_param, "
-    f"float batch_eps, {layer.WINDOW}"
+    f"float batch_eps, {layer.WINDOW}, int block={BLOCK}"
 )
 _OPTION_NAMES = layer.names_in(_OPTIONS)
 _WEIGHT_FIELDS = len(QuantizedWeight._fields)
@@ -55,7 +56,7 @@ def _fake(x: Tensor, residual: Any, spec: LayerSpec, weights: Sequence[Quantized
 def _records(
     x: Tensor, residual: Tensor | None, tensors: list[Any], norms: list[Any], *options: Any
 ) -> tuple[Any, ...]:
-    arguments = dict(zip(_OPTION_NAMES, options, strict=True))
+    arguments = dict(zip(_OPTION_NAMES, options, strict=False))  # the dispatcher leaves out a default at the end
     weights = [QuantizedWeight(*tensors[at : at + _WEIGHT_FIELDS]) for at in range(0, len(tensors), _WEIGHT_FIELDS)]
     return x, residual, layer.spec_from(arguments, arguments["in_features"]), weights, NormWeights(*norms)
 

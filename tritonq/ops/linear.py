@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tritonq import backends
+from tritonq.core.config import BLOCK
 from tritonq.core.spec import NO_NORMS, LayerSpec
 from tritonq.core.weight import QuantizedWeight
 from tritonq.ops import layer
@@ -18,9 +19,8 @@ def linear(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
         return _run(x, spec, weight)
     if weight.sums is not None or weight.zero_point is not None:
         return _with_zero_points(x, spec, weight)
-    return _symmetric(
-        x, weight.codes, weight.scale, weight.bias, weight.multiplier, spec.rotate, spec.out_dtype, weight.input_scale
-    )
+    tensors = (weight.codes, weight.scale, weight.bias, weight.multiplier)
+    return _symmetric(x, *tensors, spec.rotate, spec.out_dtype, weight.input_scale, spec.block)
 
 
 def _run(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
@@ -30,7 +30,7 @@ def _run(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
 
 
 def _input_gradient(grad: Tensor, x_shape: torch.Size, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
-    return grad @ weight.matrix(spec.rotate, x_shape[-1]).to(grad.dtype)
+    return grad @ weight.matrix(spec.rotate, x_shape[-1], spec.block).to(grad.dtype)
 
 
 _with_zero_points = layer.register("fused_linear", layer.OPTIONS, _run, _input_gradient, -1)
@@ -46,9 +46,10 @@ def _symmetric(
     rotate: bool,
     out_dtype: torch.dtype,
     input_scale: Tensor | None = None,
+    block: int = BLOCK,
 ) -> Tensor:
     own = QuantizedWeight(weight, weight_scale, bias, multiplier, input_scale)
-    return _run(x, LayerSpec(x.shape[-1], out_dtype, rotate), own)
+    return _run(x, LayerSpec(x.shape[-1], out_dtype, rotate, block=block), own)
 
 
 @_symmetric.register_fake
@@ -59,8 +60,8 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, weight_scale, _, multiplier, rotate, out_dtype, _ = inputs
-    ctx.x_shape, ctx.spec = x.shape, LayerSpec(x.shape[-1], out_dtype, rotate)
+    x, weight, weight_scale, _, multiplier, rotate, out_dtype, _, block = inputs
+    ctx.x_shape, ctx.spec = x.shape, LayerSpec(x.shape[-1], out_dtype, rotate, block=block)
     ctx.save_for_backward(weight, weight_scale, None, multiplier)
 
 
@@ -68,7 +69,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Rounding counts as the identity, so gradients reach the layers before this one. The codes are frozen."""
     grad_x = _input_gradient(grad, ctx.x_shape, ctx.spec, QuantizedWeight(*ctx.saved_tensors))
     grad_bias = as_rows(grad).sum(dim=0) if ctx.needs_input_grad[3] else None
-    return grad_x, None, None, grad_bias, None, None, None, None
+    return grad_x, None, None, grad_bias, None, None, None, None, None
 
 
 _symmetric.register_autograd(_backward, setup_context=_save)

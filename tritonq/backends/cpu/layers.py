@@ -12,7 +12,7 @@ from tritonq.backends.cpu.jobs import FLOAT32, FLOATS_OR_CODES, INT8, INT32, Job
 from tritonq.backends.cpu.library import DTYPES, FUNCTIONS
 from tritonq.backends.protocol import Call
 from tritonq.core import reference
-from tritonq.core.config import BLOCK, FLOAT_DTYPES
+from tritonq.core.config import FLOAT_DTYPES
 from tritonq.core.errors import InputError
 from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight
@@ -152,7 +152,7 @@ def layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, code
     if codes.dim() != codes_dims or not codes.numel() or codes.shape[-1] % taps or groups < 1 or len(codes) % groups:
         raise misfit("weight", codes, f"{codes_dims} dimensions, for {taps} taps and {groups} groups")
     k, width, outputs = spec.in_features // groups, codes.shape[-1] // taps, codes.shape[:-1].numel()
-    if width % (multiple := BLOCK if spec.rotate else 4) or not 0 < k <= width:
+    if width % (multiple := spec.block if spec.rotate else 4) or not 0 < k <= width:
         raise misfit("weight", codes, f"rows of {k} codes, padded to a multiple of {multiple}")
     if spec.out_dtype not in FLOATS_OR_CODES or (spec.out_dtype == torch.int8) != bool(spec.out_scale):
         raise InputError(f"a layer cannot give {spec.out_dtype} with the output scale {spec.out_scale}")
@@ -165,7 +165,7 @@ def layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, code
         n=outputs // items,
         x_stride=spec.in_features * (2 if spec.gate else 1),
         up_stride=2 * spec.in_features,
-        rotate=spec.rotate,
+        rotate=spec.block * spec.rotate,
         norm=FUNCTIONS[spec.norm],
         eps=spec.eps,
         offset=spec.offset,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritonq.backends.cpu.jobs import FLOAT32, FLOATS_OR_CODES, INT8, INT32, Job
 from tritonq.backends.cpu.library import DTYPES, FUNCTIONS
-from tritonq.core.config import BLOCK, FLOAT_DTYPES, Epilogue, Quantizer, QuantParams
+from tritonq.core.config import FLOAT_DTYPES, Epilogue, Quantizer, QuantParams
 from tritonq.core.errors import InputError
 
 
@@ -16,9 +16,9 @@ def quantize(library: Any, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Ten
     """Without a prologue or experts, which only whole layers have."""
     (rows, k), width = x.shape, quantizer.width
     assert quantizer.prologue is None and quantizer.expert is None  # noqa: PT018
-    assert k <= width and not (quantizer.rotate and width % BLOCK)  # noqa: PT018
+    assert k <= width and not (quantizer.rotate and width % quantizer.block)  # noqa: PT018
     codes, scales = x.new_empty((rows, width), dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
-    job = Job("Layer", rows=rows, k=k, x_stride=k, width=width, rotate=quantizer.rotate)
+    job = Job("Layer", rows=rows, k=k, x_stride=k, width=width, rotate=quantizer.block * quantizer.rotate)
     job.fields.codes, job.fields.x_scales = codes.data_ptr(), scales.data_ptr()
     job.point("x", x, rows * k, FLOAT_DTYPES, "x_dtype")
     job.point("multiplier", quantizer.multiplier, k, FLOAT32)

@@ -178,7 +178,7 @@ def _row(layer: Layer) -> Row:
             weights=math.prod(module.weight_shape()),
             bytes=sum(tensor.nbytes for tensor in stored if tensor is not None),
             backend=backends.select(module.compute_device).name,
-            rotation=BLOCK * module.is_rotated,
+            rotation=module.block * module.is_rotated,
             alpha=note.alpha,
             group=note.group,
             slower_at="" if layer.is_table else _slower_at(module),
@@ -206,7 +206,8 @@ def _slower_at(layer: Int8Layer) -> str:
 
 
 def _describe(row: Row) -> str:
-    parts = ["rotated" if row.rotation else "", "" if row.alpha is None else f"smoothed (alpha {row.alpha:g})"]
+    rotated = "rotated" + f" in blocks of {row.rotation}" * (row.rotation > BLOCK)
+    parts = [rotated if row.rotation else "", "" if row.alpha is None else f"smoothed (alpha {row.alpha:g})"]
     if row.activations == "static":
         parts.append("static")
     if row.group not in ("", row.name):

@@ -11,6 +11,7 @@
 #include "team.h"
 
 #define BLOCK 64
+#define WIDE_BLOCK 256
 
 typedef struct {
   int kind;
@@ -40,6 +41,20 @@ static void normalize(float *line, int64_t k, Norm norm) {
 INLINE vi flipped_signs(int first_channel) {
   vi at = LANE + first_channel, pairs = at & at >> 1;
   return (pairs ^ pairs >> 2 ^ pairs >> 4) << 31;
+}
+
+// The last two stages of a wide rotation, which mix four rotated blocks. Returns what `transform` does.
+INLINE vi widen(float *line, int64_t width) {
+  vi peak = {0};
+  for (float *block = line; block < line + width; block += WIDE_BLOCK) {
+    EACH_VECTOR(i, BLOCK) {
+      const vf a = AT(block, i), b = AT(block, i + BLOCK), c = AT(block, i + 2 * BLOCK), d = AT(block, i + 3 * BLOCK);
+      const vf v[] = {(a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)};
+      UNROLL for (int j = 0; j < 4; j++)
+        peak = max_int(peak, magnitude(AT(block, i + j * BLOCK) = v[j] * 0.5f));
+    }
+  }
+  return peak;
 }
 
 // Smooths and rotates `line`, which has zeros up to a whole vector, and pads it. Returns the `magnitude` of the peak
@@ -76,7 +91,7 @@ INLINE vi transform(const Layer *layer, float *line, const float *multiplier) {
     UNROLL for (int i = 0; i < BLOCK / LANES; i++)
       peak = max_int(peak, magnitude(AT(block, i * LANES) = v[i] * 0.125f));
   }
-  return peak;
+  return layer->rotate == WIDE_BLOCK ? widen(line, width) : peak;
 }
 
 // Codes cannot hold NaN or infinity, so a row that has one carries it in its scale.
