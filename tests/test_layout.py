@@ -11,7 +11,7 @@ ORDER = (
 )
 LOADER = {
     f"integrations.{name}"
-    for name in ("hub", "quantizer", "registration", "on_load", "diffusion", "diffusion_quantizer")
+    for name in ("hub", "quantizer", "registration", "on_load", "diffusion", "diffusion_quantizer", "vllm")
 }
 
 PATHS = [path for path in (ROOT / "tritonq").rglob("*.py") if path.parent.name != "tritonq" or path.stem[0] != "_"]
