@@ -77,7 +77,7 @@ def _rows(name: str, device: torch.device, dtype: torch.dtype, args: Any, folder
     model = load_model(name, device, dtype) if config is None else random_model(config, device, dtype)
     peers = engines.installed_peers() if config is None and device.type == "cpu" else {}
     rivals = {peer: make(name, model, folder) for peer, make in peers.items() if peer not in args.without}
-    models = {"tritonq": tritonq.convert(copy.deepcopy(model), include="*"), dtype_name(dtype): model}
+    models = {"tritonq": tritonq.convert(copy.deepcopy(model), embeddings=True), dtype_name(dtype): model}
     for other in {torch.float32, torch.bfloat16} - {dtype} if device.type == "cpu" else ():
         models |= {} if dtype_name(other) in args.without else {dtype_name(other): copy.deepcopy(model).to(other)}
     rivals |= {rival: engines.in_transformers(own) for rival, own in models.items()}

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -7,8 +8,8 @@ import transformers
 
 import tritonq
 from tests import models
+from tritonq.calibration.files import read_text
 from tritonq.cli import main
-from tritonq.cli.text import read_text
 
 TEXT = "\n".join(" ".join(f"w{(7 * line + word**2) % 90}" for word in range(10)) for line in range(10)) + " é\n"
 
@@ -37,6 +38,7 @@ def test_the_figures_weigh_every_token_alike(evaluate, model_folder):
     ours, theirs = (torch.cat([each(ids).logits[0] for ids in windows]).double() for each in (model, original))
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=each) for each in (theirs, ours)))
     assert figures["kl"] == pytest.approx(float(kl.mean()), rel=0.05)
+    assert figures["kl_p999"] == pytest.approx(float(kl.quantile(0.999)), rel=0.05)
     assert figures["top1"] == pytest.approx(float((ours.argmax(1) == theirs.argmax(1)).float().mean()))
     assert figures["tokens"] == tokens < 128
 
@@ -106,7 +108,7 @@ def test_a_limit_sets_the_exit_code(checkpoint, model_folder, capsys):
 
     _, figures, _ = result()
     assert figures["tokens"] == 16 * 64  # of the float model's own text
-    for flag, key in (("--max-kl", "kl"),):
+    for flag, key in (("--max-kl", "kl"), ("--max-kl-p999", "kl_p999")):
         code, passing, _ = result(flag, str(figures[key] * 1.01))
         assert (code, passing["passed"]) == (0, True)
         code, failing, err = result(flag, str(figures[key] * 0.99))
@@ -117,7 +119,7 @@ def test_a_limit_sets_the_exit_code(checkpoint, model_folder, capsys):
 def test_nan_is_over_any_limit(checkpoint, model_folder, tmp_path):
     broken = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
     broken.model.norm.weight.data[0] = math.nan
-    broken.save_pretrained(tmp_path / "broken")
+    broken.save_pretrained(shutil.copytree(model_folder, tmp_path / "broken"))
     words = [checkpoint, str(tmp_path / "text"), "--reference", str(tmp_path / "broken"), "--max-kl", "1000"]
     assert main(["eval", *words]) == 3
 
@@ -137,3 +139,20 @@ def test_the_reference_must_be_the_checkpoints_float_original(checkpoint, model_
 def test_layers_can_be_picked_by_pattern(evaluate):
     out = evaluate(TEXT.encode(), "--include", "*.mlp", "lm_head", "--exclude", "*.up_proj", "--exclude", "*.0.*")
     assert "3 of 15 layers" in out
+
+
+def test_json_lines_score_as_the_text_that_they_hold(model_folder, tmp_path, capsys):
+    def result(lines, end="\n"):
+        (path := tmp_path / "data.jsonl").write_text(end.join(lines), encoding="utf-8", newline="")
+        code = main(["eval", model_folder, str(path), "--calibration", str(path), "--json"])
+        out, err = capsys.readouterr()
+        return json.loads(out) if code == 0 else err.splitlines()[-1]
+
+    turns = [("w5 w6 w7", "w8 w9"), ("w30", "w40 w41 w42 w43")]
+    chats = [[{"role": "user", "content": ask}, {"role": "assistant", "content": reply}] for ask, reply in turns]
+    expected = result([json.dumps(f"w1 {ask} w1 {reply}") for ask, reply in turns])
+    assert expected["tokens"] == 14
+    first, second = (json.dumps({"messages": chat}) for chat in chats)
+    assert result([first, second]) == result(["\ufeff" + first, "", second, ""], "\r\n") == expected
+    assert "line 2 of" in result([first, second[:-1]])
+    assert "has the token id 96, and the model only 96 tokens" in result(['{"input_ids": [5, 96]}'])

@@ -20,6 +20,12 @@ def test_it_prints_text_back_end_memory_and_speed(model_folder, capsys):
         assert part in out
 
 
+@pytest.mark.parametrize(("options", "kind"), [([], "int8"), (["--no-embeddings"], "float")])
+def test_it_says_what_the_head_and_the_embeddings_are(model_folder, capsys, options, kind):
+    out = generate(capsys, model_folder, "--max-new-tokens", "2", "--eager", *options)
+    assert f"output head in {kind}, embeddings in {kind}" in out
+
+
 @pytest.mark.gpu
 def test_the_triton_back_end_makes_the_references_tokens(model_folder, capsys):
     options = (model_folder, "--max-new-tokens", "3", "--dtype", "float32", "--json", "--eager")

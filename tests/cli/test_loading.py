@@ -6,6 +6,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import torch
+import transformers
 
 import tritonq
 from tests import models
@@ -35,7 +36,9 @@ def test_from_the_hub_and_cast_it_keeps_its_rotary_table(int8_folder, monkeypatc
     assert tritonq.report(model).coverage > 0.9
 
 
-@pytest.mark.parametrize("words", [["bench"], ["eval", "text"], ["convert", "out", "--calibration", "self"]])
+@pytest.mark.parametrize(
+    "words", [["bench", "--embeddings"], ["eval", "text"], ["convert", "out", "--calibration", "self"]]
+)
 def test_it_is_never_taken_for_the_float_model(int8_folder, capsys, words):
     assert main([words[0], int8_folder, *words[1:]]) == 1
     assert "is converted already" in capsys.readouterr().err
@@ -67,3 +70,11 @@ def test_an_int8_model_without_a_head(tmp_path, capsys):
     tritonq.save(tritonq.convert(models.llama().model), tmp_path)
     assert main(["generate", str(tmp_path)]) == 1
     assert "LlamaModel, which has no head" in capsys.readouterr().err
+
+
+def test_a_sentence_embedder_gets_no_head_that_its_config_names_and_its_files_lack(tmp_path):
+    transformers.BertConfig(architectures=["BertForMaskedLM"]).save_pretrained(tmp_path)
+    assert loading.model_class(loading.load_config(str(tmp_path))) is transformers.BertForMaskedLM
+    steps = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    (tmp_path / "modules.json").write_text(json.dumps(steps))
+    assert loading.model_class(loading.load_config(str(tmp_path))) is transformers.BertModel

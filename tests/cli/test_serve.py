@@ -47,7 +47,7 @@ def folders(tmp_path_factory):
     torch.manual_seed(0)
     home = tmp_path_factory.mktemp("serve")
     source = write_model(home / "float", max_position_embeddings=CONTEXT, initializer_range=0.2)
-    model = tritonq.convert(transformers.AutoModelForCausalLM.from_pretrained(source), include="*")
+    model = tritonq.convert(transformers.AutoModelForCausalLM.from_pretrained(source), embeddings=True)
     tritonq.save(model, home / "int8")
     (tokenizer := transformers.AutoTokenizer.from_pretrained(source)).save_pretrained(home / "int8")
 
@@ -94,7 +94,7 @@ def is_idle(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_it_answers_as_the_int8_model_does(server, folders, stream):
     assert answer(server, stream=stream) == folders.expected("w5 w6", 8)
-    assert "100.0% of the weights are int8\nback end: cpu" in server.log.read_text()
+    assert "output head in int8, embeddings in int8" in server.log.read_text()
 
 
 def test_sixteen_requests_at_once_each_get_their_own_answer(server, folders):

@@ -27,9 +27,9 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 @torch.no_grad()
-def measure_model(model: Any, prompts: Sequence[tuple[int, int]]) -> Iterator[dict[str, Any]]:
-    """A row for each of `prompts` (batch size, tokens), phase and rival. `model` stays as it is."""
-    models = {"float": model, "tritonq": convert(copy.deepcopy(model))}
+def measure_model(model: Any, prompts: Sequence[tuple[int, int]], int8: Any = None) -> Iterator[dict[str, Any]]:
+    """A row for each of `prompts` (batch size, tokens), phase and rival. Without `int8`, a copy is converted."""
+    models = {"float": model, "tritonq": convert(copy.deepcopy(model)) if int8 is None else int8}
     generator = torch.Generator().manual_seed(0)
     for shape in prompts:
         ids = torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=generator)

@@ -1,6 +1,7 @@
 """The arguments that several commands have, and what they mean."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,26 @@ import torch
 
 import tritonq
 from tritonq.backends.choice import BACKENDS
+from tritonq.calibration.text import read_windows
 from tritonq.cli.loading import check_length, is_quantized, load_tokenizer
-from tritonq.cli.text import read_windows
 from tritonq.conversion.report import Report
 from tritonq.core.errors import InputError
-from tritonq.nn.layer import int8_layers
+from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.ops.checks import usable_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _USUAL_DTYPE = "16-bit on a GPU, else float32"
 _WINDOW = 512
-_CONVERTING = ("include", "exclude", "calibration", "activations", "min_sqnr")
+
+#: `convert` pads short lists of token ids into batches, but reads no more of them than this.
+_BATCHED_TOKENS = 16384
+
+#: The flags that say how to convert, each with its attribute and the value that this has without it.
+_CONVERTING = {f"--{name}": (name, None) for name in ("include", "exclude", "embeddings", "calibration")} | {
+    "--activations": ("activations", "dynamic"),
+    "--min-sqnr": ("min_sqnr", None),
+    "--no-smooth": ("smooth", True),
+}
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -58,7 +68,15 @@ def source(args: argparse.Namespace) -> dict[str, Any]:
     return {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
 
 
-def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
+def add_selection_arguments(parser: argparse.ArgumentParser, embeddings: bool = False) -> None:
+    """`embeddings` is the command's default for that option."""
+    usual = "yes" if embeddings else "no"
+    parser.add_argument(
+        "--embeddings",
+        action=argparse.BooleanOptionalAction,
+        help=f"also put the output head and the embedding tables in int8 (default: {usual})",
+    )
+    parser.set_defaults(usual_embeddings=embeddings)
     patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
     parser.add_argument("--include", help="names or glob patterns of the only layers to convert", **patterns)
     parser.add_argument("--exclude", help="names or glob patterns of layers to keep in float", **patterns)
@@ -66,30 +84,45 @@ def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
 
 def selection(args: argparse.Namespace) -> dict[str, Any]:
     """For `convert`."""
-    return {"include": args.include, "exclude": args.exclude}
+    embeddings = args.usual_embeddings if args.embeddings is None else args.embeddings
+    return {"include": args.include, "exclude": args.exclude, "embeddings": embeddings}
 
 
 def check_not_converting(args: argparse.Namespace, config: Any) -> None:
     """An int8 checkpoint runs as it was saved, so options of `convert` would do nothing to it."""
-    defaults = argparse.ArgumentParser()
-    add_selection_arguments(defaults)
-    add_calibration_arguments(defaults)
-    for name in _CONVERTING if is_quantized(config) else ():
-        if getattr(args, name, None) not in (None, defaults.get_default(name)):
-            raise InputError(f"{args.model} is converted already; --{name.replace('_', '-')} is for a float model")
+    for flag, (name, default) in _CONVERTING.items() if is_quantized(config) else ():
+        if getattr(args, name, default) != default:
+            raise InputError(f"{args.model} is converted already; {flag} is for a float model")
 
 
 def ensure_int8(model: Any, args: argparse.Namespace) -> Report:
     """Convert `model`, unless it came from an int8 checkpoint."""
     if not int8_layers(model):
-        tritonq.convert(model, include=args.include or "*", exclude=args.exclude)
+        tritonq.convert(model, **selection(args))
     if (summary := tritonq.report(model)).coverage == 0:
         raise InputError(f"no layer of {args.model} converts, so there is no int8 model to run")
     return summary
 
 
+def has_int8_embeddings(model: Any) -> bool:
+    return isinstance(model.get_input_embeddings(), Int8Layer)
+
+
+def describe_int8(model: Any) -> str:
+    """How much of a language model is int8."""
+    parts = {"output head": model.get_output_embeddings(), "embeddings": model.get_input_embeddings()}
+    kinds = {name: "int8" if isinstance(part, Int8Layer) else "float" for name, part in parts.items()}
+    share = f"{tritonq.report(model).coverage:.0%} of its matrix weights in int8"
+    return f"{share}; " + ", ".join(f"{name} in {kind}" for name, kind in kinds.items())
+
+
 def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--calibration", metavar="FILE", help="smooth on a text file, a .pt file of maxima, or 'self'")
+    parser.add_argument(
+        "--calibration", metavar="FILE", help="smooth on a text or JSONL file, a .pt file of maxima, or 'self'"
+    )
+    parser.add_argument(
+        "--no-smooth", dest="smooth", action="store_false", help="do not smooth, not even on made-up token ids"
+    )
     parser.add_argument(
         "--activations",
         choices=("dynamic", "static"),
@@ -104,13 +137,16 @@ def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", help="of text files (default: what a byte order mark says, or UTF-8)")
 
 
-def windows_of(path: Path, args: argparse.Namespace, config: Any) -> list[torch.Tensor]:
+def windows_of(path: Path, args: argparse.Namespace, config: Any, tokenizer: Any = None) -> list[torch.Tensor]:
     length = args.length or min(_WINDOW, getattr(config, "max_position_embeddings", None) or _WINDOW)
     if length < 2:
         raise InputError("--length must be at least 2, for one token to predict another")
     check_length(config, length, 0)
-    tokenizer = load_tokenizer(args.model, **(source(args) if "revision" in args else {}))
-    return read_windows(tokenizer, path, args.windows, length, args.encoding)
+    tokenizer = tokenizer or load_tokenizer(args.model, **source(args))
+    windows = read_windows(tokenizer, path, args.windows, length, args.encoding)
+    if (largest := max(int(window.max()) for window in windows)) >= (size := getattr(config, "vocab_size", math.inf)):
+        raise InputError(f"{path} has the token id {largest}, and the model only {size} tokens")
+    return windows
 
 
 def calibration_options(args: argparse.Namespace, config: Any) -> dict[str, Any]:
@@ -118,9 +154,9 @@ def calibration_options(args: argparse.Namespace, config: Any) -> dict[str, Any]
     data: Any = args.calibration
     if data not in (None, "self") and not data.endswith((".pt", ".pth")):
         data = windows_of(Path(data), args, config.get_text_config())
-        if config.is_encoder_decoder:
-            data = [{"input_ids": window, "decoder_input_ids": window} for window in data]
-    return {"calibration": data, "activations": args.activations, "min_sqnr": args.min_sqnr}
+        if sum(window.shape[1] for window in data) <= _BATCHED_TOKENS:
+            data = [window[0].tolist() for window in data]
+    return {"calibration": data, "activations": args.activations, "min_sqnr": args.min_sqnr, "smooth": args.smooth}
 
 
 def placement(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:

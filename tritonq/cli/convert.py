@@ -29,9 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="tritonq",
         help="compressed-tensors is for vLLM and SGLang (default: tritonq)",
     )
-    parser.add_argument(
-        "--no-smooth", dest="smooth", action="store_false", help="do not smooth, not even on made-up token ids"
-    )
     arguments.add_selection_arguments(parser)
     arguments.add_source_arguments(parser)
     arguments.add_calibration_arguments(parser)

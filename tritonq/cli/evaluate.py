@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference", metavar="FLOAT", help="the float original, if the model is an int8 checkpoint")
     limit: dict[str, Any] = {"type": _limit, "metavar": "KL"}
     parser.add_argument("--max-kl", help=f"exit with {_OVER_THE_LIMIT} if the mean KL is higher", **limit)
+    parser.add_argument("--max-kl-p999", help="the same for the 99.9th percentile of KL over tokens", **limit)
     arguments.add_selection_arguments(parser)
     arguments.add_calibration_arguments(parser)
     arguments.add_common_arguments(parser)
@@ -47,13 +48,16 @@ def run(args: argparse.Namespace) -> int:
         args.model, args.text = (args.text, None) if args.reference else (arguments.DEFAULT_MODEL, args.text)
     device, dtype = arguments.placement(args)
     config = _checked_config(args)
-    text = None if args.text is None else arguments.windows_of(Path(args.text), args, config.get_text_config())
+    text = None
+    if args.text is not None:  # a checkpoint of format version 1 may have no tokenizer
+        tokenizer = args.reference and loading.load_tokenizer(args.reference, trust_remote_code=args.trust_remote_code)
+        text = arguments.windows_of(Path(args.text), args, config.get_text_config(), tokenizer)
     model, original = _pair(args, config, device, dtype)
     text = text or [window for batch in own_text(original) for window in batch["input_ids"].split(1)]
     if (tokens := sum(window.shape[1] for window in text)) < _FEW_TOKENS:
         print(f"tritonq eval: warning: only {tokens} tokens are scored, too few for steady figures", file=sys.stderr)
     summary, figures = tritonq.report(model), compare(model, original, text)
-    limits = {"kl": ("the mean KL", args.max_kl)}
+    limits = {"kl": ("the mean KL", args.max_kl), "kl_p999": ("the 99.9th percentile of KL", args.max_kl_p999)}
     failures = [
         f"{title}, {figures[key]:.5f}, is over its limit of {limit:g}"
         for key, (title, limit) in limits.items()
@@ -69,7 +73,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"{summary}\n\n{tokens} tokens of {origin}, in windows of up to {max(ids.shape[1] for ids in text)}")
         ours, theirs = figures["perplexity"], figures["float_perplexity"]
         print(f"perplexity        {ours:.3f} in int8, {theirs:.3f} in {dtype_name(dtype)}")
-        print(f"KL from float     {figures['kl']:.5f}\nsame top token    {figures['top1']:.1%}")
+        print(f"KL from float     {figures['kl']:.5f} on average, {figures['kl_p999']:.5f} at the 99.9th percentile")
+        print(f"same top token    {figures['top1']:.1%}")
     for failure in failures:
         print(f"tritonq eval: failed: {failure}", file=sys.stderr)
     return _OVER_THE_LIMIT if failures else 0

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"tokens to generate (default: {_TOKENS}, or {_INTERPRETED_TOKENS} when the kernels are interpreted)",
     )
     parser.add_argument("--eager", action="store_true", help="on a GPU, do without compiling and CUDA graphs")
-    arguments.add_selection_arguments(parser)
+    arguments.add_selection_arguments(parser, embeddings=True)
     arguments.add_common_arguments(parser)
 
 
@@ -67,14 +67,11 @@ def run(args: argparse.Namespace) -> None:
 
     if args.json:
         setting = {"model": args.model, "device": str(device), "dtype": dtype_name(dtype), "backend": summary.backend}
-        print(
-            json.dumps(
-                setting | {"coverage": summary.coverage, "float": before and asdict(before), "int8": asdict(after)}
-            )
-        )
+        setting |= {"coverage": summary.coverage, "int8_embeddings": arguments.has_int8_embeddings(model)}
+        print(json.dumps(setting | {"float": before and asdict(before), "int8": asdict(after)}))
         return
     runs = {"int8": after} if before is None else {dtype_name(dtype): before, "int8": after}
-    print(f"{after.text}\n\nmodel:    {args.model}, {summary.coverage:.0%} of its matrix weights in int8")
+    print(f"{after.text}\n\nmodel:    {args.model}, {arguments.describe_int8(model)}")
     print(f"back end: {summary.backend}\n\n{_table(runs)}")
     if interpreted:
         print("\nThe interpreter checks the kernels' values. Its speed says nothing about a GPU's.")

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from tritonq.checkpoint import compressed_tensors, native
-from tritonq.checkpoint.io import load
-from tritonq.checkpoint.restore import transient_buffers
+from tritonq.checkpoint import companions
+from tritonq.checkpoint.io import cast, load
 from tritonq.core.errors import InputError, first_line
 from tritonq.integrations import hub
 
@@ -71,10 +70,14 @@ def check_causal(config: Any) -> None:
 
 
 def model_class(config: Any, **source: Any) -> Any:
-    """The one that the checkpoint was saved from."""
-    with loading(config.name_or_path) as transformers:
+    """The one that the checkpoint was saved from. A sentence embedder's config may name a head that it lacks."""
+    with loading(name := config.name_or_path) as transformers:
+        if (own := _own_class(config, **source)) is not None:
+            return own
+        if name and not Path(name).is_file() and companions.is_embedder(name, source.get("revision")):
+            return transformers.MODEL_MAPPING[type(config)]
         usual = "AutoModelForCausalLM" if is_causal(config) else "AutoModel"
-        return _own_class(config, **source) or getattr(transformers, (config.architectures or [usual])[0])
+        return getattr(transformers, (config.architectures or [usual])[0])
 
 
 def _own_class(config: Any, revision: str | None = None, trust_remote_code: bool = False) -> Any:
@@ -83,9 +86,7 @@ def _own_class(config: Any, revision: str | None = None, trust_remote_code: bool
 
     for auto_class, reference in _own_code(config).items() if trust_remote_code else ():
         if auto_class.startswith("AutoModel") and reference.rpartition(".")[2] in (config.architectures or ()):
-            kind = get_class_from_dynamic_module(reference, config.name_or_path, revision=revision)
-            kind.register_for_auto_class(auto_class)  # so that its code is saved with it
-            return kind
+            return get_class_from_dynamic_module(reference, config.name_or_path, revision=revision)
     return None
 
 
@@ -103,20 +104,11 @@ def load_model(name: str, device: torch.device, dtype: Any, **source: Any) -> An
 def load_int8(name: str, config: Any, dtype: Any, **source: Any) -> Any:
     """transformers would hand another tool's checkpoint to that tool, and none of it would run on our kernels."""
     with loading(name):
-        if (quantization := hub.quantization_of(vars(config))).get("quant_method") != native.FORMAT:
-            compressed_tensors.schemes_of(quantization)  # before a download for nothing
-        from huggingface_hub import snapshot_download
-
-        wanted: Any = {"allow_patterns": ["*.json", "*.safetensors"], "revision": source.get("revision")}
-        folder = name if Path(name).exists() else snapshot_download(name, **wanted)
-        kind = _own_class(config, **source)
-    model = load(folder, kind and random_model(config, torch.device("meta"), config.dtype, **source))
+        is_own = _own_class(config, **source) is not None
+    skeleton = random_model(config, torch.device("meta"), config.dtype, **source) if is_own else None
+    model = load(name, skeleton, revision=source.get("revision"))
     if dtype not in ("auto", model.dtype):
-        tables = transient_buffers(model)  # such as the rotary one, which `from_pretrained` would not round either
-        model.to(dtype)
-        for path, table in tables.items():
-            owner, _, key = path.rpartition(".")
-            model.get_submodule(owner)._buffers[key] = table
+        cast(model, dtype)
     return model
 
 

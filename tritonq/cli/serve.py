@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **count,
     )
     batching.add_argument("--sequential", action="store_true", help="answer one request at a time, without batching")
-    arguments.add_selection_arguments(parser)
+    arguments.add_selection_arguments(parser, embeddings=True)
     arguments.add_common_arguments(parser)
 
 
@@ -116,5 +116,5 @@ def _load(args: argparse.Namespace, device: torch.device, dtype: torch.dtype) ->
     if args.backend:
         os.environ["TRITONQ_BACKEND"] = args.backend
     model = loading.load_model(args.model, device, dtype, **arguments.source(args))
-    print(arguments.ensure_int8(model, args), file=sys.stderr, flush=True)
+    print(f"{arguments.ensure_int8(model, args)}\n{args.model}: {arguments.describe_int8(model)}", file=sys.stderr)
     return model
