@@ -14,7 +14,10 @@ from tritonq.backends.triton.launch import TRITON
 from tritonq.backends.triton.tiling.configs import DECODE_ROWS
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS, REGISTER_FILE, Gpu
 
-_PRODUCTS = {f"{name}_kernel" for name in ("grouped", "persistent", "decode", "experts", "bmm", "conv")}
+_PRODUCTS = {
+    f"{name}_kernel"
+    for name in ("grouped", "persistent", "overlapped", "specialized", "decode", "experts", "bmm", "conv")
+}
 
 
 def tensor_core(launch: Compiled) -> str:

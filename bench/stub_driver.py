@@ -26,6 +26,11 @@ int cuLaunchKernelEx(void *config, void *function, void **parameters, void **ext
     if (observer) observer(config, function, parameters);
     return 0;
 }
+int cuTensorMapEncodeTiled(long *out, int type, int rank, long base, long *sizes, long *strides, int *box) {
+    long facts[] = {base, sizes[0], sizes[1], strides[0], box[0], box[1]};
+    for (int i = 0; i < 6; i++) out[i] = facts[i];
+    return 0;
+}
 int cuPointerGetAttribute(long *out, int attribute, long pointer) { *out = pointer; return 0; }
 int cuCtxGetCurrent(long *out) { *out = 1; return 0; }
 int cuModuleLoadData(long *out, void *image) { *out = 1; return 0; }

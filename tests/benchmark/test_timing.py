@@ -31,12 +31,13 @@ def test_the_graphed_path_against_a_mock_of_cuda():
     events, graph = [], mock.create_autospec(torch.cuda.CUDAGraph, instance=True)
     graph.capture_begin.side_effect = lambda pool: events.append("begin")
     graph.capture_end.side_effect = lambda: events.append("end")
-    fakes = {name: mock.Mock() for name in ("Stream", "graph_pool_handle", "synchronize")}
+    fakes = {name: mock.Mock() for name in ("graph_pool_handle", "synchronize")}
     fakes |= dict.fromkeys(("device", "stream"), contextlib.nullcontext)
     fakes |= {"CUDAGraph": lambda: graph, "Event": lambda enable_timing: mock.Mock(elapsed_time=lambda end: 0.09)}
-    with mock.patch.multiple(torch.cuda, **fakes):
+    fakes["empty_cache"] = lambda: events.append("freed")
+    with mock.patch.multiple(torch.cuda, **fakes), mock.patch.object(timing, "_side_stream"):
         times = timing.measure({"a": [lambda i=i: events.append(i) for i in range(3)]}, CUDA, graphed=True)
-    assert events == [0, "begin", *[0, 1, 2] * 3, "end"]
+    assert events == [0, "begin", *[0, 1, 2] * 3, "end", "freed"]
     assert times["a"].median_us == 10
 
 

@@ -14,7 +14,7 @@ from tritonq.tuner import autotune
 
 @pytest.fixture
 def instant_search(monkeypatch):
-    def by_rule(gpu, key, problem, exhaustive):
+    def by_rule(gpu, key, problem, *_):
         config = rules.matmul_config(gpu, key.m, key.n, key.k) if key.n else rules.quantize_config(gpu, key.m, key.k)
         return table.Entry(key, config, 1, 1)
 
@@ -29,16 +29,20 @@ def test_a_config_alone_tunes_what_the_converted_model_looks_up(model_folder, ca
     assert main(["tune", f"{model_folder}/config.json", *options]) == 0
     model = tritonq.convert(models.llama(), calibration=models.tokens() if calibrated else None)
     with tritonq.use_backend("triton"):
-        assert tritonq.autotune(model, rows=[1]).status.tolist() == ["known"] * 7
-    assert autotune._search.call_count == 7
+        assert tritonq.autotune(model, rows=[1]).status.tolist() == ["known"] * 11
+    assert autotune._search.call_count == 11
 
 
 @pytest.mark.usefixtures("instant_search")
 def test_shapes(capsys):
     assert main(["tune", "--shapes", "96x100", "--bias", "--device", "cpu", "--backend", "triton", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)
-    assert len(rows) == 16
-    assert {(row["epilogue"], row["n"], row["k"]) for row in rows} == {("rotate", 0, 100), ("bias", 96, 128)}
+    assert len(rows) == 17
+    assert {(row["epilogue"], row["n"], row["k"]) for row in rows} == {
+        ("rotate", 0, 100),
+        ("bias", 96, 128),
+        ("rotate+bias", 96, 128),
+    }
 
 
 def test_without_a_gpu(capsys):

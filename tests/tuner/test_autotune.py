@@ -37,7 +37,8 @@ def times(monkeypatch):
 
     def first_round(gpu, key, exhaustive):
         kind = QuantizeConfig if key.op == "quantize" else MatmulConfig
-        return [config for config in named if isinstance(config, kind) and config.fits(gpu, key.m, key.k)]
+        fitting = [config for config in named if isinstance(config, kind) and config.fits(gpu, key.m, key.k)]
+        return [config for config in fitting if (config[0] == "quantizing") == (key.op == "linear")]
 
     monkeypatch.setattr(candidates, "first_round", first_round)
     monkeypatch.setattr(candidates, "neighbours", lambda *_: [])
@@ -54,12 +55,23 @@ def test_the_stored_winner_is_what_gets_launched(model, times, kernel_device):
     assert frame[["op", "m", "status", "default_us", "best_us", "gain"]].to_numpy().tolist() == [
         ["quantize", 16, "tuned", 10, 4, 2.5],
         ["matmul", 16, "tuned", 10, 2, 5],
+        ["linear", 16, "tuned", 10, 10, 1],
     ]
     assert frame.vs_float[1] == 1.5
     assert torch.equal(torch.get_rng_state(), state)
-    assert launches(lambda: model[0](x)) == [("quantize", (3,)), ("decode", (4, 2)), ("reduce", (4,))]
+    assert launches(lambda: model[0](x)) == [("quantize", (3,)), ("decode", (4, 2))]
     assert_same_output(model(x), expected)
-    assert len(launches(lambda: model[0](x.repeat(4, 1)))) == 2  # 20 rows are another bucket
+    assert launches(lambda: model[0](x.repeat(4, 1)))[1][1][1] == 1  # 20 rows are another bucket, and not split
+
+
+def test_one_launch_is_taken_where_it_wins(model, times, kernel_device):
+    x = torch.randn(5, 128, device=kernel_device)
+    expected = model(x)
+    times[FAST._replace(variant="quantizing")] = 1
+    assert tritonq.autotune(model, rows=[5]).best_us.tolist() == [4, 2, 1]
+    assert launches(lambda: model[0](x)) == [("decode", (4, 2))]
+    assert_same_output(model(x), expected)
+    assert len(launches(lambda: model[0](x.repeat(4, 1)))) == 2
 
 
 def test_a_second_process_searches_nothing(model, times, kernel_device, pytestconfig):
@@ -72,7 +84,7 @@ def test_a_second_process_searches_nothing(model, times, kernel_device, pytestco
         model = tritonq.convert(torch.nn.Linear(128, 128, device="{kernel_device}"))
         print(*tritonq.autotune(model, rows=[1]).status)
     """
-    assert run_python(script, TRITONQ_BACKEND="triton").split() == ["known", "known"]
+    assert run_python(script, TRITONQ_BACKEND="triton").split() == ["known"] * 3
 
 
 def test_candidates_compile_off_the_main_thread(model, times, monkeypatch):
@@ -84,7 +96,7 @@ def test_candidates_compile_off_the_main_thread(model, times, monkeypatch):
 
     monkeypatch.setattr(launch, "precompile", precompile)
     tritonq.autotune(model, rows=[1])
-    assert {((8,), False), ((4, 2), False), ((4, 1), False), ((4,), False)} <= set(compiled)
+    assert {((8,), False), ((4, 2), False), ((4, 1), False)} <= set(compiled)
 
 
 def test_a_first_call_times_nothing_and_writes_nothing(model, kernel_device, monkeypatch):
@@ -107,7 +119,7 @@ def test_a_faulty_candidate_cannot_win(model, times, monkeypatch, recwarn, fault
         return real(x, weight, epilogue, config, runner) * 1.001
 
     monkeypatch.setattr(trial, "matmul", faulty)
-    assert tritonq.autotune(model, rows=[1]).best_us.tolist() == [4, 5]
+    assert tritonq.autotune(model, rows=[1]).best_us.tolist() == [4, 5, 10]
     assert any("wrong result" in str(warning.message) for warning in recwarn) == (fault != "does not compile")
 
 
@@ -122,16 +134,15 @@ def test_it_resumes_after_an_interruption_and_after_its_budget(model, times, mon
     with mock.patch.object(autotune, "_search", interrupted), pytest.raises(KeyboardInterrupt):
         tritonq.autotune(model, rows=[1])
     clock = mock.Mock(monotonic=itertools.count().__next__)  # a second passes at each look
-    with mock.patch.object(autotune, "time", clock), pytest.warns(tritonq.TritonqWarning, match="2 of 4 searches left"):
+    with mock.patch.object(autotune, "time", clock), pytest.warns(tritonq.TritonqWarning, match="3 of 5 searches left"):
         assert tritonq.autotune(model, rows=[1, 32], budget=1.5).status.tolist() == [
             "known",
             "tuned",
-            "skipped",
-            "skipped",
+            *["skipped"] * 3,
         ]
-    assert tritonq.autotune(model, rows=[1, 32]).status.tolist() == ["known", "known", "tuned", "tuned"]
+    assert tritonq.autotune(model, rows=[1, 32]).status.tolist() == ["known"] * 2 + ["tuned"] * 3
     times[SLOW] = 1
-    assert tritonq.autotune(model, rows=[1], retune=True).best_us.tolist() == [4, 1]
+    assert tritonq.autotune(model, rows=[1], retune=True).best_us.tolist() == [4, 1, 10]
 
 
 def test_report_says_where_int8_loses(model, times):
@@ -222,7 +233,7 @@ def conv_chain():
 @pytest.mark.parametrize(
     ("build", "make_input", "options", "ops"),
     [
-        (lambda: models.llama(num_hidden_layers=1), lambda: models.tokens(1, 3), {}, {"quantize", "matmul"}),
+        (lambda: models.llama(num_hidden_layers=1), lambda: models.tokens(1, 3), {}, {"quantize", "matmul", "linear"}),
         (conv_chain, lambda: torch.randn(1, 16, 8, 8), {}, {"conv"}),
         (
             conv_chain,

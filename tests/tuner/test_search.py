@@ -63,14 +63,15 @@ def test_a_broken_default_is_an_error():
 )
 def test_candidates_are_few_and_a_table_would_accept_each(gpu, m, n, k):
     layer = LAYER._replace(n=n, k=k)
-    for key in (layer.matmul_key(gpu, m), layer.quantize_key(gpu, m)):
+    for key in layer.launches(gpu, m):
         first = candidates.first_round(gpu, key)
-        assert 1 <= len(first) <= 32
+        assert 1 <= len(first) <= 40
         by_rule = rules.matmul_config(gpu, key.m, n, key.k) if key.n else rules.quantize_config(gpu, key.m, layer.width)
         for config in (by_rule, *first, *candidates.neighbours(gpu, key, first[0])):
             assert config.is_well_formed()
             assert config.fits(gpu, key.m, key.k)
             assert gpu.has_tma or config[0] != "persistent"
+            assert gpu.arch == 90 or config[0] not in ("overlapped", "specialized")
 
 
 def test_pruning_by_waves_drops_tiles_that_leave_sms_idle():

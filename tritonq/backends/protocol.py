@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tritonq.backends.triton.tiling.gpu import Gpu
+from tritonq.core import reference
 from tritonq.core.config import Epilogue, Quantizer, QuantParams
 from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight
@@ -35,6 +36,8 @@ class Backend(NamedTuple):
     attend: Callable[..., Call] | None = None  # self-attention, if it has its own: see `cpu.attention`
     attends_prompts: bool = False  # whether that is also faster than PyTorch's for many tokens
     gpu: Gpu | None = None  # what tuning results are filed under
+    sums: Callable[..., Tensor] = reference.sums  # of codes, for zero points
+    setbacks: Callable[[], list[str]] = list  # what has been found not to work since it was chosen
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.detail})"
+        return f"{self.name} ({'; '.join([self.detail, *self.setbacks()])})"

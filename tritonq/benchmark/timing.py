@@ -1,5 +1,6 @@
 """The one timer, for the benchmarks and the tuner."""
 
+import functools
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
@@ -45,13 +46,22 @@ def measure(
     """
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         if graphed:
-            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+            pool, stream = torch.cuda.graph_pool_handle(), _side_stream(device)
             samplers = {name: _graphed(calls, pool, stream) for name, calls in rivals.items()}
         else:
             samplers = {name: _eager(calls, device) for name, calls in rivals.items()}
         samples = [[sample() for sample in samplers.values()] for _ in range(rounds + 1)][1:]  # the first warms up
+        if graphed:  # nothing else can use a dead pool's memory, and the next capture cannot free it
+            samplers.clear()
+            torch.cuda.empty_cache()
     quantiles = np.quantile(samples, [0.5, 0.1, 0.9], axis=0).T.tolist()
     return {name: Timing(*values) for name, values in zip(rivals, quantiles, strict=True)}
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, as each stream keeps a cuBLAS workspace and cached memory of its own."""
+    return torch.cuda.Stream(device)
 
 
 def _eager(calls: Sequence[Call], device: torch.device) -> Callable[[], float]:

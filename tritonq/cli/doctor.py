@@ -1,15 +1,20 @@
-"""Show the versions, the device, the back end and the tuning table in use, and check a small layer on them."""
+"""Show the versions, the device, the back end and the tuning table in use, and check every kind of kernel on them."""
 
 import argparse
+import contextlib
 import json
 import platform
+import subprocess
 from typing import Any
 
 import torch
+from tqdm.auto import tqdm
 
 import tritonq
 from tritonq import backends
+from tritonq.backends.triton.sandbox import Sandbox
 from tritonq.backends.triton.tiling import lookup
+from tritonq.backends.triton.tiling.gpu import Gpu
 from tritonq.benchmark.provenance import device_name, version_of
 from tritonq.cli import arguments
 from tritonq.core import reference
@@ -28,15 +33,38 @@ def run(args: argparse.Namespace) -> None:
     facts |= {package: version_of(package) for package in ("torch", "triton", "transformers")}
     why = f"; no GPU is used, as {_why_no_gpu()}" if device.type == "cpu" and args.device is None else ""
     facts |= {"device": f"{device}: {device_name(device)}", "backend": f"{chosen}{why}"}
+    if device.type == "cuda":
+        facts["cuda"] = f"{torch.version.cuda}, driver {_driver()}, on {platform.platform()}"
     if chosen.gpu is None:
         facts["tuning"] = f"{table}, which this back end does not use"
     else:
         facts["tuning"] = f"{table} and the shipped tables have {lookup.count(chosen.gpu)} entries for this device"
+    verdicts = {} if chosen.gpu is None else _verdicts(chosen.gpu, device)
     faults = [f"{rows} rows" for rows in (3, 130) if not _matches(chosen, rows, device, dtype)]
     facts["check"] = f"FAILED at {' and '.join(faults)}" if faults else "quantize and matmul match the reference"
-    print(json.dumps(facts) if args.json else "\n".join(f"{name:<14}{value}" for name, value in facts.items()))
-    if faults:
+    lines = [f"{name:<14}{value}" for name, value in facts.items()]
+    lines += [f"  {kind:<20}{verdict}" for kind, verdict in verdicts.items()]
+    print(json.dumps(facts | {"kernels": verdicts}) if args.json else "\n".join(lines))
+    if faults or set(verdicts.values()) - {"passed"}:
         raise BackendError(f"the {chosen.name} back end does not match the reference")
+
+
+def _verdicts(gpu: Gpu, device: torch.device) -> dict[str, str]:
+    """Every check anew. On a GPU they run in a process of their own, so that a crash does not lose the report."""
+    from tritonq.backends.triton import probes, proof
+
+    with contextlib.closing(Sandbox()) as sandbox:
+        for kind in tqdm(probes.kinds(gpu), desc="Checking", unit="kernel", disable=None, leave=False):
+            proof.verdicts[gpu, kind] = proof.prove(gpu, device, kind, sandbox if device.type == "cuda" else None)
+    return {kind: proof.verdicts[gpu, kind] for kind in probes.kinds(gpu)}
+
+
+def _driver() -> str:
+    """Such as "580.65.06"."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader", "--id=0"]
+        return subprocess.check_output(query, text=True, timeout=20).strip()
+    return "unknown"
 
 
 def _why_no_gpu() -> str:

@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--budget", type=float, metavar="SECONDS", help="start no search after this; a rerun resumes")
     parser.add_argument("--retune", action="store_true", help="search again where a table has a result")
     parser.add_argument("--exhaustive", action="store_true", help="time all that can launch; many times slower")
+    arguments.add_source_arguments(parser)
     arguments.add_common_arguments(parser)
 
 
@@ -44,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         if args.bias:
             warnings.warn("--bias is for --shapes; a model says which layers have one", tritonq.TritonqWarning, 2)
         gpu_for(device)  # before a model is built for nothing
-        problems = _problems_of(args.model, device, dtype, args.calibrated)
+        problems = _problems_of(args.model, device, dtype, args.calibrated, arguments.source(args))
     frame = tune([(problem, None) for problem in problems], args.rows, args.budget, args.retune, args.exhaustive)
     print(frame.to_json(orient="records") if args.json else frame.round(2).to_string(index=False, na_rep=""))
     print(f"The table is {lookup.user_table()}", file=sys.stderr)
@@ -57,9 +59,11 @@ def _shape(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _problems_of(name: str, device: torch.device, dtype: torch.dtype, calibrated: bool) -> list[Problem]:
+def _problems_of(
+    name: str, device: torch.device, dtype: torch.dtype, calibrated: bool, source: dict[str, Any]
+) -> list[Problem]:
     """Of the model once it is converted. Fusions show only in a run, so its first few blocks get random weights."""
-    model = loading.random_model(loading.load_config(name), torch.device("meta"), dtype)
+    model = loading.random_model(loading.load_config(name, **source), torch.device("meta"), dtype, **source)
     for blocks in (module for module in model.modules() if isinstance(module, nn.ModuleList)):
         shapes = [tuple(weight.shape for weight in block.parameters()) for block in blocks]
         if len(blocks) == getattr(model.config.get_text_config(), "num_hidden_layers", None):

@@ -1,5 +1,6 @@
 """`autotune`: search now, and remember on disk."""
 
+import contextlib
 import math
 import time
 import warnings
@@ -11,6 +12,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from tritonq import backends
+from tritonq.backends.triton.sandbox import Sandbox
 from tritonq.backends.triton.tiling import keys, lookup, rules, table
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
@@ -87,15 +89,16 @@ def tune(
         table.merge(path, [])  # a table that cannot be written fails now, not after a search
 
     results = []
-    for key, problem in tqdm(jobs.items(), desc="Tuning", unit="shape"):
-        entry, status = lookup.find(gpus[problem], key), "known"
-        if entry is None or retune:
-            status = "tuned" if time.monotonic() < deadline else "skipped"
-        if status == "tuned":
-            entry = _search(gpus[problem], key, problem, exhaustive)
-            table.merge(path, [entry])
-            lookup.reload()
-        results.append(key._asdict() | {"status": status} | _figures(entry))
+    with contextlib.closing(Sandbox()) as sandbox:
+        for key, problem in tqdm(jobs.items(), desc="Tuning", unit="shape"):
+            entry, status = lookup.find(gpus[problem], key), "known"
+            if entry is None or retune:
+                status = "tuned" if time.monotonic() < deadline else "skipped"
+            if status == "tuned":
+                entry = _search(gpus[problem], key, problem, exhaustive, sandbox)
+                table.merge(path, [entry])
+                lookup.reload()
+            results.append(key._asdict() | {"status": status} | _figures(entry))
     frame = pd.DataFrame(results, columns=_COLUMNS)
     if skipped := (frame.status == "skipped").sum():
         message = f"the budget of {budget:g} s ran out with {skipped} of {len(frame)} searches left; run it again"
@@ -124,16 +127,18 @@ def gpu_for(device: torch.device) -> Gpu:
     return chosen.gpu
 
 
-def _search(gpu: Gpu, key: Key, problem: Problem, exhaustive: bool) -> Entry:
-    from tritonq.tuner.products import trial_of  # imports Triton
+def _search(gpu: Gpu, key: Key, problem: Problem, exhaustive: bool, sandbox: Sandbox) -> Entry:
+    from tritonq.tuner.race import Race  # imports Triton
 
     with torch.no_grad(), torch.autocast(problem.layer.device.type, enabled=False):
-        trial = trial_of(problem, key)
+        race = Race(problem, key, sandbox)
         if key.op == "quantize":
-            return search(gpu, key, rules.quantize_config(gpu, key.m, trial.width), trial.race_quantize, exhaustive)
-        entry = search(gpu, key, problem.by_rule(gpu, key), trial.race_product, exhaustive)
+            return search(gpu, key, rules.quantize_config(gpu, key.m, race.trial.width), race, exhaustive)
+        entry = search(gpu, key, problem.by_rule(gpu, key), race, exhaustive)
+        if key.op == "linear":
+            return entry
         assert isinstance(entry.config, MatmulConfig)
-        layer_us, float_us = trial.against_float(entry.config)
+        layer_us, float_us = race.trial.against_float(entry.config)
         return entry._replace(layer_us=layer_us, float_us=float_us)
 
 

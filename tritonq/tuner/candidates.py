@@ -8,7 +8,15 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from tritonq.backends.triton.tiling import rules
-from tritonq.backends.triton.tiling.configs import DECODE_ROWS, Config, MatmulConfig, QuantizeConfig
+from tritonq.backends.triton.tiling.configs import (
+    DECODE_ROWS,
+    GLUON,
+    ONE_TO_AN_SM,
+    RISKY,
+    Config,
+    MatmulConfig,
+    QuantizeConfig,
+)
 from tritonq.backends.triton.tiling.gpu import Gpu
 from tritonq.backends.triton.tiling.keys import Key
 from tritonq.core.config import cdiv, next_power_of_2
@@ -23,6 +31,8 @@ _WAVE_SLACK = 1.4
 def first_round(gpu: Gpu, key: Key, exhaustive: bool = False) -> list[Config]:
     if key.op == "quantize":
         return _fitting(gpu, key, _quantize_space(key))
+    if key.op == "linear":
+        return _fitting(gpu, key, _one_launch_space(gpu, key, exhaustive))
     if key.op == "experts":
         return _fitting(gpu, key, _experts_space(gpu, key, exhaustive))
     if key.op in ("bmm", "conv"):
@@ -37,7 +47,7 @@ def first_round(gpu: Gpu, key: Key, exhaustive: bool = False) -> list[Config]:
 
 def neighbours(gpu: Gpu, key: Key, config: Config) -> list[Config]:
     """`config` with its pipeline or its tile order changed by one step."""
-    if not isinstance(config, MatmulConfig):
+    if not isinstance(config, MatmulConfig) or (key.op == "linear" and config.variant != "quantizing"):
         return []
     steps = [config._replace(num_stages=config.num_stages + change) for change in (-1, 1, 2)]
     steps += [
@@ -67,8 +77,15 @@ def _quantize_space(key: Key) -> Iterator[QuantizeConfig]:
 def _simple(gpu: Gpu, key: Key, exhaustive: bool) -> Iterator[MatmulConfig]:
     """A plain matmul's candidates that every product can take: one program to a tile, over all of K."""
     for config in first_round(gpu, key._replace(op="matmul"), exhaustive):
-        if isinstance(config, MatmulConfig) and config.split_k == 1 and config.variant != "persistent":
+        if isinstance(config, MatmulConfig) and config.split_k == 1 and config.variant not in RISKY:
             yield config
+
+
+def _one_launch_space(gpu: Gpu, key: Key, exhaustive: bool) -> Iterator[Config]:
+    """The decode kernel's candidates. A long row gets twice the warps, so that they can hold it in registers."""
+    for config in first_round(gpu, key._replace(op="matmul"), exhaustive):
+        assert isinstance(config, MatmulConfig)
+        yield config._replace(variant="quantizing", num_warps=4 if rules.one_row_config(key.k, 4).resident else 8)
 
 
 def _experts_space(gpu: Gpu, key: Key, exhaustive: bool) -> Iterator[Config]:
@@ -97,9 +114,11 @@ def _decode_tiles(key: Key) -> Iterator[MatmulConfig]:
 
 def _many_row_tiles(gpu: Gpu) -> Iterator[MatmulConfig]:
     for block_m, block_n, warps in itertools.product((64, 128, 256), (32, 64, 128, 256), (4, 8)):
-        if 16 <= block_m * block_n // (32 * warps) <= 128:  # accumulators in each thread
+        if 16 <= (accumulators := block_m * block_n // (32 * warps)) <= 128:  # in each thread
             tile = MatmulConfig("grouped", block_m, block_n, 256 if gpu.mma_reads_shared_memory else 128, warps, 4)
             yield from (tile, tile._replace(variant="persistent")) if gpu.has_tma else (tile,)
+            if gpu.has_gluon_wgmma and accumulators >= 64:  # smaller tiles wait for memory, not for the tensor cores
+                yield from (tile._replace(variant=variant, block_k=128, num_stages=6) for variant in GLUON)
 
 
 def _prune_decode(gpu: Gpu, key: Key, tiles: list[MatmulConfig]) -> list[MatmulConfig]:
@@ -124,7 +143,7 @@ def _pipelines(gpu: Gpu, key: Key, tile: MatmulConfig) -> Iterator[MatmulConfig]
     """The deepest pipeline for a program alone on its SM and, if there are programs to spare, for two."""
     tile = tile._replace(block_k=max(min(tile.block_k, next_power_of_2(key.k)), 64))
     programs = cdiv(key.m, tile.block_m) * cdiv(key.n, tile.block_n) * tile.split_k
-    crowded = tile.variant != "persistent" and programs > gpu.sm_count
+    crowded = tile.variant not in ONE_TO_AN_SM and programs > gpu.sm_count
     for memory in (gpu.shared_memory, gpu.shared_memory // 2) if crowded else (gpu.shared_memory,):
         if (config := rules.deepest_pipeline(tile, gpu, memory)) is not None and config.block_k >= 64:
             yield config

@@ -91,7 +91,9 @@ class ConvTrial(Trial):
         self._codes, scales = reference.pixels(self._x, self._quantizer, self._window)
         assert scales is not None
         x_sum = None if self._epilogue.x_sum is None else reference.window_sums(self._codes, self._window)
-        self._epilogue = self._epilogue._replace(x_scale=scales, x_sum=x_sum)
+        self._epilogue = self._epilogue._replace(x_scale=scales, x_sum=x_sum, residual=None)
+        if layer.extras.residual:
+            self._epilogue = self._epilogue._replace(residual=self._reference().to(layer.dtype))
 
     def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
         return conv(self._codes, weight, self._window, self._epilogue, self._channels_last, config, runner)

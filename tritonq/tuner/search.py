@@ -22,7 +22,10 @@ def search(gpu: Gpu, key: Key, default: Config, race: Race, exhaustive: bool = F
     def ranked(configs: list[Config]) -> dict[Config, float]:
         times = race(list(dict.fromkeys([default, *configs])))
         if default not in times:
-            raise BackendError(f"the default {default} fails or is wrong for {key}; this is a fault in tritonq")
+            raise BackendError(
+                f"the default {default} fails or is wrong for {key}; this is a fault in tritonq, so "
+                "please report the output of `tritonq doctor`"
+            )
         return dict(sorted(times.items(), key=lambda item: item[1]))
 
     # The leaders run again beside the winner's neighbours, so that one lucky sample decides nothing.

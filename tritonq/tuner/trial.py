@@ -1,50 +1,33 @@
-"""Race configurations of one op on real operands: compile in parallel, check each output, time with a cold L2."""
+"""Real operands for one op, its launches on them, and the check of what those give."""
 
 import functools
-import os
-import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tritonq.backends.triton import launch
+from tritonq.backends.triton.decode import quantize_and_decode
 from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton.probes import is_same
 from tritonq.backends.triton.quantize import quantize
-from tritonq.backends.triton.tiling.configs import Config, MatmulConfig
+from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.problem import LayerProblem
 from tritonq.benchmark import timing
 from tritonq.core import reference
 from tritonq.core.config import Epilogue, Prologue, Quantizer
-from tritonq.core.errors import TritonqWarning
 
-_ROUNDS = 5
-
-
-def _near(codes: Tensor, expected: Tensor) -> bool:
-    """Equal but for the near-ties that float arithmetic in another order moves by a step."""
-    steps = (codes.short() - expected).abs()
-    return bool(steps.max() <= 1 and steps.sum() <= 1 + steps.numel() // 1000)
+ROUNDS = 5
 
 
-class _Compiler(launch.Runner):
-    """Compiles what would be launched."""
+class Contest(NamedTuple):
+    """`run(config, operand, runner)` launches a candidate, and `is_right` judges what it returns."""
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return super().empty((16,), dtype, device)  # the compiler sees only the dtype and the alignment
-
-    def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
-        launch.precompile(kernel, grid, device, *args, **options)
-
-
-class _Poisoner(launch.Runner):
-    """Spoils each output first. The allocator would hand back an earlier candidate's right answer."""
-
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return super().empty(shape, dtype, device).fill_(float("nan") if dtype.is_floating_point else 99)
+    run: Callable[..., Any]
+    operands: list[Tensor]
+    is_right: Callable[[Any], bool]
 
 
 class Trial:
@@ -60,7 +43,9 @@ class Trial:
         up = self._normal(m, problem.k).to(problem.dtype) if extras.gate else None
         gain = self._normal(problem.k).to(problem.dtype) if extras.norm else None
         prologue = Prologue(up, gain, None, extras.norm, 1e-5, 0.0, extras.gate) if extras.norm or extras.gate else None
-        self._quantizer = Quantizer(problem.width, problem.rotate, multiplier, scale, prologue=prologue)
+        self._quantizer = Quantizer(
+            problem.width, problem.rotate, multiplier, scale, prologue=prologue, block=problem.block
+        )
         self._codes, self._x_scale = reference.quantize(self._x, self._quantizer)
         self._weight = self._normal(problem.n, problem.width).mul_(32).clamp_(-127, 127).to(torch.int8)
         weight_scale = self._normal(problem.n).mul(0.2).exp() / (32 * problem.width**0.5)
@@ -73,26 +58,40 @@ class Trial:
             epilogue = epilogue._replace(weight_zero_point=zero_points, x_sum=self._codes.sum(dim=1, dtype=torch.int32))
         if extras.codes_out:
             epilogue = epilogue._replace(out_dtype=torch.int8, out_scale=0.05, out_zero_point=-3)
+        if extras.residual:
+            epilogue = epilogue._replace(residual=self._normal(m, problem.n).to(problem.dtype))
         self._epilogue, self._takes_codes = epilogue, extras.codes_in
 
-    def race_quantize(self, configs: Sequence[Config]) -> dict[Config, float]:
-        def run(config: Any, x: Tensor, runner: launch.Runner = launch.RUNNER) -> tuple[Tensor, Tensor]:
-            return quantize(x, self._quantizer, config, runner)
+    def contest(self, op: str) -> Contest:
+        if op == "quantize":  # a model's activations are as warm as this one is
+            return Contest(self._codes_of, [self._x], self._are_right_codes)
+        if op == "linear":
+            return Contest(self._layer, self._weights, self._is_right_layer)
+        return Contest(self._product, self._weights, self._is_right_product)
 
-        def is_right(out: tuple[Tensor, Tensor]) -> bool:
-            if self._quantizer.prologue is None:
-                return torch.equal(out[0], self._codes) and torch.equal(out[1], self._x_scale)
-            return _near(out[0], self._codes) and torch.allclose(out[1], self._x_scale, rtol=1e-5, atol=0)
+    def _codes_of(self, config: Any, x: Tensor, runner: launch.Runner = launch.RUNNER) -> tuple[Tensor, Tensor]:
+        return quantize(x, self._quantizer, config, runner)
 
-        return self._race(configs, run, [self._x], is_right)  # a model's activations are as warm as this one is
+    def _are_right_codes(self, out: tuple[Tensor, Tensor]) -> bool:
+        same = torch.equal if self._quantizer.prologue is None else is_same
+        return same(out[0], self._codes) and same(out[1], self._x_scale)
 
-    def race_product(self, configs: Sequence[Config]) -> dict[Config, float]:
-        def is_right(out: Tensor) -> bool:
-            if out.dtype == torch.int8:
-                return _near(out, self._expected)
-            return torch.allclose(out, self._expected, rtol=2 * torch.finfo(self._dtype).eps, atol=1e-5)
+    def _layer(self, config: MatmulConfig, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
+        """Any variant but "quantizing" stands for the two launches, each as it is tuned."""
+        if config.variant == "quantizing":
+            return quantize_and_decode(self._x, self._quantizer, weight, self._epilogue, config, runner)
+        codes, scale = self._codes_of(None, self._x, runner)
+        return matmul(codes, weight, self._epilogue._replace(x_scale=scale), None, runner)
 
-        return self._race(configs, self._product, self._weights, is_right)
+    def _is_right_layer(self, out: Tensor) -> bool:
+        """A norm or a gate may move a code or two of a row by a step."""
+        steps = 0 if self._quantizer.prologue is None else 2 * 127
+        return self._is_right_product(out, steps * float(self._x_scale.max() * self._epilogue.weight_scale.max()))
+
+    def _is_right_product(self, out: Tensor, slack: float = 0.0) -> bool:
+        if out.dtype == torch.int8:
+            return bool((out.short() - self._expected).abs().max() <= 1) if slack else is_same(out, self._expected)
+        return torch.allclose(out, self._expected, rtol=2 * torch.finfo(self._dtype).eps, atol=1e-5 + slack)
 
     def against_float(self, config: MatmulConfig) -> tuple[float | None, float | None]:
         """Microseconds for the whole int8 layer with its product on `config`, and for the float layer."""
@@ -106,7 +105,7 @@ class Trial:
             "int8": [functools.partial(layer, weight) for weight in self._weights],
             "float": self._float_calls(),
         }
-        times = timing.measure(rivals, self._device, self._device.type == "cuda", _ROUNDS)
+        times = timing.measure(rivals, self._device, self._device.type == "cuda", ROUNDS)
         return times["int8"].median_us, times["float"].median_us
 
     def _quantize(self) -> None:
@@ -135,33 +134,3 @@ class Trial:
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.float32, device=self._device, generator=self._generator)
-
-    def _race(
-        self,
-        configs: Sequence[Config],
-        run: Callable[..., Any],
-        operands: list[Tensor],
-        is_right: Callable[[Any], bool],
-    ) -> dict[Config, float]:
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))  # MLIR, LLVM and ptxas run outside the GIL
-        try:
-            for config in configs:  # a failure to compile comes up again in the check
-                pool.submit(run, config, operands[0], _Compiler())
-            pool.shutdown()
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-        rivals: dict[Config, list[timing.Call]] = {}
-        for config in configs:
-            try:
-                out = run(config, operands[0], _Poisoner())
-            except torch.OutOfMemoryError:
-                raise
-            except launch.BUILD_ERRORS:
-                continue
-            if is_right(out):
-                rivals[config] = [functools.partial(run, config, operand) for operand in operands]
-            else:
-                warnings.warn(f"{config} gives a wrong result, so it cannot win", TritonqWarning, stacklevel=2)
-        times = timing.measure(rivals, self._device, self._device.type == "cuda", _ROUNDS) if rivals else {}
-        return {config: time.median_us for config, time in times.items()}

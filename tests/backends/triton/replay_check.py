@@ -20,22 +20,31 @@ from tritonq.core.weight import join
 from tritonq.ops.fused import bind
 
 binaries, seen = {}, []
+DEPENDENT_LAUNCH = 6  # the number of that launch attribute
 
 
 class LaunchConfig(ctypes.Structure):
-    _fields_ = (("sizes", ctypes.c_uint * 7), ("stream", ctypes.c_void_p))  # grid, block and shared memory
+    _fields_ = (
+        ("sizes", ctypes.c_uint * 7),  # grid, block and shared memory
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(ctypes.c_int * 18)),  # each starts with its number
+        ("count", ctypes.c_uint),
+    )
 
 
 @ctypes.CFUNCTYPE(None, ctypes.POINTER(LaunchConfig), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
 def observe(config, function, parameters):
     name, widths = binaries[function]
-    values = [int.from_bytes(ctypes.string_at(parameters[i], width), "little") for i, width in enumerate(widths)]
-    seen.append((name, function, list(config[0].sizes), config[0].stream, values))
+    data = [ctypes.string_at(parameters[i], width) for i, width in enumerate(widths)]
+    values = [int.from_bytes(own[at : at + 8], "little") for own in data for at in range(0, len(own), 8)]
+    attributes = [config[0].attributes[i][0] for i in range(config[0].count)]
+    seen.append((name, function, list(config[0].sizes), attributes, config[0].stream, values))
 
 
 def note_binary(module, function, name, files, digest):
     ptx = Path(next(path for path in files.values() if path.endswith(".ptx"))).read_text()
-    binaries[function] = name, [int(bits) // 8 for bits in re.findall(r"\.param \.[ufb](\d+)", ptx)]
+    sizes = re.findall(r"\.param (?:\.[ufb](\d+)|\.align)", ptx)  # the stub fills 48 bytes of a TMA descriptor
+    binaries[function] = name, [int(bits) // 8 if bits else 48 for bits in sizes]
 
 
 def trace(layer, x):
@@ -80,6 +89,7 @@ def check(make_layer, shape, kernels):
     assert replayed == expected
     assert all(room[name] >= size for name, size in needed.items())
     assert {stream for *_, stream, _ in replayed[0]} == {stub_driver.STREAM}
+    assert all((DEPENDENT_LAUNCH in launched[3]) == (kernels[-1] == "decode") for launched in replayed[0])
 
 
 def plain_layer():
@@ -123,8 +133,8 @@ def conv_layer(**options):
     return tritonq.nn.Int8Conv2d.from_float(nn.Conv2d(64, 32, 3, padding=1), **options)
 
 
-def store(layer, m, config):
-    key = layer.bfloat16().tuning_problem().matmul_key(launch.gpu_of(None), m)
+def store(layer, m, config, kind="matmul_key"):
+    key = getattr(layer.bfloat16().tuning_problem(), kind)(launch.gpu_of(None), m)
     table.merge(lookup.user_table(), [table.Entry(key, config, 1, 2)])
     lookup.reload()
 
@@ -154,7 +164,14 @@ def main(folder):
     check(lambda: conv_layer(input_scale=0.1), (2, 64, 9, 9), ["fill", "pixels", "conv"])
 
     store(full_layer(), 3, MatmulConfig("decode", 16, 32, 64, 4, 3, split_k=2))
-    check(full_layer, (3, 128), ["quantize", "decode", "reduce"])
+    check(full_layer, (3, 128), ["quantize", "decode"])
+    for split_k in (1, 2):
+        store(full_layer(), 3, MatmulConfig("quantizing", 16, 32, 64, 4, 3, split_k), "linear_key")
+        check(full_layer, (3, 128), ["decode"])
+    store(full_layer(), 3, MatmulConfig("decode", 16, 32, 64, 4, 3), "linear_key")
+    for variant in ("persistent", "overlapped", "specialized"):
+        store(full_layer(), 100, MatmulConfig(variant, 64, 64, 64, 4, 3))
+        check(full_layer, (100, 128), ["quantize", variant])
 
     # Code compiled for aligned addresses must never get others.
     aligned, shifted = (torch.randn(3 * 128 + 1).bfloat16()[start:][: 3 * 128].view(3, 128) for start in (0, 1))
@@ -166,10 +183,8 @@ def main(folder):
         return plain.call_count
 
     ctypes.c_void_p.in_dll(library, "observer").value = None
-    store(full_layer(), 100, MatmulConfig("persistent", 64, 64, 64, 4, 3))
-    assert plain_launches_of_second_call(torch.randn(100, 128).bfloat16()) == 2
     with mock.patch.object(replay, "KNOWN_VERSIONS", ()):
-        assert plain_launches_of_second_call(torch.randn(7, 128).bfloat16()) == 3
+        assert plain_launches_of_second_call(torch.randn(7, 128).bfloat16()) == 2
     print("replays match")
 
 

@@ -1,27 +1,16 @@
-"""The Triton back end: each layer is a quantize and a product, on the cached launch path."""
+"""The Triton back end: a layer is a quantize and a product, on the cached launch path."""
 
 import functools
 from collections.abc import Callable
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from tritonq.backends import stepwise
 from tritonq.backends.protocol import Backend, Call
-from tritonq.backends.triton import launch, replay
-from tritonq.backends.triton.activation import activation
-from tritonq.backends.triton.bmm import bmm
-from tritonq.backends.triton.conv import conv
-from tritonq.backends.triton.experts import experts
-from tritonq.backends.triton.matmul import matmul
-from tritonq.backends.triton.pixels import pixels
-from tritonq.backends.triton.quantize import quantize
-from tritonq.backends.triton.softmax import softmax
+from tritonq.backends.triton import launch, proof, replay, steps
 from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight
-
-_LAUNCHERS = (activation, bmm, conv, experts, matmul, pixels, quantize, softmax)
 
 
 def backend(device: torch.device) -> Backend:
@@ -29,11 +18,8 @@ def backend(device: torch.device) -> Backend:
     detail = f"{gpu.name}, sm_{gpu.arch}" if device.type == "cuda" else "interpreted on the CPU"
     if device.type == "cuda" and launch.TRITON not in replay.KNOWN_VERSIONS:
         detail += f"; slower plain launches, as Triton {gpu.triton_version} is new to this tritonq"
-    return stepwise.backend("triton", detail, _steps(launch.RUNNER), _bind)._replace(gpu=gpu)
-
-
-def _steps(runner: launch.Runner) -> SimpleNamespace:
-    return SimpleNamespace(**{step.__name__: functools.partial(step, runner=runner) for step in _LAUNCHERS})
+    made = stepwise.backend("triton", detail, steps.through(launch.RUNNER), _bind)
+    return made._replace(gpu=gpu, setbacks=functools.partial(proof.failures, gpu))
 
 
 def _bind(layer: Callable[..., Tensor], spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
@@ -55,6 +41,8 @@ def _bind(layer: Callable[..., Tensor], spec: LayerSpec, weight: QuantizedWeight
         if (again := replay.replays.get(key)) is not None:
             return again((at, at + up_start * x.itemsize, other_at, *addresses))
         inputs = (x, x[..., up_start:] if up_start else None, other, *fixed)
-        return replay.first_time(key, inputs, lambda runner: layer(_steps(runner), spec, weight, norms, x, other))
+        return replay.first_time(
+            key, x.device, inputs, lambda runner: layer(steps.through(runner), spec, weight, norms, x, other)
+        )
 
     return call

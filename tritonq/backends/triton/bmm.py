@@ -60,7 +60,7 @@ def bmm(
     if config is None:
         key = keys.bmm_key(gpu, batch, m, n, k, epilogue)
         by_rule = rules.batched_config(gpu, key.detail("batch"), key.m, key.n, key.k)
-        return launch.tuned(gpu, key, by_rule, lambda chosen: bmm(x, weight, epilogue, chosen, runner))
+        return launch.tuned(device, key, by_rule, lambda chosen: bmm(x, weight, epilogue, chosen, runner))
     out = runner.empty((batch, m, n), epilogue.out_dtype, device)
     runner.launch(
         bmm_kernel,

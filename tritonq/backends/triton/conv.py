@@ -22,7 +22,7 @@ from tritonq.core.config import Epilogue, Window, cdiv
 
 
 @triton.jit
-def _locate(
+def locate(
     offs_m: tl.tensor,
     group: tl.tensor,
     sizes: tl.tuple,
@@ -68,7 +68,7 @@ def conv_kernel(
     tile, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
     start_m, start_n = tile_corner(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
     offs_m, sizes = start_m + tl.arange(0, BLOCK_M), (H, W, OW, PIXELS)
-    _, _, corners = _locate(tl.minimum(offs_m, M - 1), group, sizes, STRIDE_H, STRIDE_W, GROUPS)
+    _, _, corners = locate(tl.minimum(offs_m, M - 1), group, sizes, STRIDE_H, STRIDE_W, GROUPS)
     x_rows = x_ptr + corners[:, None] * C
     w_rows, in_n = weight_rows(w_ptr + group.to(tl.int64) * N * K, start_n, N, K, BLOCK_N)
 
@@ -83,7 +83,7 @@ def conv_kernel(
         x = tl.load(x_rows + within[None, :], mask=in_k, other=0)
         acc = dot(acc, x, tl.load(w_rows + offs_k[None, :], mask=in_n & in_k, other=0))
 
-    plane, pixel, corners = _locate(offs_m, group, sizes, STRIDE_H, STRIDE_W, GROUPS)
+    plane, pixel, corners = locate(offs_m, group, sizes, STRIDE_H, STRIDE_W, GROUPS)
     numbers = plane.to(tl.int64) * PIXELS + pixel
     offsets = (offs_m.to(tl.int64) * GROUPS + group) * N if CHANNELS_LAST else plane.to(tl.int64) * N * PIXELS + pixel
     rows = Rows(offsets, corners if KH * KW == 1 else plane, numbers, offs_m < M)
@@ -113,7 +113,7 @@ def conv(
         key = keys.conv_key(gpu, m, n, k, window, channels_last, epilogue)
         by_rule = rules.conv_config(gpu, groups, m, n, k, channels_last, epilogue.residual is not None)
         return launch.tuned(
-            gpu, key, by_rule, lambda own: conv(x, weight, window, epilogue, channels_last, own, runner)
+            device, key, by_rule, lambda own: conv(x, weight, window, epilogue, channels_last, own, runner)
         )
     shape = (batch, rows, columns, groups * n) if channels_last else (batch, groups * n, rows, columns)
     out = runner.empty(shape, epilogue.out_dtype, device)

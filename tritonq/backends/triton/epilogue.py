@@ -125,7 +125,7 @@ def packed_rows(
 
 
 @triton.jit
-def _finish(
+def finish(
     acc: tl.tensor,
     rows: Rows,
     channels: tl.tensor,
@@ -197,7 +197,7 @@ def store_tile(
         offs_n = start_n + tl.arange(0, acc.shape[1])
         in_n = (offs_n < N) | EVEN
         offsets = offs_n if stride_n is None else offs_n.to(tl.int64) * stride_n
-        out = _finish(acc, rows, first_channel + offs_n, in_n, offsets, ptrs, ACTIVATION, PARAM)
+        out = finish(acc, rows, first_channel + offs_n, in_n, offsets, ptrs, ACTIVATION, PARAM)
         if stride_n is None:
             tl.store(ptrs.out + rows.out[:, None] + offs_n[None, :], out, rows.valid[:, None] & in_n[None, :])
         else:  # threads follow the last dimension

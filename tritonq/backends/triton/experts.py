@@ -137,7 +137,7 @@ def experts(
     if config is None:
         key = keys.experts_key(gpu, slots, count, n, k, epilogue)
         by_rule = rules.experts_config(gpu, slots, count, n, k)
-        return launch.tuned(gpu, key, by_rule, lambda chosen: experts(x, weight, index, epilogue, chosen, runner))
+        return launch.tuned(device, key, by_rule, lambda chosen: experts(x, weight, index, epilogue, chosen, runner))
     groups = count + 1
     out = runner.empty((slots, n), epilogue.out_dtype, device)
     if config.variant == "decode":

@@ -6,18 +6,19 @@ from typing import Any, TypeVar
 
 import torch
 import triton
-from triton.runtime.errors import PTXASError
+from triton.runtime.errors import OutOfResources, PTXASError
 
-from tritonq.backends.triton import interpreter
+from tritonq.backends.triton import interpreter, proof
 from tritonq.backends.triton.tiling import lookup
-from tritonq.backends.triton.tiling.configs import Config
+from tritonq.backends.triton.tiling.configs import DECODE_ROWS, PLAIN, Config, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, Gpu
 from tritonq.backends.triton.tiling.keys import Key
 
 Result = TypeVar("Result")
 
-#: A configuration cannot be compiled or loaded. A failed compiler pass raises a bare RuntimeError.
-BUILD_ERRORS = (triton.CompilationError, triton.OutOfResources, PTXASError, RuntimeError)
+#: A configuration cannot be compiled or loaded. A failed compiler pass raises a bare RuntimeError, and
+#: another Triton may have moved parts of Gluon.
+BUILD_ERRORS = (triton.CompilationError, OutOfResources, PTXASError, RuntimeError, ImportError)
 
 _major, _minor = triton.__version__.split(".")[:2]
 TRITON = (int(_major), int(_minor))
@@ -42,6 +43,16 @@ def obstacle(device: torch.device) -> str | None:
         except Exception as error:
             return f"Triton cannot start its GPU driver ({error})"
     return None
+
+
+def is_proven(device: torch.device, kind: str) -> bool:
+    """Whether that kind of kernel may run. The test suite vouches for the interpreter."""
+    return device.type != "cuda" or proof.passes(gpu_of(device), device, kind)
+
+
+def is_dependent(device: torch.device, m: int) -> bool:
+    """Whether the launches for `m` rows are dependent ones."""
+    return m <= DECODE_ROWS and gpu_of(device).has_dependent_launch and is_proven(device, proof.DEPENDENT)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
@@ -70,17 +81,35 @@ class Runner:
         return launch(kernel, grid, device, *args, **options)
 
 
+class Poisoner(Runner):
+    """Spoils each output first. The allocator might hand back an earlier launch's right answer."""
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return super().empty(shape, dtype, device).fill_(float("nan") if dtype.is_floating_point else 99)
+
+
 RUNNER = Runner()
 
 
-def tuned(gpu: Gpu, key: Key, by_rule: Config, run: Callable[[Any], Result]) -> Result:
-    """`run` with the table's configuration for `key`, or with the rule's. A bad entry never stops inference."""
-    entry = lookup.find(gpu, key)
-    if entry is not None:
+def tuned(device: torch.device, key: Key, by_rule: Config | None, run: Callable[[Any], Result]) -> Result:
+    """`run` with the table's configuration for `key`, or the rule's, or a plainer one: the first that is proven.
+
+    A bad entry never stops inference.
+    """
+
+    def may_run(config: Config | None) -> bool:
+        return not isinstance(config, MatmulConfig) or is_proven(device, proof.kind_of(key.op, config))
+
+    entry = lookup.find(gpu_of(device), key)
+    if entry is not None and may_run(entry.config):
         try:
             return run(entry.config)
         except torch.OutOfMemoryError:
             raise
         except BUILD_ERRORS as error:
-            lookup.discard(gpu, key, error)
-    return run(by_rule)
+            lookup.discard(gpu_of(device), key, error)
+    plainer = (by_rule._replace(split_k=1), PLAIN) if isinstance(by_rule, MatmulConfig) else ()
+    for config in (by_rule, *plainer):
+        if may_run(config):
+            return run(config)
+    raise proof.NoKernelError(f"no {key.op} kernel passes its check on {key.gpu}")

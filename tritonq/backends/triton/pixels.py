@@ -200,7 +200,7 @@ def pixels(
     block_p = rules.pixels_in_a_tile(gpu, planes, padded[0] * padded[1], block_c, per_pixel)
     chunks = cdiv(quantizer.width, block_c)
     images = (x, *x.stride()), quantizer.multiplier
-    shared = (channels, groups, quantizer.rotate, x.stride(1) != 1, block_p, block_c)
+    shared = (channels, groups, quantizer.stages, x.stride(1) != 1, block_p, block_c)
     options = {"num_warps": 4, "enable_fp_fusion": False}
 
     codes = runner.empty((batch, groups, *padded, quantizer.width), torch.int8, device)

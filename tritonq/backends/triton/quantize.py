@@ -17,12 +17,45 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
+from tritonq.backends.triton.dependent import wait_for_inputs
 from tritonq.backends.triton.epilogue import activate
 from tritonq.backends.triton.rotation import magnitude, rotate, scale_of
 from tritonq.backends.triton.rounding import load_zero_point, round_to_int8, saturate_to_int8
 from tritonq.backends.triton.tiling import keys, rules
 from tritonq.backends.triton.tiling.configs import QuantizeConfig
 from tritonq.core.config import Prologue, Quantizer, cdiv
+
+
+class Source(NamedTuple):
+    """The floats and all that goes with them, as one kernel argument."""
+
+    x: Any
+    up: Any
+    multiplier: Any
+    static_scale: Any
+    zero_point: Any
+    expert: Any
+    norm_weight: Any
+    norm_bias: Any
+    stride_x: int
+    stride_up: int
+
+
+class Recipe(NamedTuple):
+    """The compile-time constants, as another."""
+
+    norm: str | None
+    eps: float
+    offset: float
+    gate: str | None
+    param: float
+    experts: int
+    k: int
+    width: int
+    rotate: int  # stages of the rotation
+    block_m: int
+    block_k: int
+    resident: bool
 
 
 class _Vectors(NamedTuple):
@@ -92,44 +125,32 @@ def _store(
     tl.store(row_ptrs + offs_k, codes, mask=in_batch[:, None] & (offs_k < WIDTH))
 
 
-@triton.jit(do_not_specialize=["M"])
-def quantize_kernel(
-    x_ptr: tl.tensor,
-    up_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    multiplier_ptr: tl.tensor,
-    static_scale_ptr: tl.tensor,
-    zero_point_ptr: tl.tensor,
-    expert_ptr: tl.tensor,
-    norm_weight_ptr: tl.tensor,
-    norm_bias_ptr: tl.tensor,
-    M: tl.tensor,
-    stride_xm: tl.tensor,
-    stride_up: tl.tensor,
-    NORM: tl.constexpr,
-    EPS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    GATE: tl.constexpr,
-    PARAM: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    K: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROTATE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    RESIDENT: tl.constexpr,
+@triton.jit
+def quantize_rows(
+    source: Source, codes_ptr: tl.tensor, scales_ptr: tl.tensor, start_m: tl.tensor, M: tl.tensor, RECIPE: tl.constexpr
 ) -> None:
+    NORM: tl.constexpr = RECIPE.norm
+    EPS: tl.constexpr = RECIPE.eps
+    OFFSET: tl.constexpr = RECIPE.offset
+    GATE: tl.constexpr = RECIPE.gate
+    PARAM: tl.constexpr = RECIPE.param
+    K: tl.constexpr = RECIPE.k
+    WIDTH: tl.constexpr = RECIPE.width
+    ROTATE: tl.constexpr = RECIPE.rotate
+    BLOCK_M: tl.constexpr = RECIPE.block_m
+    BLOCK_K: tl.constexpr = RECIPE.block_k
+    RESIDENT: tl.constexpr = RECIPE.resident
     CHUNKS: tl.constexpr = (WIDTH + BLOCK_K - 1) // BLOCK_K
-    STATIC: tl.constexpr = static_scale_ptr is not None
-    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    STATIC: tl.constexpr = source.static_scale is not None
+    offs_m = start_m.to(tl.int64) + tl.arange(0, BLOCK_M)
     offs_k = tl.arange(0, BLOCK_K)[None, :]
     in_batch, rows = offs_m < M, tl.minimum(offs_m, M - 1)[:, None]
-    x_ptrs, codes_ptrs = x_ptr + rows * stride_xm, codes_ptr + offs_m[:, None] * WIDTH
-    up_ptrs = None if up_ptr is None else up_ptr + rows * stride_up
-    if expert_ptr is not None:
-        multiplier_ptr += tl.minimum(tl.maximum(tl.load(expert_ptr + rows), 0), EXPERTS - 1) * K
-    vectors = _Vectors(multiplier_ptr, norm_weight_ptr, norm_bias_ptr)
+    x_ptrs, codes_ptrs = source.x + rows * source.stride_x, codes_ptr + offs_m[:, None] * WIDTH
+    up_ptrs = None if source.up is None else source.up + rows * source.stride_up
+    multiplier_ptr = source.multiplier
+    if source.expert is not None:
+        multiplier_ptr += tl.minimum(tl.maximum(tl.load(source.expert + rows), 0), RECIPE.experts - 1) * K
+    vectors = _Vectors(multiplier_ptr, source.norm_weight, source.norm_bias)
 
     sums, squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32), tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     peaks = tl.zeros((BLOCK_M, BLOCK_K), tl.int32)
@@ -162,18 +183,50 @@ def quantize_kernel(
         for k in range(0, WIDTH, BLOCK_K):
             u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
             peaks = tl.maximum(peaks, magnitude(_prepare(u, factor, vectors, k + offs_k, K, NORM, OFFSET, ROTATE)))
-    scale, inverse = scale_of(tl.max(peaks, axis=1), static_scale_ptr, ROTATE)
+    scale, inverse = scale_of(tl.max(peaks, axis=1), source.static_scale, ROTATE)
     tl.store(scales_ptr + offs_m, scale, mask=in_batch)
     inverse = inverse[:, None]
 
     if RESIDENT:
         for i in tl.static_range(CHUNKS):
-            _store(codes_ptrs, chunks[i] * inverse, zero_point_ptr, in_batch, i * BLOCK_K + offs_k, WIDTH, STATIC)
+            _store(codes_ptrs, chunks[i] * inverse, source.zero_point, in_batch, i * BLOCK_K + offs_k, WIDTH, STATIC)
     else:
         for k in range(0, WIDTH, BLOCK_K):
             u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
             v = _prepare(u, factor, vectors, k + offs_k, K, NORM, OFFSET, ROTATE)
-            _store(codes_ptrs, v * inverse, zero_point_ptr, in_batch, k + offs_k, WIDTH, STATIC)
+            _store(codes_ptrs, v * inverse, source.zero_point, in_batch, k + offs_k, WIDTH, STATIC)
+
+
+@triton.jit(do_not_specialize=["M"])
+def quantize_kernel(
+    source: Source,
+    RECIPE: tl.constexpr,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    M: tl.tensor,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    wait_for_inputs(DEPENDENT)
+    quantize_rows(source, codes_ptr, scales_ptr, tl.program_id(0).to(tl.int64) * RECIPE.block_m, M, RECIPE)
+
+
+def arguments(x: Tensor, quantizer: Quantizer, config: QuantizeConfig) -> tuple[Source, Recipe]:
+    before, k = quantizer.prologue or Prologue(), x.shape[1]
+    x, up = x if x.stride(1) == 1 else x.contiguous(), before.up
+    up = up if up is None or up.stride(1) == 1 else up.contiguous()
+    vectors = quantizer.multiplier, quantizer.scale, quantizer.zero_point, quantizer.expert, before.weight, before.bias
+    experts = 1 if quantizer.multiplier is None else quantizer.multiplier.numel() // k
+    return Source(x, up, *vectors, x.stride(0), 0 if up is None else up.stride(0)), Recipe(
+        *(before.norm, before.eps, before.offset, before.gate, before.gate_param, experts),
+        *(
+            k,
+            quantizer.width,
+            quantizer.stages,
+            config.block_m,
+            max(config.block_k, 1 << quantizer.stages),
+            config.resident,
+        ),
+    )
 
 
 def quantize(
@@ -185,21 +238,16 @@ def quantize(
     if config is None:
         gpu = launch.gpu_of(device)
         key, by_rule = keys.quantize_key(gpu, m, k, x.dtype, quantizer), rules.quantize_config(gpu, m, quantizer.width)
-        return launch.tuned(gpu, key, by_rule, lambda chosen: quantize(x, quantizer, chosen, runner))
-    before = quantizer.prologue or Prologue()
-    x = x if x.stride(1) == 1 else x.contiguous()
-    up = before.up if before.up is None or before.up.stride(1) == 1 else before.up.contiguous()
+        return launch.tuned(device, key, by_rule, lambda chosen: quantize(x, quantizer, chosen, runner))
     codes = runner.empty((m, quantizer.width), torch.int8, device)
     scales = runner.empty((m,), torch.float32, device)
-    experts = 1 if quantizer.multiplier is None else quantizer.multiplier.numel() // k
+    dependent = launch.is_dependent(device, m)
     runner.launch(
         quantize_kernel,
         (cdiv(m, config.block_m),),
         device,
-        *(x, up, codes, scales, quantizer.multiplier, quantizer.scale, quantizer.zero_point, quantizer.expert),
-        *(before.weight, before.bias, m, x.stride(0), 0 if up is None else up.stride(0)),
-        *(before.norm, before.eps, before.offset, before.gate, before.gate_param, experts),
-        *(k, quantizer.width, quantizer.rotate, config.block_m, config.block_k, config.resident),
+        *(*arguments(x, quantizer, config), codes, scales, m, dependent),
+        launch_pdl=dependent,
         num_warps=config.num_warps,
         enable_fp_fusion=False,  # a fused multiply-add rounds once where the reference rounds twice
     )

@@ -5,16 +5,18 @@ launcher of the binary that the recorded call used. That leans on `CompiledKerne
 on a version not listed here every call takes the plain launch.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from tritonq.backends.triton import launch
+from tritonq.backends.triton import launch, proof
 from tritonq.backends.triton.tiling import lookup
 from tritonq.core.config import round_up
 
@@ -38,14 +40,17 @@ def kind_of(settings: Any, tensors: Sequence[Tensor | None]) -> int:
     return _kinds.setdefault((settings, *facts), next(_numbers))
 
 
-def first_time(key: Any, inputs: Sequence[Tensor | None], call: Callable[[launch.Runner], Tensor]) -> Tensor:
+def first_time(
+    key: Any, device: torch.device, inputs: Sequence[Tensor | None], call: Callable[[launch.Runner], Tensor]
+) -> Tensor:
     """`call`, for a `key` that has no replay. It gets one if it can."""
-    if key in replays:
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if key in replays or is_capturing:  # a capture may run kernels that are not checked yet
         return call(launch.RUNNER)
     result = call(recorder := Recorder(inputs))
     if len(replays) >= _MAX_REPLAYS:
         replays.clear()
-    replays[key] = recorder.replay(result)
+    replays[key] = recorder.replay(result) if launch.is_proven(device, proof.REPLAY) else None
     return result
 
 
@@ -65,7 +70,7 @@ class Recorder(launch.Runner):
         self.launches.append((super().launch(kernel, grid, device, *args, **options), grid, args))
 
     def replay(self, result: Tensor) -> "Replay | None":
-        """None if the launches were interpreted, or took a TMA descriptor or a tensor that came from elsewhere."""
+        """None if the launches were interpreted, or took a tensor that came from elsewhere."""
         if launch.TRITON not in KNOWN_VERSIONS or any(binary is None for binary, _, _ in self.launches):
             return None
         try:
@@ -78,11 +83,18 @@ class _UnknownArgumentError(Exception):
     pass
 
 
+def _descriptor(fields: dict[str, Any], at: int, values: list[Any]) -> SimpleNamespace:
+    """As much of a TMA descriptor as the launcher reads. Its constructor's checks passed for the recorded one."""
+    descriptor = SimpleNamespace(**fields)
+    descriptor.base = SimpleNamespace(data_ptr=values[at].__int__)
+    return descriptor
+
+
 class Replay:
     """Call it with the inputs' addresses. They must have the recorded shapes, strides, dtypes, alignment and device.
 
     Each launch picks its arguments from one list: the stream, the inputs, the output, the scratch tensors, the
-    constants and, last to first, the tuples built from those. It keeps no tensor alive.
+    constants and, last to first, the tuples and TMA descriptors built from those. It keeps no tensor alive.
     """
 
     def __init__(self, recorder: Recorder, result: Tensor) -> None:
@@ -103,7 +115,7 @@ class Replay:
 
         variables = [None, *recorder.inputs, out, *scratch]  # the stream comes first
         self._constants: list[Any] = []
-        self._tuples: list[Callable[[list[Any]], Any]] = []
+        self._builders: list[Callable[[list[Any]], Any]] = []
 
         def constant(value: Any) -> int:
             self._constants.append(value)
@@ -119,10 +131,15 @@ class Replay:
             return found[0]
 
         def argument(value: Any) -> int:
-            if not isinstance(value, tuple) or len(value) < 2:
-                return scalar(value)
-            self._tuples.insert(0, itemgetter(*map(scalar, value)))
-            return -len(self._tuples)
+            if hasattr(value, "block_shape"):
+                self._builders.insert(
+                    0, functools.partial(_descriptor, vars(value) | {"base": None}, scalar(value.base))
+                )
+            elif isinstance(value, tuple) and any(isinstance(part, Tensor) for part in value):
+                self._builders.insert(0, itemgetter(*map(scalar, value)))
+            else:
+                return constant(value) if isinstance(value, tuple) else scalar(value)
+            return -len(self._builders)
 
         self._launches = []
         for binary, grid, args in recorder.launches:
@@ -141,7 +158,7 @@ class Replay:
         for offset in self._offsets:
             values.append(base + offset)
         values += self._constants
-        values += [build(values) for build in self._tuples]
+        values += [build(values) for build in self._builders]
         for run, arguments in self._launches:
             run(*arguments(values))
         return out

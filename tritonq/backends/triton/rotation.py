@@ -3,10 +3,8 @@
 import triton
 import triton.language as tl
 
-from tritonq.core.config import BLOCK, MIN_SCALE
+from tritonq.core.config import MIN_SCALE
 
-_STAGES = tl.constexpr(BLOCK.bit_length() - 1)
-_NORM = tl.constexpr(BLOCK**-0.5)
 _MIN_SCALE = tl.constexpr(MIN_SCALE)
 
 
@@ -24,10 +22,12 @@ def _butterfly(v: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rotate(v: tl.tensor, ROTATE: tl.constexpr) -> tl.tensor:
-    """The rows of `v`, rotated but for the normalising factor. That is a power of two, so it can go on the scale."""
-    if ROTATE:
-        for stage in tl.static_range(_STAGES):
-            v = _butterfly(v, 1 << stage)
+    """The rows of `v`, rotated but for the normalising factor. That is a power of two, so it can go on the scale.
+
+    ROTATE is the number of stages, or 0.
+    """
+    for stage in tl.static_range(ROTATE):
+        v = _butterfly(v, 1 << stage)
     return v
 
 
@@ -40,7 +40,7 @@ def magnitude(v: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_of(peak: tl.tensor, static_scale_ptr: tl.tensor, ROTATE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """From the largest `magnitude` of what `rotate` gave: the scale, and the factor from those values to steps."""
-    NORM: tl.constexpr = _NORM if ROTATE else 1.0
+    NORM: tl.constexpr = 1.0 / (1 << ROTATE // 2)
     peak = peak.to(tl.float32, bitcast=True) * NORM
     scale = tl.maximum(peak * (1 / 127), _MIN_SCALE) if static_scale_ptr is None else tl.load(static_scale_ptr)
     scale += 0.0 * peak  # NaN if a value is not finite

@@ -3,7 +3,7 @@
 Tuning tables store these fields by name, so a new field needs a default and an old one keeps its meaning.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, REGISTER_FILE, Gpu
 from tritonq.core.config import BLOCK, cdiv
@@ -13,6 +13,19 @@ DECODE_ROWS = 64
 
 #: Shared memory left for barriers and the compiler's own use.
 RESERVED_MEMORY = 1024
+
+#: The largest count that programs can meet at.
+MOST_COUNTED = 0xFFFF
+
+Variant = Literal["grouped", "persistent", "overlapped", "specialized", "decode", "quantizing"]
+
+FEW_ROWS = ("decode", "quantizing")
+GLUON = ("overlapped", "specialized")
+ONE_TO_AN_SM = ("persistent", "specialized")  # their programs loop over tiles, and load by TMA
+
+#: These could hang or crash a GPU in ways that no check without one shows. They first run in a process of their own,
+#: and no rule chooses them.
+RISKY = ("persistent", "overlapped", "specialized", "quantizing")
 
 
 class QuantizeConfig(NamedTuple):
@@ -32,31 +45,35 @@ class QuantizeConfig(NamedTuple):
 
 
 class MatmulConfig(NamedTuple):
-    variant: Literal["grouped", "persistent", "decode"]
+    variant: Variant
     block_m: int
     block_n: int
     block_k: int
     num_warps: int
     num_stages: int
-    split_k: int = 1  # decode only
-    group_m: int = 8  # rows of tiles that sweep the weights together; not for decode
+    split_k: int = 1  # only for few rows
+    group_m: int = 8  # rows of tiles that sweep the weights together; not for few rows
 
     def is_well_formed(self) -> bool:
         tile = ((self.block_m, 1, 256), (self.block_n, 1, 256), (self.block_k, 32, 1024))
         rest = (
             (self.num_warps, 1, 16),
-            (self.split_k, 1, 32 if self.variant == "decode" else 1),
+            (self.split_k, 1, 32 if self.variant in FEW_ROWS else 1),
             (self.group_m, 1, 64),
         )
-        known = self.variant in ("grouped", "persistent", "decode")
+        known = self.variant in get_args(Variant)
         return known and _powers_of_2(*tile, *rest) and type(self.num_stages) is int and 2 <= self.num_stages <= 16
 
     def fits(self, gpu: Gpu, m: int, k: int) -> bool:
         """Whether it can serve up to `m` rows on `gpu`."""
-        if self.variant == "decode" and m > min(self.block_m, DECODE_ROWS):
+        if self.variant in FEW_ROWS and m > min(self.block_m, DECODE_ROWS):
             return False
-        if self.variant == "persistent" and not (gpu.has_tma and self.block_k <= 256):
+        if self.variant in ONE_TO_AN_SM and not (gpu.has_tma and self.block_k <= 256):
             return False
+        if self.variant in GLUON:
+            whole_rows = self.num_warps in (4, 8) and self.block_m >= 16 * self.num_warps and self.block_n >= 32
+            if not (gpu.has_gluon_wgmma and whole_rows and self.block_k <= 256 and self.num_stages >= 3):
+                return False
         accumulators = self.block_m * self.block_n // (32 * self.num_warps)
         return accumulators <= 128 and self.shared_memory(gpu) <= gpu.shared_memory - RESERVED_MEMORY
 
@@ -64,7 +81,7 @@ class MatmulConfig(NamedTuple):
         """Bytes of buffers. Where operands pass through registers, those hold the last stage."""
         buffers = self.num_stages if gpu.mma_reads_shared_memory else self.num_stages - 1
         # A persistent program's next loads overlap its epilogue, so the two cannot share their memory.
-        epilogue = self.block_m * self.block_n if self.variant == "persistent" else 0
+        epilogue = self.block_m * self.block_n if self.variant in ONE_TO_AN_SM else 0
         return buffers * (self.block_m + self.block_n) * self.block_k + epilogue
 
     def max_registers(self, gpu: Gpu) -> int:
@@ -73,14 +90,19 @@ class MatmulConfig(NamedTuple):
         Left to itself, ptxas spills a few registers to reach an occupancy that shared memory rules out anyway.
         """
         two_fit = 2 * self.shared_memory(gpu) <= gpu.shared_memory and 4 * self.block_m * self.block_n <= REGISTER_FILE
-        programs = 2 if two_fit and self.variant != "persistent" else 1
+        programs = 2 if two_fit and self.variant not in ONE_TO_AN_SM else 1
+        if self.variant == "specialized":  # the loader is a warp group, which hands on the registers that it spares
+            return min(REGISTER_FILE // (32 * (self.num_warps + 4)), 255) // 8 * 8
         return min(REGISTER_FILE // (programs * 32 * self.num_warps), 255)
 
 
 Config = QuantizeConfig | MatmulConfig
 
+#: What any product falls back on: small tiles on mma.sync, with no atomics and no dependent launch.
+PLAIN = MatmulConfig("grouped", 32, 32, 64, 4, 2)
+
 CONFIG_TYPES: dict[str, type[Config]] = {"quantize": QuantizeConfig}
-CONFIG_TYPES |= dict.fromkeys(("matmul", "shared", "experts", "bmm", "conv"), MatmulConfig)
+CONFIG_TYPES |= dict.fromkeys(("matmul", "linear", "shared", "experts", "bmm", "conv"), MatmulConfig)
 
 
 def _powers_of_2(*sizes: tuple[int, int, int]) -> bool:

@@ -25,6 +25,15 @@ class Gpu(NamedTuple):
         return self.arch >= 90 and (self.arch < 120 or self.triton >= (3, 9))
 
     @property
+    def has_dependent_launch(self) -> bool:
+        return self.arch >= 90 and self != INTERPRETER
+
+    @property
+    def has_gluon_wgmma(self) -> bool:
+        """Gluon has no interpreter."""
+        return self.arch == 90 and self != INTERPRETER
+
+    @property
     def mma_reads_shared_memory(self) -> bool:
         """wgmma and tcgen05 do; mma.sync goes through registers. Triton 3.6 has no int8 tcgen05, nor has sm_103."""
         return self.arch == 90 or (self.arch == 100 and self.triton >= (3, 9))

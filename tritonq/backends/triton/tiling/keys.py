@@ -9,10 +9,11 @@ from tritonq.backends.triton.tiling.gpu import Gpu
 from tritonq.core.config import Epilogue, Quantizer, Window, dtype_name, next_power_of_2
 
 #: A result measured at one of these M serves every M above the one before. The last also serves all beyond it.
-#: A linear layer has at most 16 entries. The edge at 64 is where the decode kernels end.
+#: A linear layer has at most 17 entries. The edge at 64 is where the decode kernels end.
 BUCKETS = {
     "quantize": (16, 64, 512, 8192),
     "matmul": (16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192),
+    "linear": (16,),  # the quantize and the matmul together, which can be one launch
     "experts": (16, 32, 64, 256, 1024, 4096, 16384, 65536),  # slots: tokens times the experts that each one takes
     "bmm": (16, 64, 256, 1024, 4096),
     "conv": (256, 1024, 2048, 4096, 8192, 16384, 65536, 262144),  # output pixels of the whole batch
@@ -61,6 +62,12 @@ def matmul_key(gpu: Gpu, m: int, n: int, k: int, epilogue: Epilogue, op: str = "
         str(epilogue.activation): epilogue.activation is not None,
     }
     return _key(gpu, op, torch.int8, epilogue.out_dtype, steps, n, k, m)
+
+
+def linear_key(gpu: Gpu, m: int, k: int, dtype: torch.dtype, quantizer: Quantizer, n: int, epilogue: Epilogue) -> Key:
+    before = quantize_key(gpu, m, k, dtype, quantizer).epilogue
+    key = matmul_key(gpu, m, n, quantizer.width, epilogue, "linear", before)
+    return key._replace(dtypes=f"{dtype_name(dtype)}->{dtype_name(epilogue.out_dtype)}")
 
 
 def experts_key(gpu: Gpu, slots: int, experts: int, n: int, k: int, epilogue: Epilogue) -> Key:

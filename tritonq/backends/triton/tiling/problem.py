@@ -23,6 +23,7 @@ class Extras(NamedTuple):
     codes_out: bool = False
     norm: str | None = None
     gate: str | None = None
+    residual: bool = False  # keys do not record it
 
 
 class LayerProblem(NamedTuple):
@@ -36,6 +37,7 @@ class LayerProblem(NamedTuple):
     static: bool = False
     extras: Extras = Extras()
     multiple: int = BLOCK  # that K is padded to
+    block: int = BLOCK  # of the rotation; keys do not record it
 
     @property
     def layer(self) -> "LayerProblem":
@@ -55,17 +57,27 @@ class LayerProblem(NamedTuple):
         dtype = torch.int8 if extras.codes_out else self.dtype
         return Epilogue(dtype, _PRESENT, _PRESENT, bias, x_zero, None, weight_zero, activation=extras.activation)
 
-    def quantize_key(self, gpu: Gpu, m: int) -> Key:
+    @property
+    def quantizer(self) -> Quantizer:
+        """With the steps that it has, for a key."""
         multiplier, scale = (_PRESENT if step else None for step in (self.smoothed, self.static))
         prologue = Prologue(_PRESENT if self.extras.gate else None, norm=self.extras.norm, gate=self.extras.gate)
-        quantizer = Quantizer(self.width, self.rotate, multiplier, scale, prologue=prologue)
-        return keys.quantize_key(gpu, m, self.k, self.dtype, quantizer)
+        return Quantizer(self.width, self.rotate, multiplier, scale, prologue=prologue)
+
+    def quantize_key(self, gpu: Gpu, m: int) -> Key:
+        return keys.quantize_key(gpu, m, self.k, self.dtype, self.quantizer)
 
     def matmul_key(self, gpu: Gpu, m: int) -> Key:
         return keys.matmul_key(gpu, m, self.n, self.width, self.epilogue)
 
+    def linear_key(self, gpu: Gpu, m: int) -> Key:
+        return keys.linear_key(gpu, m, self.k, self.dtype, self.quantizer, self.n, self.epilogue)
+
     def launches(self, gpu: Gpu, m: int) -> list[Key]:
-        return [self.quantize_key(gpu, m), self.matmul_key(gpu, m)][self.extras.codes_in :]
+        if self.extras.codes_in:
+            return [self.matmul_key(gpu, m)]
+        can_be_one = m <= keys.BUCKETS["linear"][-1] and not self.extras.weight_zero_point
+        return [self.quantize_key(gpu, m), self.matmul_key(gpu, m), *[self.linear_key(gpu, m)] * can_be_one]
 
     def by_rule(self, gpu: Gpu, key: Key) -> MatmulConfig:
         return rules.matmul_config(gpu, key.m, key.n, key.k)
@@ -106,7 +118,8 @@ class ConvProblem(NamedTuple):
         return [keys.conv_key(gpu, m, self.layer.n, depth, self.window, self.channels_last, self.layer.epilogue)]
 
     def by_rule(self, gpu: Gpu, key: Key) -> MatmulConfig:
-        return rules.conv_config(gpu, self.window.groups, key.m, key.n, key.k, self.channels_last)
+        layout = self.channels_last, self.layer.extras.residual
+        return rules.conv_config(gpu, self.window.groups, key.m, key.n, key.k, *layout)
 
 
 Problem = LayerProblem | ExpertsProblem | BmmProblem | ConvProblem

@@ -1,7 +1,6 @@
 """Launch configurations by rule, from the problem and the GPU's SM count and shared memory.
 
-No rule picks the persistent TMA kernel. Its hazards do not show in the interpreter, so until it has passed on a GPU
-only the tuner, which checks outputs, may choose it.
+No rule picks a variant in `RISKY`. Only a tuning table does, whose entries have passed and won on that GPU.
 """
 
 import functools
@@ -14,8 +13,8 @@ from tritonq.core.errors import BackendError
 #: The widest row that 16 warps hold in registers, at 64 values a thread.
 RESIDENT_WIDTH = 32_768
 
-#: Splitting K costs a second launch, about as long as one SM takes to stream this many bytes.
-_SPLIT_COST = 192 * 1024
+#: Adding up a split K takes three trips to L2, about as long as one SM takes to stream this many bytes.
+_SPLIT_COST = 96 * 1024
 
 MOST_SHARES = 256
 
@@ -37,6 +36,11 @@ def quantize_config(gpu: Gpu, m: int, width: int) -> QuantizeConfig:
         return QuantizeConfig(1024 // min(row, 256), min(row, 256), 4)
     warps = min(max(row // 2048, 4), 16)
     return QuantizeConfig(1, 256 * warps, warps)
+
+
+def one_row_config(width: int, warps: int) -> QuantizeConfig:
+    """For a matmul's program that quantizes a row itself."""
+    return QuantizeConfig(1, min(max(next_power_of_2(width), BLOCK), 256 * warps), warps, width <= 64 * 32 * warps)
 
 
 @functools.lru_cache(maxsize=4096)

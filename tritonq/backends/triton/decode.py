@@ -1,0 +1,151 @@
+"""The matmul for 1 to 64 rows, which is bound by reading the weights. Narrow, deep tiles stream them.
+
+When the tiles are too few, K is split. Each program stores its int32 sums, and the last of a tile's programs to finish
+adds them up and runs the epilogue. Integer sums are exact, so the order does not matter.
+
+With a `source` of floats, the launch also quantizes. Programs take rows in the order in which they start, and all then
+wait until every row is done. Only a program that runs can hold a row, so nobody waits for one that has no SM yet.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonq.backends.triton import counters, launch, quantize
+from tritonq.backends.triton.dependent import prefetch, wait_for_inputs
+from tritonq.backends.triton.epilogue import Pointers, arguments, packed_rows, store_tile
+from tritonq.backends.triton.quantize import Recipe, Source, quantize_rows
+from tritonq.backends.triton.tiles import accumulate, aligned, launch_options, row_pointers, weight_rows
+from tritonq.backends.triton.tiling import keys, rules
+from tritonq.backends.triton.tiling.configs import MOST_COUNTED, MatmulConfig
+from tritonq.core.config import Epilogue, Quantizer, cdiv
+from tritonq.core.errors import BackendError
+
+_NO_SOURCE = Source._make([None] * len(Source._fields))
+
+
+@triton.jit(do_not_specialize=["M"])
+def decode_kernel(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
+    source: Source,
+    RECIPE: tl.constexpr,
+    M: tl.tensor,
+    ptrs: Pointers,
+    ACTIVATION: tl.constexpr,
+    PARAM: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """The counters are one for each tile, then the rows that are taken, then those that are done."""
+    TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    tile, split = tl.program_id(0), 0 if SPLIT_K == 1 else tl.program_id(1)
+    start_n = tile * BLOCK_N
+    if DEPENDENT:
+        prefetch(w_ptr, start_n, split, N, K, BLOCK_N)
+    wait_for_inputs(DEPENDENT)
+    if SPLIT_K > 1:
+        counters.join(counters_ptr + tile)
+    if source.x is not None:
+        # Each of the two is counted once for each row, and once more by each program when it has no more use for it.
+        taken, done, total = counters_ptr + TILES, counters_ptr + TILES + 1, M + TILES * SPLIT_K
+        counters.join(taken)
+        counters.join(done)
+        row = counters.count(taken, total, "relaxed")
+        while row < M:
+            quantize_rows(source, x_ptr, ptrs.x_scale, row, M, RECIPE)
+            counters.count(done, total, "acq_rel")
+            row = counters.count(taken, total, "relaxed")
+        counters.wait_for(done, M)
+
+    x_rows, in_m = row_pointers(x_ptr, 0, M, K, BLOCK_M)
+    w_rows, in_n = weight_rows(w_ptr, start_n, N, K, BLOCK_N)
+    acc = accumulate(x_rows, in_m, w_rows, in_n, split * BLOCK_K, K, BLOCK_K, SPLIT_K)
+    rows = packed_rows(0, M, N, BLOCK_M)
+    if SPLIT_K == 1:
+        store_tile(acc, rows, start_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
+    else:
+        AREA: tl.constexpr = BLOCK_M * BLOCK_N
+        offsets = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        partials = partials_ptr + tile.to(tl.int64) * (SPLIT_K * AREA) + offsets
+        tl.store(partials + split * AREA, acc, in_m)
+        if counters.count(counters_ptr + tile, SPLIT_K, "acq_rel") == SPLIT_K - 1:
+            whole = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
+            for part in tl.static_range(SPLIT_K):
+                whole += tl.load(partials + part * AREA, in_m, 0, cache_modifier=".cg")
+            store_tile(whole, rows, start_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
+    if source.x is not None:
+        counters.count(done, total, "relaxed")
+
+
+def decode(
+    x: Tensor,
+    weight: Tensor,
+    epilogue: Epilogue,
+    config: MatmulConfig,
+    runner: launch.Runner,
+    source: Source = _NO_SOURCE,
+    recipe: Recipe | None = None,
+) -> Tensor:
+    """For aligned operands. With a `source`, the launch itself fills `x` and the epilogue's `x_scale`."""
+    (m, k), n, device = x.shape, len(weight), x.device
+    tiles, split_k, dependent = cdiv(n, config.block_n), config.split_k, launch.is_dependent(device, m)
+    assert m <= config.block_m, "the decode kernel holds all rows in one tile"
+    if recipe is not None and m + tiles * split_k > MOST_COUNTED:
+        raise BackendError(f"{tiles * split_k} programs are too many to count")
+    out = runner.empty((m, n), epilogue.out_dtype, device)
+    partials = meeting = None
+    if split_k > 1:
+        partials = runner.empty((tiles, split_k, config.block_m, config.block_n), torch.int32, device)
+    if split_k > 1 or recipe is not None:
+        meeting = runner.empty((tiles + 2,), torch.int64, device)
+    runner.launch(
+        decode_kernel,
+        (tiles, split_k),
+        device,
+        *(x, weight, partials, meeting, source, recipe, m, *arguments(out, epilogue), n, k),
+        *(config.block_m, config.block_n, config.block_k, split_k, dependent),
+        # A fused multiply-add would move codes, as in the quantize kernel.
+        **launch_options(config, launch.gpu_of(device)) | {"enable_fp_fusion": recipe is None},
+        launch_pdl=dependent,
+    )
+    return out
+
+
+def quantize_and_decode(
+    x: Tensor,
+    quantizer: Quantizer,
+    weight: Tensor,
+    epilogue: Epilogue,
+    config: MatmulConfig,
+    runner: launch.Runner = launch.RUNNER,
+) -> Tensor:
+    """`quantize` and `matmul` in one launch. The epilogue's `x_scale` is not read."""
+    codes = runner.empty((len(x), quantizer.width), torch.int8, x.device)
+    epilogue = epilogue._replace(x_scale=runner.empty((len(x),), torch.float32, x.device))
+    source = quantize.arguments(x, quantizer, rules.one_row_config(quantizer.width, config.num_warps))
+    return decode(codes, aligned(weight), epilogue, config, runner, *source)
+
+
+def in_one_launch(
+    x: Tensor, quantizer: Quantizer, weight: Tensor, epilogue: Epilogue, runner: launch.Runner
+) -> Tensor | None:
+    """`quantize_and_decode` where a tuning table has chosen it, else None."""
+    if len(x) > keys.BUCKETS["linear"][-1]:
+        return None
+
+    def run(config: MatmulConfig | None) -> Tensor | None:
+        if config is None or config.variant != "quantizing":
+            return None
+        return quantize_and_decode(x, quantizer, weight, epilogue, config, runner)
+
+    key = keys.linear_key(launch.gpu_of(x.device), *x.shape, x.dtype, quantizer, len(weight), epilogue)
+    return launch.tuned(x.device, key, None, run)

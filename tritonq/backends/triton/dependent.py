@@ -1,0 +1,33 @@
+"""Dependent launch, on sm_90 and later: a kernel starts while the one before it still runs, and waits inside.
+
+That hides the gap between launches, which is a large share of a decode step's short kernels.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_LINE = tl.constexpr(128)
+
+#: The cache lines that a program prefetches. With one program to an SM, memory delivers them in a few microseconds.
+_LINES = tl.constexpr(512)
+
+
+@triton.jit
+def wait_for_inputs(DEPENDENT: tl.constexpr) -> None:
+    """Every load and every store comes after this, as the kernel before may still read the memory that we write."""
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(
+    w_ptr: tl.tensor, start_n: tl.tensor, split: tl.tensor, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr
+) -> None:
+    """Bring the start of a tile's weights into L2. It reads no value, so it may come before `wait_for_inputs`."""
+    SPAN: tl.constexpr = _LINES // BLOCK_N
+    lines = tl.arange(0, _LINES)
+    rows = tl.minimum(start_n + lines // SPAN, N - 1).to(tl.int64)
+    addresses = (w_ptr + rows * K + tl.minimum((split * SPAN + lines % SPAN) * _LINE, K - 1)).to(tl.int64)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)

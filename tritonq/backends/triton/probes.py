@@ -1,0 +1,173 @@
+"""A small, hard input for each kind of kernel, and its comparison with the reference, which runs on the CPU.
+
+Sizes are ragged, K takes more steps than a pipeline has buffers, codes reach -128, and outputs start out spoilt. Scales
+are powers of two, so that a product must be equal to the last bit.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonq.backends.triton import launch, proof, replay, steps
+from tritonq.backends.triton.decode import quantize_and_decode
+from tritonq.backends.triton.tiling import rules
+from tritonq.backends.triton.tiling.configs import FEW_ROWS, ONE_TO_AN_SM, PLAIN, MatmulConfig
+from tritonq.backends.triton.tiling.gpu import INTERPRETER, Gpu
+from tritonq.core import reference
+from tritonq.core.config import WIDE_BLOCK, Epilogue, Prologue, Quantizer, QuantParams, Window
+
+#: What a kernel gave, and what it should have.
+Pairs = Iterator[tuple[Any, Any]]
+
+_WIDE = MatmulConfig("grouped", 128, 128, 64, 8, 3)
+_NARROW = MatmulConfig("decode", 16, 64, 128, 4, 3)
+_SPLIT = _NARROW._replace(split_k=2)
+_BATCHED = (PLAIN, _WIDE, _NARROW._replace(variant="grouped"))
+_N, _K = 296, 832
+_WINDOW = Window((3, 2), (2, 1), (1, 2), (1, 1), (1, 1))
+
+
+class _Probes:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._generator = device, torch.Generator().manual_seed(0)
+        self._runs = 1 if launch.gpu_of(device) == INTERPRETER else 4  # a race may not show at once
+
+    def quantize(self) -> Pairs:
+        x, plain = self._floats(70, 1000), Quantizer(1024, True, self._powers(1000))
+        normed = plain._replace(prologue=Prologue(None, self._floats(1000), norm="rms", eps=1e-5))
+        yield from self._both("quantize", x, normed)
+        gated = plain._replace(prologue=Prologue(x[3:6], gate="silu"), block=WIDE_BLOCK)
+        yield from self._both("quantize", x[:3], gated)
+
+    def pixels(self) -> Pairs:
+        for window in (_WINDOW, Window((1, 1))):
+            yield from self._both("pixels", self._floats(2, 70, 9, 11), Quantizer(128, True, self._powers(70)), window)
+
+    def sums(self) -> Pairs:
+        yield from self._both("sums", self._codes(2, 1, 9, 11, 80), -3, _WINDOW)
+
+    def activation(self) -> Pairs:
+        yield from self._both("activation", self._codes(70, 99), QuantParams(0.125, 3), QuantParams(0.25), "relu", 0.0)
+
+    def softmax(self) -> Pairs:
+        yield from self._both("softmax", self._codes(70, 99), QuantParams(0.125, 3), QuantParams(2**-8, -128))
+
+    def matmul(self, config: MatmulConfig) -> Pairs:
+        m = 13 if config.variant in FEW_ROWS else 150
+        if config.variant in ONE_TO_AN_SM:  # more tiles than programs
+            m += config.block_m * (launch.gpu_of(self._device).sm_count // 2)
+        epilogue = self._epilogue((m,), (_N,))._replace(residual=self._floats(m, _N))
+        yield from self._both("matmul", self._codes(m, _K), self._codes(_N, _K), epilogue, config=config)
+
+    def experts(self, config: MatmulConfig) -> Pairs:
+        slots = 12 if config.variant == "decode" else 150
+        x, weight, index = self._codes(slots // 2, _K), self._codes(3, 72, _K), self._codes(slots).long() % 4
+        yield from self._both("experts", x, weight, index, self._epilogue((len(x),), (3, 72)), config=config)
+
+    def bmm(self, config: MatmulConfig) -> Pairs:
+        x, weight = self._codes(2, 70, _K), self._codes(2, 72, _K)
+        yield from self._both("bmm", x, weight, self._epilogue((2, 70), (2, 72)), config=config)
+
+    def conv(self, config: MatmulConfig) -> Pairs:
+        x, weight = self._codes(2, 1, 11, 13, 80), self._codes(72, _WINDOW.taps * 80)
+        yield from self._both("conv", x, weight, _WINDOW, self._epilogue((2, 1), (72,)), True, config=config)
+
+    def chain(self, config: MatmulConfig, replayed: bool = False) -> Pairs:
+        """Layers back to back, each of which reads the output of the one before and reuses its scratch memory."""
+        x, quantizer, weight = self._floats(13, _K), Quantizer(_K, True), self._codes(_K, _K)
+        epilogue = Epilogue(torch.float16, 1.0, self._powers(_K) / 4096)
+        out, on_weight, on_epilogue = self._moved((x, weight, epilogue))
+
+        def layer(x: Tensor, runner: launch.Runner) -> Tensor:
+            if config.variant == "quantizing":
+                return quantize_and_decode(x, quantizer, on_weight, on_epilogue, config, runner)
+            codes, scale = steps.LAUNCHERS["quantize"](x, quantizer, runner=runner)
+            return steps.LAUNCHERS["matmul"](codes, on_weight, on_epilogue._replace(x_scale=scale), config, runner)
+
+        fixed, again = (on_weight, on_epilogue.weight_scale), None
+        if replayed:
+            recorder = replay.Recorder((out.clone(), *fixed))
+            again = recorder.replay(layer(recorder.inputs[0], recorder))  # type: ignore[arg-type]
+        for _ in range(1 + self._runs):  # nothing waits for the GPU in between
+            out = layer(out, launch.RUNNER) if again is None else again([own.data_ptr() for own in (out, *fixed)])
+        for _ in range(1 + self._runs):
+            codes, scale = reference.quantize(x, quantizer)
+            x = reference.matmul(codes, weight, epilogue._replace(x_scale=scale))
+        yield out, x
+
+    def _both(self, name: str, *args: Any, **options: Any) -> Pairs:
+        expected, moved = getattr(reference, name)(*args), self._moved(args)
+        for _ in range(self._runs):
+            actual = steps.LAUNCHERS[name](*moved, **options, runner=launch.Poisoner())
+            yield from zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
+
+    def _moved(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(map(self._moved, value))
+        return value.to(self._device) if isinstance(value, Tensor) else value
+
+    def _epilogue(self, rows: tuple[int, ...], columns: tuple[int, ...]) -> Epilogue:
+        return Epilogue(torch.float16, self._powers(*rows), self._powers(*columns) / 4096, self._floats(*columns))
+
+    def _codes(self, *shape: int) -> Tensor:
+        return torch.randint(-128, 128, shape, dtype=torch.int8, generator=self._generator)
+
+    def _powers(self, *shape: int) -> Tensor:
+        return (self._codes(*shape) % 3).float().exp2()
+
+    def _floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.float32, generator=self._generator).pow(3).half()
+
+
+def _table(gpu: Gpu) -> dict[str, list[Callable[[_Probes], Pairs]]]:
+    table: dict[str, list[Any]] = {name: [getattr(_Probes, name)] for name in steps.WITHOUT_VARIANTS}
+    large = _WIDE._replace(block_n=256, block_k=128, num_stages=4)
+    large = rules.deepest_pipeline(large._replace(variant="persistent"), gpu, gpu.shared_memory) or _WIDE
+    for op, probe, configs in (
+        ("matmul", _Probes.matmul, (PLAIN, _WIDE, _NARROW, _NARROW._replace(block_m=64), _SPLIT)),
+        (
+            "matmul",
+            _Probes.matmul,
+            [large._replace(variant=own) for own in ("persistent", "overlapped", "specialized")],
+        ),
+        ("matmul", _Probes.chain, [own._replace(variant="quantizing") for own in (_NARROW, _SPLIT)]),
+        ("experts", _Probes.experts, (*_BATCHED, _NARROW)),
+        ("bmm", _Probes.bmm, _BATCHED),
+        ("conv", _Probes.conv, _BATCHED),
+    ):
+        for config in configs:
+            if config.fits(gpu, 1, _K):
+                table.setdefault(proof.kind_of(op, config), []).append(functools.partial(probe, config=config))
+    if gpu.has_dependent_launch:
+        table[proof.DEPENDENT] = [functools.partial(_Probes.chain, config=_NARROW)]
+    table[proof.REPLAY] = [functools.partial(_Probes.chain, config=PLAIN, replayed=True)]
+    return table
+
+
+def kinds(gpu: Gpu) -> list[str]:
+    return list(_table(gpu))
+
+
+def fault(kind: str, device: torch.device) -> str | None:
+    """How `kind` differs from the reference, if it does."""
+    for probe in _table(launch.gpu_of(device))[kind]:
+        for actual, expected in probe(_Probes(device)):
+            if not is_same(actual := actual.cpu(), expected):
+                wrong = (actual != expected).nonzero()
+                first = tuple(wrong[0].tolist())
+                values = f"{actual[first].item():g} in place of {expected[first].item():g}"
+                return f"{len(wrong)} of {expected.numel()} values are wrong; the first, at {list(first)}, is {values}"
+    return None
+
+
+def is_same(actual: Tensor, expected: Tensor) -> bool:
+    """Codes and fp32 scales may differ as far as float sums in another order move them; all else must be equal."""
+    if expected.dtype == torch.int8:
+        steps = (actual.short() - expected).abs()
+        return bool(steps.max() <= 1 and steps.sum() <= 1 + steps.numel() // 1000)
+    if expected.dtype == torch.float32:
+        return torch.allclose(actual, expected, rtol=1e-5, atol=0)
+    return torch.equal(actual, expected)

@@ -1,0 +1,123 @@
+"""Prove before use: the first time that a kind of kernel is wanted on a GPU, it must match the reference.
+
+A verdict is kept on disk for that GPU, that Triton and these kernels. An error, such as a full GPU or disk, may not
+last, so it counts for this process only. `probes` has the inputs.
+"""
+
+import contextlib
+import functools
+import hashlib
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import triton
+
+from tritonq.backends.triton.sandbox import HungError, Sandbox, described
+from tritonq.backends.triton.tiling.configs import PLAIN, RISKY, MatmulConfig
+from tritonq.backends.triton.tiling.gpu import Gpu
+from tritonq.core.config import cache_folder
+from tritonq.core.errors import BackendError, TritonqWarning
+
+PASSED = "passed"
+DEPENDENT, REPLAY = "dependent launch", "cached launch"
+
+#: PASSED, or the cause of the failure.
+verdicts: dict[tuple[Gpu, str], str] = {}
+
+_lock = threading.Lock()
+_probing = threading.local()
+
+
+class NoKernelError(BackendError):
+    """Every variant of a kernel has failed its check."""
+
+
+def kind_of(op: str, config: MatmulConfig) -> str:
+    """Such as "matmul split". Products other than the matmul have fewer variants."""
+    if config == PLAIN:
+        return f"{op} plain"
+    if op in ("matmul", "linear"):
+        return "matmul split" if config.variant == "decode" and config.split_k > 1 else f"matmul {config.variant}"
+    return "experts decode" if (op, config.variant) == ("experts", "decode") else f"{op} grouped"
+
+
+def passes(gpu: Gpu, device: torch.device, kind: str) -> bool:
+    """Whether `kind` may run. Graph capture allows no check, so there an unchecked kind runs unless it is risky."""
+    if (probed := getattr(_probing, "kind", None)) is not None:
+        return kind != DEPENDENT or probed == DEPENDENT
+    if (gpu, kind) not in verdicts:
+        with _lock:
+            verdict = verdicts.get((gpu, kind)) or _stored(gpu, kind)
+            if verdict is None and torch.cuda.is_current_stream_capturing():
+                return not _is_risky(kind)
+            if verdict is None:
+                with contextlib.closing(Sandbox()) as sandbox:
+                    verdict = prove(gpu, device, kind, sandbox if _is_risky(kind) else None)
+            note(gpu, kind, verdict)
+    return verdicts[gpu, kind] == PASSED
+
+
+def note(gpu: Gpu, kind: str, verdict: str) -> None:
+    is_new, verdicts[gpu, kind] = verdicts.get((gpu, kind)) != verdict, verdict
+    if is_new and verdict != PASSED:
+        warnings.warn(
+            f"{kind!r} failed its check on {gpu.name} with Triton {triton.__version__}: {verdict}. The plainest "
+            "variant that passes runs in its place, and is slower. Please report the output of `tritonq doctor`.",
+            TritonqWarning,
+            stacklevel=2,
+        )
+
+
+def failures(gpu: Gpu) -> list[str]:
+    return [f"{kind} failed its check" for (own, kind), verdict in verdicts.items() if own == gpu and verdict != PASSED]
+
+
+def prove(gpu: Gpu, device: torch.device, kind: str, sandbox: Sandbox | None) -> str:
+    """Run the check now, and keep its verdict on disk."""
+    try:
+        if sandbox is not None:
+            verdict = sandbox.call(probe, kind, device)
+        else:
+            with ThreadPoolExecutor(1) as thread:  # free of the caller's autocast, dispatch modes and graph pools
+                verdict = thread.submit(probe, kind, device).result()
+    except HungError as error:
+        verdict = str(error)
+    except Exception as error:
+        return str(error) if sandbox is not None else described(error)
+    with contextlib.suppress(OSError):  # a read-only cache only means checking again next time
+        _path(gpu, kind).parent.mkdir(parents=True, exist_ok=True)
+        _path(gpu, kind).write_text(verdict, encoding="utf-8")
+    return verdict
+
+
+def probe(kind: str, device: torch.device) -> str:
+    from tritonq.backends.triton import probes  # which imports the kernels, which import this module
+
+    _probing.kind = kind
+    try:
+        return probes.fault(kind, device) or PASSED
+    finally:
+        _probing.kind = None
+
+
+def _is_risky(kind: str) -> bool:
+    return kind.split()[-1] in RISKY
+
+
+def _stored(gpu: Gpu, kind: str) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        return _path(gpu, kind).read_text(encoding="utf-8") or None
+    return None
+
+
+def _path(gpu: Gpu, kind: str) -> Path:
+    return cache_folder() / "checks" / _digest(gpu) / kind.replace(" ", "-")
+
+
+@functools.cache
+def _digest(gpu: Gpu) -> str:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(repr((gpu, triton.__version__, sources)).encode()).hexdigest()[:24]
