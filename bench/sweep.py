@@ -1,12 +1,16 @@
-"""Compare fused with unfused int8, on a small random model of every causal and masked LM that transformers has."""
+"""Compare fused with unfused int8, on a small random model of every causal and masked LM that transformers has.
+
+With --round-trips, save and load each of those instead, and every other kind of model too.
+"""
 
 import argparse
 import collections
 import contextlib
 import copy
+import functools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +19,7 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 import tritonq
+from bench.round_trips import round_trip
 from tritonq.blocks import is_fused
 from tritonq.core.errors import first_line
 
@@ -22,6 +27,14 @@ from tritonq.core.errors import first_line
 LEAST_SQNR = 30
 _MOST_PARAMETERS = 60_000_000
 _VOCABULARY = 128
+
+_HEADS = {
+    "causal": ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "AutoModelForCausalLM"),
+    "masked": ("MODEL_FOR_MASKED_LM_MAPPING_NAMES", "AutoModelForMaskedLM"),
+    "seq2seq": ("MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES", "AutoModelForSeq2SeqLM"),
+    "vision": ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", "AutoModelForImageTextToText"),
+    "base": ("MODEL_MAPPING_NAMES", "AutoModel"),
+}
 
 _SIZES = {
     64: "hidden_size d_model n_embd embedding_size emb_dim dim word_embed_proj_dim true_hidden_size",
@@ -131,21 +144,37 @@ def compare(kind: str, is_causal: bool, layers: int = 2) -> tuple[str, str]:
     return "same" if sqnr >= LEAST_SQNR else "FAILED", f"{len(tritonq.report(fused).fusions)} fusions, {sqnr:.0f} dB"
 
 
+@torch.no_grad()
+def save_and_load(kind: str, auto: Any, layers: int = 2) -> tuple[str, str]:
+    try:
+        model = small_model(kind, auto, layers)
+    except Exception as error:
+        return save_and_load(kind, auto, 6) if layers == 2 else ("no small float model", first_line(error)[:100])
+    return round_trip(model)
+
+
+def _cases(round_trips: bool) -> Iterator[tuple[str, str, Callable[[], tuple[str, str]]]]:
+    """For round trips, a kind without any of the heads comes as its base model."""
+    seen: set[str] = set()
+    for head, (table, auto) in list(_HEADS.items())[: None if round_trips else 2]:
+        for kind in (kind for kind in getattr(modeling_auto, table) if head != "base" or kind not in seen):
+            seen.add(kind)
+            if round_trips:
+                yield head, kind, functools.partial(save_and_load, kind, getattr(transformers, auto))
+            else:
+                yield head, kind, functools.partial(compare, kind, head == "causal")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help="model types, such as llama (default: all)")
-    wanted, outcomes = parser.parse_args(argv).kinds, collections.Counter[str]()
-    tables = {
-        True: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        False: modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-    }
-    for is_causal, kind in (
-        (own, kind) for own, table in tables.items() for kind in table if kind in wanted or not wanted
-    ):
+    parser.add_argument("--round-trips", action="store_true", help="save and load each model")
+    args, outcomes = parser.parse_args(argv), collections.Counter[str]()
+    for head, kind, run in (case for case in _cases(args.round_trips) if case[1] in args.kinds or not args.kinds):
         with warnings.catch_warnings(action="ignore"):
-            outcome, detail = compare(kind, is_causal)
+            outcome, detail = run()
         outcomes[outcome] += 1
-        print(f"{'causal' if is_causal else 'masked'} {kind:<32}{outcome:<28}{detail}", flush=True)
+        print(f"{head:<8}{kind:<32}{outcome:<28}{detail}", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
     return int(outcomes["FAILED"] > 0 or not outcomes)
 

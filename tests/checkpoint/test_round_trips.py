@@ -9,7 +9,9 @@ import transformers
 from torch import nn
 
 import tritonq
+from bench import sweep
 from tests import models
+from tritonq.checkpoint import shards
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -77,3 +79,11 @@ def test_a_model_that_holds_what_cannot_be_copied_can_be_loaded_into(tmp_path):
         target.last, target[1].seen = target(x := torch.randn(2, 48)), {"x": [target[0](x)]}
     target.lock = threading.Lock()
     assert torch.equal(tritonq.load(tmp_path, target)(x), model(x))
+
+
+def test_the_sweep_passes_sound_round_trips_and_fails_a_lossy_one(monkeypatch, capsys):
+    assert sweep.main(["--round-trips", "gpt_neox", "mt5", "vit"]) == 0
+    assert "3 same" in capsys.readouterr().out
+    monkeypatch.setattr(shards, "guard_ranks", lambda structure: {})
+    assert sweep.main(["--round-trips", "gpt_neox"]) == 1
+    assert "it loads as a float model" in capsys.readouterr().out
