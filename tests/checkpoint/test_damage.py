@@ -167,10 +167,10 @@ def test_a_float_model_saved_over_an_int8_one_is_not_taken_for_it(tmp_path):
         tritonq.load(tmp_path)
 
 
-@pytest.mark.parametrize("order", [("save", "save_pretrained"), ("save_pretrained", "save")])
+@pytest.mark.parametrize("order", [("save", "save_pretrained"), ("save_pretrained", "save"), ("export", "save")])
 def test_the_later_of_two_writers_wins(tmp_path, order):
     for writer in order:
-        WRITERS[writer](model := tritonq.convert(models.llama()), tmp_path)
+        WRITERS[writer](model := tritonq.convert(models.llama(), format="compressed-tensors"), tmp_path)
     for load in LOADERS:
         assert torch.equal(load(tmp_path).lm_head.weight, model.lm_head.weight)
     if order[0] == "save":  # vLLM would follow the index

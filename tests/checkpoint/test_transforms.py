@@ -13,6 +13,7 @@ from tests import models
 from tests.checkpoint.test_compressed_tensors import FORMAT, compressed_by_the_library, edit, simulated, with_outliers
 from tests.support import sqnr
 from tritonq import TritonqError, TritonqWarning
+from tritonq.nn.scaling import Scaling
 
 transform = pytest.importorskip("compressed_tensors.transform")
 
@@ -52,6 +53,10 @@ def test_an_export_keeps_the_rotation(tmp_path, activations, decibels):
 def test_what_a_rotated_export_cannot_do_is_said(tmp_path):
     with pytest.raises(TritonqError, match="160 inputs are not whole blocks"):
         tritonq.save(tritonq.convert(models.llama(), smooth=False), tmp_path, ROTATED)
+    mlp = (model := models.llama(intermediate_size=256)).model.layers[0].mlp
+    mlp.down_proj = tritonq.nn.Int8Linear.with_scaling(mlp.down_proj, Scaling(block=256))
+    with pytest.raises(TritonqError, match="rotated in blocks of 256"):
+        tritonq.save(model, tmp_path, ROTATED)
     with pytest.warns(TritonqWarning, match="vLLM cannot run this export.*q_proj' has a bias"):
         tritonq.save(tritonq.convert(models.llama(attention_bias=True), format=ROTATED), tmp_path, ROTATED)
 
@@ -64,6 +69,7 @@ def scheme(locations, size, targets="Linear", **options):
 INPUT, OUTPUT = ("input", "weight_input"), ("weight_output", "output")
 SCHEMES = {
     "ours": ({"v": scheme(INPUT, 64)}, False),
+    "wide": ({"v": scheme(INPUT, 256, "re:.*down_proj")}, False),
     "in the weights": (
         {
             "r": scheme(["weight_output"], 16, "re:.*v_proj"),
@@ -77,7 +83,7 @@ SCHEMES = {
 
 
 def transformed(folder, schemes):
-    model = models.causal("llama", attention_bias=True, intermediate_size=128)
+    model = models.causal("llama", attention_bias=True, intermediate_size=512)
     expected = model(ids := models.tokens()).logits
     transform.apply_transform_config(model, transform.TransformConfig(config_groups=schemes))
     for module in model.modules():  # transformers refuses to save the matrix that they share

@@ -84,7 +84,7 @@ def lora(targets=("q_proj", "down_proj"), **options):
 
 
 ADAPTERS = {
-    "lora": (models.llama, {}),
+    "lora": (lambda: models.llama(intermediate_size=256), {}),
     "dora": (models.llama, {"use_dora": True}),
     "float layers too": (models.llama, {"targets": ["q_proj", "lm_head"], "modules_to_save": ["model.norm"]}),
     "gpt2": (models.gpt2, {"targets": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
@@ -101,6 +101,7 @@ def test_a_merged_model_computes_what_the_adapted_one_did(tmp_path, build, optio
     model = tritonq.merge_lora(model)
     assert sqnr(model(ids).logits, expected) > 30 > 15 > sqnr(plain(ids).logits, expected)
     assert model.state_dict().keys() == plain.state_dict().keys()
+    assert tritonq.report(model).to_frame().rotation.equals(tritonq.report(plain).to_frame().rotation)
     assert tritonq.report(model).fusions == tritonq.report(plain).fusions
     model.save_pretrained(tmp_path)
     assert torch.equal(tritonq.load(tmp_path)(ids).logits, model(ids).logits)

@@ -12,6 +12,8 @@ from tritonq.conversion.plan import find_layers
 from tritonq.conversion.report import fold_numbers
 from tritonq.nn.layer import Int8Layer
 
+NAME = "README.md"
+
 _OURS = """\
 Its int8 layers run on tritonq. Install tritonq, and import it before you load the model. Without it, loading stops with
 an error. Do not get around it with `ignore_mismatched_sizes`: the weights would be random.
@@ -46,7 +48,7 @@ def write(model: nn.Module, folder: Path, format: str, has_config: bool) -> None
         "## Recipe\n",
         *_recipe(model),
     ]
-    (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    (folder / NAME).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def _recipe(model: nn.Module) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tritonq.checkpoint import transforms
 from tritonq.checkpoint.imported import contents_of
 from tritonq.checkpoint.restore import Contents
-from tritonq.core.config import BLOCK
+from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import CheckpointError, TritonqWarning
 from tritonq.integrations import hub
 from tritonq.nn.linear import Int8Linear, linear_around
@@ -22,7 +22,7 @@ FORMAT = "compressed-tensors"
 WEIGHTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel", "dynamic": False, "group_size": None}
 DYNAMIC = WEIGHTS | {"strategy": "token", "dynamic": True}
 
-_REQUANTIZED = "quantized again with dynamic scales, as our kernels rotate only inputs, in blocks of 64"
+_REQUANTIZED = "quantized again with dynamic scales, as our kernels lack the rotation that the checkpoint has"
 _PRESETS = {name: {"weights": WEIGHTS, "input_activations": DYNAMIC} for name in ("W8A8", "INT8")}
 
 
@@ -113,8 +113,11 @@ def contents(model: nn.Module, config: Mapping[str, Any], tensors: dict[str, Ten
             raise CheckpointError(f"{name!r} has int8 weights, and is not a linear layer that its config targets")
         if codes.shape != module.weight.shape:
             raise CheckpointError(f"{prefix}weight is {list(codes.shape)} there and {list(module.weight.shape)} here")
-        scalings[name] = _scaling(prefix, scheme, tensors)._replace(rotate=bool(steps))
-        if steps not in ([], [(True, BLOCK)]):
+        scalings[name] = _scaling(prefix, scheme, tensors)
+        is_symmetric = all(scheme[part].get("symmetric", True) for part in ("weights", "input_activations"))
+        if steps == [(True, BLOCK)] or (steps == [(True, WIDE_BLOCK)] and is_symmetric):
+            scalings[name] = scalings[name]._replace(rotate=True, block=steps[0][1])
+        elif steps:
             scalings[name], reasons[name] = _requantized(prefix, scalings[name], steps, tensors), _REQUANTIZED
     if stray := [key for key, own in tensors.items() if own.dtype == torch.int8 and ".experts." in key]:
         raise CheckpointError(f"it has int8 experts as layers of their own, such as {stray[0]}, which is not supported")

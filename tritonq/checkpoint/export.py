@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
-from tritonq.checkpoint import card, companions, files, native, shards, transforms
+from tritonq.checkpoint import extras, files, native, shards, transforms
 from tritonq.checkpoint.compressed_tensors import DYNAMIC, FORMAT, WEIGHTS
 from tritonq.checkpoint.draft import drafting
 from tritonq.checkpoint.structure import structure_of
@@ -61,6 +61,8 @@ def save(model: Any, folder: Path, format: str) -> None:
             raise _refusal(f"{name!r} has asymmetric weights")
         if layer.is_rotated and format != ROTATED:
             raise _refusal(f"{name!r} is rotated, which only {ROTATED!r} keeps")
+        if layer.is_rotated and layer.block != BLOCK:
+            raise _refusal(f"{name!r} is rotated in blocks of {layer.block}, and not of {BLOCK}")
         if layer.is_rotated and layer.in_features % BLOCK:
             raise _refusal(f"{name!r} is rotated, and its {layer.in_features} inputs are not whole blocks of {BLOCK}")
     config: dict[str, Any] = {"quantization_config": _quantization(model, layers)}
@@ -73,9 +75,7 @@ def save(model: Any, folder: Path, format: str) -> None:
     tensors = hub.under_original_names(model, _tensors(twin, layers))
     obsolete = [*files.shards_in(folder), folder / files.INDEX] if (folder / files.CONFIG).exists() else []
     with drafting(folder) as draft:
-        companions.write(model, draft.path)
-        card.write(model, draft.path, ROTATED if is_rotated else FORMAT, has_config=True)
-        native.settle_extras(draft, is_complete=False)
+        obsolete += extras.write(model, draft, ROTATED if is_rotated else FORMAT, has_config=True)
         metadata = files.metadata_for(tensors)
         places = draft.write_tensors(tensors, metadata, draft.path.name.lstrip("."), files.WEIGHTS)
         if files.WEIGHTS not in places.values():

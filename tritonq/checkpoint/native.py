@@ -1,7 +1,6 @@
 """Our own format: which files make a checkpoint, as `save` or `save_pretrained` wrote it. See docs/formats.md."""
 
 import warnings
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tritonq.checkpoint import card, companions, files, shards
+from tritonq.checkpoint import companions, extras, files, shards
 from tritonq.checkpoint.draft import Draft, drafting
 from tritonq.checkpoint.header import FORMAT, NOTE, check_header, is_ours
 from tritonq.checkpoint.restore import Contents, named
@@ -48,44 +47,22 @@ def save(whole: nn.Module, folder: Path) -> None:
         )
         model, packed, configs = whole, shards.pack(whole), {}
     with drafting(folder) as draft:
-        is_complete = bool(configs) and companions.write(whole, draft.path)
-        card.write(model, draft.path, FORMAT, bool(configs))
-        extras, outdated = settle_extras(draft, is_complete)
+        outdated = extras.write(whole, draft, FORMAT, bool(configs))
         places = draft.write_tensors(packed.tensors, packed.metadata, f"tritonq-{packed.header['id']}")
         if configs:
             _write_configs(draft, configs, packed.header, hub.is_pretrained(model))
             draft.write_index(files.INDEX if hub.is_pretrained(model) else diffusion.INDEX, packed.tensors, places)
         header = {key: value for key, value in packed.header.items() if key != "layers"}
-        own = {"shards": sorted(set(places.values())), "configs": list(configs), "extras": extras}
+        own = {"shards": sorted(set(places.values())), "configs": list(configs)}
         draft.write_json(MANIFEST, header | own)
         draft.commit(files.CONFIG if configs else MANIFEST, [*_earlier_files(folder), *outdated], bool(configs))
 
 
 def _write_configs(draft: Draft, configs: Mapping[str, Any], header: dict[str, Any], for_transformers: bool) -> None:
-    """transformers stops at a file name like NOTE, and shows it. Our quantizer takes it away first."""
+    """transformers stops at a file name like NOTE, and shows it. Our quantizer puts the index in its place."""
     ours = {"transformers_weights": NOTE} if for_transformers else {}
     for name, config in configs.items():
         draft.write_json(name, config | ours | {"quantization_config": header} if name == files.CONFIG else config)
-
-
-def settle_extras(draft: Draft, is_complete: bool) -> tuple[dict[str, int], list[Path]]:
-    """Take out of `draft` what would overwrite a file of the user's, such as a tokenizer or a README.
-
-    Returns the checksums of the files beside the weights that are ours from now on, and those that are to go. A file is
-    ours while it is as `save` wrote it. `is_complete` says that the draft has all that belongs to its model.
-    """
-    ours = {}
-    with suppress(CheckpointError, KeyError, AttributeError):
-        listed = files.read_json(draft.folder / MANIFEST)["extras"]
-        for path in (path for path in draft.folder.rglob("*") if path.is_file()):
-            name = path.relative_to(draft.folder).as_posix()
-            if name in listed and listed[name] == zlib.crc32(path.read_bytes()):
-                ours[name] = listed[name]
-    for name in draft.names():
-        if name not in ours and (draft.folder / name).exists() and not name.endswith(".safetensors"):
-            (draft.path / name).unlink()
-    new = {name: zlib.crc32((draft.path / name).read_bytes()) for name in draft.names()}
-    return (new, [draft.folder / name for name in ours]) if is_complete else (ours | new, [])
 
 
 def _earlier_files(folder: Path) -> list[Path]:
@@ -112,7 +89,8 @@ def find(folder: Path) -> Stored | None:
     weights = diffusion.WEIGHTS if diffusion.describes(config) else files.WEIGHTS
     if is_ours(header) and (manifest is None or header.get("version") != 1 or _is_by_transformers(folder, config)):
         check_header(header)
-        paths = files.shards_in(folder, weights)
+        is_indexed = config.get("transformers_weights") == NOTE  # whatever other weights lie beside it
+        paths = files.shards_of_index(folder / files.INDEX) if is_indexed else files.shards_in(folder, weights)
         return Stored(paths, shards.description_in(paths, header), configs)
     if manifest is None:
         return None

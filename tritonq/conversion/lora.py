@@ -70,7 +70,8 @@ def _merged(wrapper: Any, name: str, generator: torch.Generator) -> Int8Layer:
     if twin.bias is not None:
         twin.bias = nn.Parameter(twin.bias.to(layer.bias.dtype), layer.bias.requires_grad)
     zero_point = None if layer.input_zero_point is None else int(layer.input_zero_point)
-    result = type(layer).with_scaling(twin, Scaling(layer.multiplier, layer.input_scale, zero_point, layer.is_rotated))
+    scaling = Scaling(layer.multiplier, layer.input_scale, zero_point, layer.is_rotated, block=layer.block)
+    result = type(layer).with_scaling(twin, scaling)
     result.float_dtype = layer.float_dtype
     set_note(result, get_note(layer)._replace(sqnr=None))
     return result

@@ -19,8 +19,8 @@ from tritonq.ops.checks import check_module
 #: What only an int8 module holds.
 _BUFFERS = ("codes", "weight_scale", "rotation", "_like", "_layout", "_hadamard", *OPTIONAL)
 _ATTRIBUTES = (
-    "_label _layout _static_params _tritonq_note _width _window _bias_is_folded _is_hf_initialized factor input_key "
-    "int8_attention is_read_directly is_rotated owner"
+    "_label _layout _static_params _tritonq_note _width _window _bias_is_folded _is_hf_initialized block factor "
+    "input_key int8_attention is_read_directly is_rotated owner"
 ).split()
 
 

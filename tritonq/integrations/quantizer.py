@@ -73,7 +73,7 @@ class TritonqQuantizer(HfQuantizer):
     def update_attn_implementation(self, config: Any) -> Any:
         """It is the last call before transformers looks for the weights. NOTE is there to stop it without tritonq."""
         if getattr(config, "transformers_weights", None) == NOTE:
-            del config.transformers_weights
+            config.transformers_weights = files.INDEX
         return config
 
     update_tp_plan = update_attn_implementation  # its place in earlier versions
@@ -112,6 +112,7 @@ class TritonqQuantizer(HfQuantizer):
         if self.pre_quantized:
             structure.finish(model, self._structure)
             del self._structure
+            vars(model.config).pop("transformers_weights", None)
             return model
         options = {name: own for name, own in vars(self.quantization_config).items() if name != "quant_method"}
         conversion, self._conversion = self._conversion, None
