@@ -5,8 +5,9 @@ from torch import Tensor
 
 from tritonq.core.reference import absmax
 
-#: Each channel starts out with this many rows at the median channel's level, which steadies a rarely used expert.
-_PRIOR_ROWS = 8
+#: Each channel starts out with this many rows at the median channel's level. That steadies the statistics of made-up
+#: tokens, and of an expert that few tokens reach, while a huge channel still stands out.
+_PRIOR_ROWS = 128
 
 
 class Channels:
@@ -47,10 +48,11 @@ class Channels:
     def levels(self) -> Tensor:
         """Each channel's root mean square, up to a factor. Zero in a set that saw nothing.
 
-        Half of it counts rows as they are, so that the few huge tokens on which attention rests keep their precision.
-        The other half counts all rows alike, so that those few cannot decide everything.
+        A third of it counts rows as they are, and a third is the peak, so that the few huge tokens on which attention
+        rests keep their precision however long the texts are. The last third counts all rows alike, so that those few
+        cannot decide everything.
         """
-        halves = (part / part.mean(dim=1, keepdim=True).clamp(min=1e-300) for part in (self._squares, self._shares))
-        energy = torch.stack(list(halves)).mean(dim=0)
+        parts = (self._squares, self.peaks.double().square(), self._shares)
+        energy = torch.stack([part / part.mean(dim=1, keepdim=True).clamp(min=1e-300) for part in parts]).mean(dim=0)
         prior = _PRIOR_ROWS * energy.median(dim=1, keepdim=True).values
         return ((self.rows * energy + prior) / (self.rows + _PRIOR_ROWS)).sqrt().float()

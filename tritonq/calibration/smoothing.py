@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tritonq.calibration.channels import Channels
-from tritonq.core.reference import absmax
 
 #: A channel counts as at least this share of the median one. One that calibration barely used may wake up later, and
 #: must not then be amplified into an outlier.
@@ -30,12 +29,14 @@ class Smoothing(NamedTuple):
 
 def columns(weight: Tensor, sets: int) -> Columns:
     """Of `weight` [G, N, K]: for each of its matrices, or for all together if `sets` is 1."""
-    peaks = absmax(weight, dim=1).float().cpu()
-    unit, step = float(peaks.max()) or 1.0, max(_CHUNK * (64 if weight.is_cuda else 1) // weight.shape[2], 1)
-    squares = torch.zeros_like(peaks)
-    for own, matrix in zip(squares, weight, strict=True):
-        for rows in matrix.split(step):
-            own += (rows.float() / unit).square_().sum(dim=0).cpu()
+    step = max(_CHUNK * (64 if weight.is_cuda else 1) // weight.shape[2], 1)
+    peaks, squares = weight.new_zeros((2, len(weight), weight.shape[2]), dtype=torch.float32)
+    for peak, square, matrix in zip(peaks, squares, weight, strict=True):
+        for rows in matrix.split(step):  # each is read from memory once
+            sizes = rows.abs().float()
+            torch.maximum(peak, sizes.amax(dim=0), out=peak)
+            square += sizes.square_().sum(dim=0)
+    peaks, squares = peaks.cpu(), squares.cpu().clamp_(max=1e30)
     if sets == 1:
         peaks, squares = peaks.amax(dim=0, keepdim=True), squares.sum(dim=0, keepdim=True)
     return Columns(

@@ -32,6 +32,10 @@ class Source:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
+    def widens(self) -> bool:
+        """Whether it can rotate in wide blocks, and is the kind of layer that gains by them."""
+        return False
+
     def weights(self) -> dict[str, Tensor]:
         """[G, N, K] for each projection, with the input's channels last. It needs `loaded`."""
         raise NotImplementedError
@@ -48,8 +52,8 @@ class Source:
         """Within it, the module has its weights, though they may be offloaded otherwise."""
         return nullcontext()
 
-    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool) -> Tensor:
+    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool, block: int = BLOCK) -> Tensor:
         """`rows` as the layer's quantizer will round them."""
         multiplier = None if multiplier is None else multiplier.to(rows.device)
         rows = reference.smooth(rows, Quantizer(round_up(rows.shape[1], BLOCK), multiplier=multiplier))
-        return reference.rotate(rows) if rotate else rows
+        return reference.rotate(rows, block) if rotate else rows

@@ -60,9 +60,12 @@ def choose(
     sources: Mapping[str, Source],
     candidates: Mapping[Group, tuple[Columns, Sequence[Smoothing]]],
     batches: Sequence[Any],
-    rotates: Callable[[Group], bool],
+    rotation: Callable[[Group], tuple[bool, int]],
 ) -> dict[Group, tuple[Static, Static | None]]:
-    """The multiplier and the scale that hold every token with the least noise, and any far better that clip."""
+    """The multiplier and the scale that hold every token with the least noise, and any far better that clip.
+
+    `rotation` tells whether a group is rotated, and in which blocks.
+    """
     peaks = {group: [TokenPeaks() for _ in smoothings] for group, (_, smoothings) in candidates.items()}
     groups = {site: group for group in candidates for site in group.sites}
     last: list[Any] = [None]
@@ -72,7 +75,7 @@ def choose(
             return
         last[0] = read.tensor  # the next member of the group is about to show the same one
         for smoothing, histogram in zip(candidates[group][1], peaks[group], strict=True):
-            histogram.add(sources[site.layer].transform(read.rows, smoothing.multiplier[0], rotates(group)))
+            histogram.add(sources[site.layer].transform(read.rows, smoothing.multiplier[0], *rotation(group)))
 
     with tapped(model, sources, tap) as run:
         for batch in tqdm(batches, desc="Choosing scales", unit="batch", delay=2):

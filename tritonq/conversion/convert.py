@@ -180,7 +180,7 @@ def _with_defaults(layers: list[Layer], found: Recipes, options: Options, unreac
         for site in (Site(layer.name, part) for part in layer.parts):
             recipes[site] = found.get(site, default)
             if (head := heads.get(layer.tie)) is not None:
-                recipes[site] = Recipe(head.scaling, recipes[site].note)
+                recipes[site] = Recipe(head.scaling._replace(block=BLOCK), recipes[site].note)
     return recipes
 
 

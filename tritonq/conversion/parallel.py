@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input
 from tritonq.conversion.sources import Convertible
+from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import InputError
 from tritonq.integrations.tensor_parallel import wrapped_forward
 from tritonq.nn.linear import Int8Linear, linear_around
@@ -50,6 +51,9 @@ class ShardedSource(Convertible):
     def _split(self) -> Split:
         return Split.of(self.module.weight)
 
+    def widens(self) -> bool:
+        return self._split.by_input and not any(size % WIDE_BLOCK for size in self._split.sizes)
+
     def weights(self) -> dict[str, Tensor]:
         return {"": self.module.weight.detach().full_tensor()[None]}
 
@@ -64,10 +68,10 @@ class ShardedSource(Convertible):
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
         yield Input("", padding.rows(self._whole((*args, *kwargs.values())[0])))
 
-    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool) -> Tensor:
+    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool, block: int = BLOCK) -> Tensor:
         rows = rows.float() if multiplier is None else rows * multiplier.to(rows.device)
         shares = rows.split(self._split.sizes, dim=1) if self._split.by_input else [rows]
-        return torch.cat([Convertible.transform(self, share, None, rotate) for share in shares], dim=1)
+        return torch.cat([Convertible.transform(self, share, None, rotate, block) for share in shares], dim=1)
 
     def compare(
         self, scalings: Mapping[str, Scaling], args: Any, kwargs: Any, out: Any, padding: Padding

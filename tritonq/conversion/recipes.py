@@ -12,7 +12,7 @@ from tritonq.calibration.observe import Group, Site
 from tritonq.conversion.analysis import damage
 from tritonq.conversion.notes import Note
 from tritonq.conversion.sources import Convertible
-from tritonq.core.config import BLOCK
+from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.nn.scaling import Scaling
 
 #: A static scale is tried with these strengths, and with the multiplier that a dynamic one would get.
@@ -42,8 +42,10 @@ class Calibrator(NamedTuple):
     smoothed: Collection[frozenset[str]] | None = None  # the only groups of layers that may be, if not all
     portable: bool = False  # the format has no place for padding, nor for a multiplier
 
-    def _rotates(self, group: Group) -> bool:
-        return self.rotate and not (self.portable and group.width % BLOCK)
+    def _rotation(self, group: Group) -> tuple[bool, int]:
+        """Whether it is rotated, and in which blocks."""
+        is_wide = len(group.sites) == 1 and self.sources[group.sites[0].layer].widens() and not self.portable
+        return self.rotate and not (self.portable and group.width % BLOCK), WIDE_BLOCK if is_wide else BLOCK
 
     def _may_smooth(self, group: Group) -> bool:
         return self.smoothed is None or frozenset(site.layer for site in group.sites) in self.smoothed
@@ -68,7 +70,7 @@ class Calibrator(NamedTuple):
 
         clipping: Recipes = {}
         for group, (whole, clipped) in static.choose(
-            self.model, self.sources, candidates, batches, self._rotates
+            self.model, self.sources, candidates, batches, self._rotation
         ).items():
             found |= self._recipes(group, whole.smoothing, whole.scale)
             if clipped is not None and all(self.sources[site.layer].clips for site in group.sites):
@@ -114,23 +116,23 @@ class Calibrator(NamedTuple):
     def _smoothing(self, group: Group, weights: smoothing.Columns) -> smoothing.Smoothing:
         if not self._may_smooth(group):
             return smoothing.Smoothing(torch.ones_like(weights.peaks), 0.0)
-        if self.alpha is None and self._rotates(group) and self.sources[group.sites[0].layer].rotates:
+        if self.alpha is None and self._rotation(group)[0] and self.sources[group.sites[0].layer].rotates:
             return smoothing.by_levels(group.channels, weights)
         return smoothing.by_peaks(group.channels, weights, 0.5 if self.alpha is None else self.alpha)
 
     def _recipes(
         self, group: Group, chosen: smoothing.Smoothing, scale: float | None = None, remark: str = ""
     ) -> Recipes:
+        rotate, block = self._rotation(group)
+        scaling = Scaling(None, scale, rotate=rotate, block=block)
         if not self._may_smooth(group):
             cause = "not smoothed: the format has no place for its multiplier" if self.portable else ""
             note = Note("; ".join(filter(None, (cause, remark))))
-            return dict.fromkeys(group.sites, Recipe(Scaling(None, scale, rotate=self._rotates(group)), note))
+            return dict.fromkeys(group.sites, Recipe(scaling, note))
         idle = int((group.channels.rows == 0).sum())
         remarks = [f"{idle} experts not smoothed: calibration never reached them" if idle else "", remark]
         note = Note("; ".join(filter(None, remarks)), chosen.alpha, str(group.sites[0]))
-        return dict.fromkeys(
-            group.sites, Recipe(Scaling(chosen.multiplier.squeeze(0), scale, rotate=self._rotates(group)), note)
-        )
+        return dict.fromkeys(group.sites, Recipe(scaling._replace(multiplier=chosen.multiplier.squeeze(0)), note))
 
 
 def _scalings(recipes: Recipes) -> dict[Site, Scaling]:

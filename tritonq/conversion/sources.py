@@ -13,7 +13,7 @@ from tritonq.calibration.heap import trim
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input, Source
 from tritonq.core import reference
-from tritonq.core.config import BLOCK, group_width
+from tritonq.core.config import BLOCK, WIDE_BLOCK, group_width
 from tritonq.integrations import experts, offload
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.attention import INPUTS, MultiheadAttention, projections
@@ -65,6 +65,11 @@ def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 class LinearSource(Convertible):
+    def widens(self) -> bool:
+        """Those that narrow their input read attention's heads or an MLP's neurons, of which a token uses few."""
+        outputs, inputs = float_matrix(self.module).shape
+        return outputs <= inputs and inputs % WIDE_BLOCK == 0
+
     def weights(self) -> dict[str, Tensor]:
         return {"": float_matrix(self.module)[None]}
 
@@ -105,7 +110,7 @@ class ConvSource(Convertible):
     def output(self, out: Any, padding: Padding) -> Tensor:
         return self._pixels(out)
 
-    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool) -> Tensor:
+    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool, block: int = BLOCK) -> Tensor:
         rows = (rows.float() if multiplier is None else rows * multiplier.to(rows.device)).unflatten(
             1, (self.module.groups, -1)
         )

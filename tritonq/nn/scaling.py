@@ -10,7 +10,8 @@ from tritonq.core import reference
 from tritonq.core.config import BLOCK, Quantizer
 from tritonq.core.errors import InputError
 
-#: Weights are quantized this many at a time, which bounds the fp32 scratch memory. A GPU takes more, to fill it.
+#: Weights are quantized this many at a time, which bounds the fp32 scratch memory. A GPU takes more, to fill it,
+#: and so do the CPU kernels, which need none.
 _CHUNK = 1 << 17
 
 
@@ -41,8 +42,13 @@ class Scaling(NamedTuple):
 
 
 def check_finite(label: str, weight: Tensor) -> None:
-    if not weight.is_meta and not (weight.amin().isfinite() and weight.amax().isfinite()):
+    if not weight.is_meta and not _is_finite(weight):
         raise InputError(f"the weight of {label} holds NaN or infinity")
+
+
+def _is_finite(weight: Tensor) -> bool:
+    """A finite sum proves it in one quick pass. Any other may only have overflowed."""
+    return bool(weight.sum().isfinite() or (weight.amin().isfinite() and weight.amax().isfinite()))
 
 
 def positive(label: str, value: Tensor | float | None, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
@@ -68,7 +74,7 @@ def quantize_weight(
     scales = torch.empty((count, n), dtype=torch.float32, device=weight.device)
     with backends.uninterpreted():
         quantize = backends.select(weight.device).quantize if weight.is_cpu else reference.quantize
-    step = max(_CHUNK * (128 if weight.is_cuda else 1) // width, 1)
+    step = max(_CHUNK * (128 if weight.is_cuda else 1 if quantize is reference.quantize else 8) // width, 1)
     for group in range(0 if weight.is_meta else count):
         inverse = None if multiplier is None else multiplier.expand(count, k)[group].reciprocal()
         for start in range(0, n, step):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tritonq.core.config import BLOCK
 from tritonq.integrations.tensor_parallel import is_shard
 from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling
@@ -62,8 +61,6 @@ class ShardedLinear(nn.Linear):
         self._split = split = Split.of(layer.weight)
         if split.by_input and scaling.multiplier is not None:
             scaling = scaling._replace(multiplier=scaling.multiplier.split(split.sizes)[split.rank])
-        if split.by_input and any(size % scaling.block for size in split.sizes):
-            scaling = scaling._replace(block=BLOCK)
         self.local = Int8Linear.with_scaling(linear_around(layer.weight.detach().to_local(), layer.training), scaling)
         self.register_parameter("bias", layer.bias)
 

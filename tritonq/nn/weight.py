@@ -65,7 +65,7 @@ class FloatWeight(Tensor):
         if any(isinstance(item, FloatWeight) for item in flatten([target])):
             raise InputError(
                 f"{weight.layer._label} is int8, so its weight cannot be written; "
-                "change it, or merge adapters into it, before `convert`"
+                "change it before `convert`, or merge adapters into it with tritonq.merge_lora"
             )
         if name in ("data", "detach"):
             return weight
