@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,29 +14,56 @@ from torch import Tensor
 import tritonq
 from bench import results
 from tritonq.benchmark.accuracy import compare
+from tritonq.calibration.text import read_windows
 from tritonq.cli import arguments, loading
-from tritonq.cli.text import read_windows
 
-MODELS = [arguments.DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"]
+MODELS = [
+    arguments.DEFAULT_MODEL,
+    *(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B")),
+    "openai-community/gpt2",
+]
 
 #: The layers that follow a norm, which are all that the original SmoothQuant can smooth.
 _AFTER_A_NORM = {"llama": ["*.[qkv]_proj", "*.gate_proj", "*.up_proj"], "gpt2": ["*.c_attn", "*.c_fc"]}
 
 
 def recipes(data: list[Tensor], model_type: str) -> dict[str, list[dict[str, Any]]]:
-    """The calls to `convert` that make each. SmoothQuant's strength is the one that it publishes for Llama."""
+    """The calls to `convert` that make each. SmoothQuant's strength is the one that it publishes for Llama.
+
+    torchao converts only nn.Linear, of which GPT-2's blocks have none.
+    """
     plain: dict[str, Any] = {"rotate": False}
     calibrated: dict[str, Any] = {"calibration": data}
     smoothquant = [plain | calibrated | {"alpha": 0.85, "include": _AFTER_A_NORM.get(model_type)}, plain]
     return {
         "plain W8A8": [plain],
+        **({"torchao": []} if importlib.util.find_spec("torchao") and model_type != "gpt2" else {}),
         **({"original SmoothQuant": smoothquant} if model_type in _AFTER_A_NORM else {}),
+        "rotation alone": [{"smooth": False}],
         "no data": [{}],
+        "no data, int8 head and embeddings": [{"embeddings": True}],
         "self": [{"calibration": "self"}],
-        "calibrated, alpha 0.5": [calibrated | {"alpha": 0.5}],
         "calibrated": [calibrated],
         "static": [calibrated | {"activations": "static"}],
     }
+
+
+def twin_of(model: Any) -> Any:
+    """A copy to convert, which shares the float weights."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def _with_torchao(model: Any) -> Any:
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    quantize_(model.base_model, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
+    return model
+
+
+def _share_of_bf16_bytes(model: Any, original: Any) -> float:
+    """Of the whole model, with what stays float counted as bf16."""
+    codes = tritonq.report(model).to_frame().query("status == 'int8'").bytes.sum()
+    return (codes + 2 * model.num_parameters()) / (2 * original.num_parameters())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,13 +91,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         for recipe, calls in recipes(data, original.config.model_type).items():
             if args.recipes and recipe not in args.recipes:
                 continue
-            model = copy.deepcopy(original)
+            model = twin_of(original) if calls else _with_torchao(twin_of(original))
             for options in calls:
                 tritonq.convert(model, **options)
-            layers = tritonq.report(model).to_frame().query("status == 'int8'")
-            size = {"int8_layers": len(layers), "share_of_bf16_bytes": layers.bytes.sum() / (2 * layers.weights.sum())}
+            size = {"share_of_bf16_bytes": _share_of_bf16_bytes(model, original) if calls else None}
             rows.append({"model": name, "recipe": recipe} | compare(model, floats, text) | size)
-        print(results.save("accuracy", rows, args, device, dtype)[list(rows[0])].to_string(index=False), flush=True)
+            print(rows[-1], flush=True)
+        results.save("accuracy", rows, args, device, dtype)
     return 0
 
 

@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,16 +41,8 @@ def run(args: argparse.Namespace) -> None:
     model = _converted(args, config, device, dtype if args.dtype else "auto")
     if (summary := tritonq.report(model)).coverage == 0:
         raise InputError(f"no layer of {args.model} was converted, so nothing was saved")
+    model.config._commit_hash = args.revision  # from which `save` takes the tokenizer
     tritonq.save(model, args.out, args.format)
-    with loading.loading(args.model) as transformers:
-        try:
-            processor = transformers.AutoProcessor.from_pretrained(args.model, **arguments.source(args))
-        except Exception:  # a model may come without one
-            processor = None
-    if processor is None:
-        warnings.warn(f"no tokenizer or processor of {args.model} loads, so none is saved", tritonq.TritonqWarning, 2)
-    else:
-        processor.save_pretrained(args.out)
     facts = {"model": args.model, "out": str(args.out), "format": args.format, "coverage": summary.coverage}
     print(json.dumps(facts) if args.json else f"{summary}\n\nsaved in {args.out}")
 

@@ -57,7 +57,7 @@ def longest_input(model: Any, most: int) -> int:
 def find_tokenizer(model: nn.Module, given: Any) -> Any:
     """`given` is a tokenizer, a processor, the name of one, or None for the one that belongs to the model."""
     if given is None:
-        names = (getattr(getattr(own, "config", None), "name_or_path", "") for own in _outermost(model))
+        names = (getattr(own.config, "name_or_path", "") for own in _outermost(model))
         given = getattr(model, "tokenizer", None) or next(filter(None, names), None)
     if given is None:
         raise InputError(f"this {type(model).__name__} names no tokenizer; to calibrate on text, pass `tokenizer`")

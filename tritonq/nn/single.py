@@ -63,4 +63,4 @@ class SingleLayer(Int8Layer):
     def _layer_problem(self, n: int, k: int) -> LayerProblem:
         steps = (self.bias is not None, self.multiplier is not None, self.is_rotated, self.input_scale is not None)
         extras = Extras(self.weight_sum is not None, self.weight_zero_point is not None)
-        return LayerProblem(self._like.device, self._like.dtype, n, k, *steps, extras)
+        return LayerProblem(self._like.device, self._like.dtype, n, k, *steps, extras, block=self.block)

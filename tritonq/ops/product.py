@@ -73,17 +73,15 @@ def _run(
     activation: str | None,
     activation_param: float,
 ) -> Tensor:
-    weight_sum = None if x_zero_point is None else weight.sum(dim=-1, dtype=torch.int32)
-    x_sum = None if weight_zero_point is None else x.sum(dim=-1, dtype=torch.int32)
-    if x_sum is not None and x_zero_point is not None:
-        x_sum -= x.shape[-1] * x_zero_point
+    if x.shape[:-1].numel() * weight.shape[-2] == 0:
+        return _fake(x, weight, out_dtype)
+    ops: Any = backends.select(x.device) if x.numel() else reference  # with K = 0 only the bias remains
+    weight_sum = None if x_zero_point is None else ops.sums(weight)
+    x_sum = None if weight_zero_point is None else ops.sums(x, x_zero_point)
     epilogue = Epilogue(
         *(out_dtype, x_scale, weight_scale, bias, x_zero_point, weight_sum, weight_zero_point, x_sum),
         *(out_scale, out_zero_point, activation, activation_param),
     )
-    if x.shape[:-1].numel() * weight.shape[-2] == 0:
-        return _fake(x, weight, out_dtype)
-    ops: Any = backends.select(x.device) if x.numel() else reference  # with K = 0 only the bias remains
     return (ops.matmul if x.dim() == 2 else ops.bmm)(x, weight, epilogue)
 
 
