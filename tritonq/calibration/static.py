@@ -21,7 +21,7 @@ _OCTAVES = 64  # on each side of 1
 _BULK = 0.85
 
 #: Clipping outliers is proposed only where it cuts the noise of the other tokens by this factor.
-_CLIPPING_GAIN = 4
+_CLIPPING_GAIN = 2
 
 
 class Static(NamedTuple):

@@ -18,8 +18,8 @@ from tritonq.nn.scaling import Scaling
 #: A static scale is tried with these strengths, and with the multiplier that a dynamic one would get.
 _STATIC_ALPHAS = (0.5, 0.7, 0.9)
 
-#: Outliers are clipped only if that halves the error of the model's own output.
-_CLIPPING_GAIN = 2
+#: Outliers are clipped only if that takes a third off the error of the model's own output.
+_CLIPPING_GAIN = 1.5
 
 #: A layer takes its input as codes if that costs it at most this many dB.
 _CHAIN_COST = 3
