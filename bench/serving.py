@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--floats", nargs="+", default=["float32", "bfloat16"], help="a float server for each dtype")
     parser.add_argument("--users", type=int, nargs="+", default=[1, 8])
-    parser.add_argument("--tokens", type=int, default=64, help="in each answer")
+    parser.add_argument("--tokens", type=int, default=48, help="in each answer")
     parser.add_argument("--cache-tokens", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args(argv)

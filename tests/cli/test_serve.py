@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -158,7 +159,7 @@ def test_a_checkpoint_one_request_at_a_time_and_a_clean_stop(folders, tmp_path):
     with serving(folders.int8, tmp_path / "log", *options) as server:
         assert answer(server, stream=True) == folders.expected("w5 w6", 8)
         assert answer(server, temperature=2) != answer(server, temperature=2)
-        assert answer(server, frequency_penalty=0.5)
+        assert answer(server, logit_bias={"7": 100}).split() == ["w7"] * 8
         cut = chat(server, max_tokens=100)
         assert (cut.usage.total_tokens, cut.choices[0].finish_reason) == (12, "length")
         started = children(server)
@@ -179,6 +180,8 @@ def test_mistakes_are_found_before_the_model_loads(folders, capsys, monkeypatch)
         assert "Address already in use" in error(folders.float, "--port", str(taken.getsockname()[1]))
     assert "exceeds the model's 65536" in error(folders.float, "--max-model-len", "70000")
     assert "--exclude is for a float model" in error(folders.int8, "--exclude", "lm_head")
+    transformers.MambaConfig().save_pretrained(mamba := shutil.copytree(folders.float, folders.home / "mamba"))
+    assert "cannot batch a mamba model" in error(str(mamba))
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.17.0")
     assert "needs transformers 5.27, not 5.17.0" in error(folders.float)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "uvicorn" else name)

@@ -58,6 +58,8 @@ def run(args: argparse.Namespace) -> None:
     if context and (args.max_model_len or 0) > context:
         raise InputError(f"--max-model-len {args.max_model_len} exceeds the model's {context}")
     tokenizer = loading.load_tokenizer(args.model, **source)
+    if not args.sequential and (obstacle := server.batching_obstacle(config)) is not None:
+        raise InputError(f"transformers cannot batch a {config.model_type} model ({obstacle}); pass --sequential")
     options = engine_options(device, args.max_model_len or context, args.cache_tokens, args.sequential)
 
     with _listen(args.host, args.port) as listener, suppress(KeyboardInterrupt):

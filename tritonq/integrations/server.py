@@ -19,7 +19,7 @@ from transformers import TopPLogitsWarper
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import prompt_length
-from transformers.generation.continuous_batching import cb_logits_processors
+from transformers.generation.continuous_batching import cache, cb_logits_processors
 
 #: A batch has one way of choosing tokens, which is to sample. At this temperature that takes the likeliest.
 _COLD = 1e-6
@@ -27,6 +27,15 @@ _COLD = 1e-6
 #: The settings that each request of a batch may have for itself.
 _PER_REQUEST = {"max_new_tokens", "eos_token_id", "do_sample", "temperature", "top_k", "top_p", "seed"}
 _API_NAMES = {"stop_strings": "stop", "repetition_penalty": "frequency_penalty", "sequence_bias": "logit_bias"}
+
+
+def batching_obstacle(config: Any) -> str | None:
+    """Why the paged cache cannot hold this model's state, as with Mamba's layers."""
+    try:
+        cache.group_layers_by_attn_type(config.get_text_config())
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def serve(
@@ -117,6 +126,8 @@ class _Engine(model_manager.EngineClient):
             settings["max_new_tokens"] = min(settings["max_new_tokens"], context - prompt_length(inputs))
         is_greedy = temperature <= _COLD
         if not self.use_cb:
+            if biases := settings.get("sequence_bias"):  # clients send whole numbers, which `generate` refuses
+                settings["sequence_bias"] = {tokens: float(bias) for tokens, bias in biases.items()}
             settings.update(do_sample=not is_greedy, temperature=None if is_greedy else temperature)
             return
         for key in settings.keys() - _PER_REQUEST:
