@@ -106,3 +106,13 @@ def test_a_mistake_is_one_line_and_writes_nothing(model_folder, tmp_path, capsys
     assert main(["convert", model_folder, str(tmp_path / out), *options]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@torch.no_grad()
+def test_layers_are_chosen_by_their_full_names(model_folder, tmp_path):
+    flags = ["--include", "model.layers.0", "--exclude", "*.o_proj", "--embeddings"]
+    assert main(["convert", model_folder, str(tmp_path / "int8"), *flags]) == 0
+    expected, ids = transformers.AutoModelForCausalLM.from_pretrained(model_folder), models.tokens()
+    tritonq.convert(expected, include="model.layers.0", exclude="*.o_proj", embeddings=True)
+    assert torch.equal((model := tritonq.load(tmp_path / "int8"))(ids).logits, expected(ids).logits)
+    assert (tritonq.report(model).to_frame().status == "int8").sum() == 8

@@ -10,6 +10,8 @@ from torch import nn
 import tritonq
 from tests import models
 from tests.support import sqnr
+from tritonq.calibration.channels import Channels
+from tritonq.calibration.smoothing import Columns, by_levels
 
 
 def smoothed(model):
@@ -114,3 +116,34 @@ def test_state_dicts_load_between_smoothed_and_unsmoothed_models(kind):
             target(ids)
         target.load_state_dict(source.state_dict())
         assert torch.equal(target(ids).logits, source(ids).logits)
+
+
+@given(seed=st.integers(0, 999), rows=st.integers(0, 4))
+def test_a_few_tokens_do_not_mislead_an_expert(seed, rows):
+    """Its neurons are all alike, and each token excites a few of them. The best multiplier is then flat."""
+    torch.manual_seed(seed)
+    channels, flat = Channels(2, 256), Columns(torch.ones(2, 256), torch.ones(2, 256))
+    for expert, count in enumerate((rows, 64)):
+        if count:
+            channels.add(nn.functional.silu(torch.randn(count, 256)) * torch.randn(count, 256), expert)
+    multiplier = by_levels(channels, flat).multiplier[0]
+    assert multiplier.square().mean() * multiplier.square().reciprocal().mean() < 1.03  # the noise over the least
+
+
+@torch.no_grad()
+def test_only_narrowing_layers_rotate_in_wide_blocks_and_only_in_our_format(tmp_path):
+    original, ids = models.llama(hidden_size=256, intermediate_size=512, num_hidden_layers=1), models.tokens()
+    model = tritonq.convert(copy.deepcopy(original))
+    assert tritonq.report(model).to_frame().rotation.tolist() == [64, 64, 64, 256, 64, 64, 256, 0]
+    assert sqnr(expected := model(ids).logits, original(ids).logits) > 33
+    assert torch.equal(
+        torch.export.export(model.model.layers[0].mlp, (x := torch.randn(3, 256),)).module()(x),
+        model.model.layers[0].mlp(x),
+    )
+    tritonq.save(model, tmp_path)
+    assert torch.equal(tritonq.load(tmp_path)(ids).logits, expected)
+    earlier = tritonq.convert(copy.deepcopy(original), smooth=False)
+    model.load_state_dict(earlier.state_dict())
+    assert torch.equal(model(ids).logits, earlier(ids).logits)
+    portable = tritonq.convert(original, format="compressed-tensors-rotated")
+    assert {*tritonq.report(portable).to_frame().rotation, *tritonq.report(earlier).to_frame().rotation} == {0, 64}

@@ -171,3 +171,10 @@ def test_an_encoder_decoder_calibrates_on_what_it_writes(build, make_input):
     expected = multipliers(model, [batch | {"decoder_input_ids": written[:, :-1]}])
     torch.testing.assert_close(multipliers(model, [batch | {"max_new_tokens": 5}]), expected)
     assert multipliers(model, x).shape == expected.shape
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be converted")
+def test_the_rows_of_a_data_set_of_sounds_become_batches():
+    datasets, model, x = pytest.importorskip("datasets"), whisper(), torch.randn(1, 8, 20)
+    table = datasets.Dataset.from_dict({"input_features": x.tolist(), "file": ["a.wav"]})
+    assert torch.equal(multipliers(model, table), multipliers(model, x))

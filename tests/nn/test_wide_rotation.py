@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +5,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import tritonq
-from tests import models
 from tests.support import sqnr
 from tritonq import backends
 from tritonq.core import reference

@@ -34,7 +34,10 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 def call(model: nn.Module, batch: Any, label: str) -> Any:
     """Run `model` on a copy of `batch` on its device. An offloaded model has none, and moves its inputs itself."""
     if not isinstance(batch, Tensor | Mapping | list | tuple):
-        raise InputError(f"{label} is a {type(batch).__name__}, not a tensor, tuple or dict; tokenize text first")
+        raise InputError(
+            f"{label} is a {type(batch).__name__}, not a tensor, tuple or dict; "
+            "text needs a model that takes token ids, and cannot be mixed with tensors"
+        )
     device = next(itertools.chain(model.parameters(), model.buffers())).device
     batch = map_tensors(lambda tensor: tensor.to(tensor.device if device.type == "meta" else device, copy=True), batch)
     args, kwargs = ((), batch) if isinstance(batch, Mapping) else ((batch,) if isinstance(batch, Tensor) else batch, {})

@@ -36,27 +36,46 @@ def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None) -> Iterable
         raise InputError(f"calibration has the splits {list(data)}; pass one of them")
     if isinstance(data, str | os.PathLike):
         batches = _from_file(model, data, _Tokenizer(model, tokenizer))
+    elif tokens.text_models(model):
+        batches = _text_or_batches(model, batches_of(data), is_table, tokenizer)
     else:
-        items = iter(batches := batches_of(data))
-        first = list(itertools.islice(items, 1))
-        every = itertools.chain(first, items)
-        if first and tokens.text_models(model) and _is_text(model, first[0], is_table, tokenizer):
-            batches = _from_records(model, [list(every)] if text.is_message(first[0]) else every, tokenizer)
-        elif not isinstance(batches, list | tuple):  # those keep their length, for the progress bar
-            batches = every
+        batches = (_row_as_batch(model, row) for row in data) if is_table else batches_of(data)
     if tokens.is_encoder_decoder(model) and model.can_generate():  # type: ignore[operator]
         return (_with_decoder_inputs(model, batch, number) for number, batch in enumerate(batches, start=1))
     return batches
+
+
+def _text_or_batches(model: nn.Module, data: Iterable[Any], is_table: bool, tokenizer: Any) -> Iterable[Any]:
+    """The first item tells which it is."""
+    items = iter(data)
+    first = list(itertools.islice(items, 1))
+    every = itertools.chain(first, items)
+    if first and _is_text(model, first[0], is_table, tokenizer):
+        return _from_records(model, [list(every)] if text.is_message(first[0]) else every, tokenizer)
+    return data if isinstance(data, list | tuple) else every  # a list keeps its length, for the progress bar
 
 
 def _is_text(model: nn.Module, item: Any, is_table: bool, tokenizer: Any) -> bool:
     """A model of the user's own may take strings itself, inside a tuple or a dict."""
     if isinstance(item, str):
         return True
-    knows_tokens = tokenizer is not None or tokens.is_from_transformers(tokens.text_models(model)[0])
-    if not knows_tokens or isinstance(item, Tensor):
+    if tokenizer is None and not tokens.is_from_transformers(tokens.text_models(model)[0]):
         return False
-    return is_table or not tensors_in(item)
+    # A data set may give the ids of one text as a tensor, which is no batch.
+    return all(is_table and tensor.dim() < 2 for tensor in tensors_in(item))
+
+
+def _row_as_batch(model: nn.Module, row: Any) -> Any:
+    """The lists in a row of a data set, such as the features of a sound, for those arguments that `forward` names."""
+    if not isinstance(row, Mapping) or tensors_in(row):
+        return row
+    names = row.keys() & _arguments(model)
+    return {name: torch.tensor([row[name]], device="cpu") for name in names if isinstance(row[name], list)} or row
+
+
+def _arguments(model: Any) -> Mapping[str, Any]:
+    """Of its `forward`, or of that of the model within PEFT's wrapper."""
+    return inspect.signature((model.get_base_model() if hasattr(model, "get_base_model") else model).forward).parameters
 
 
 class _Tokenizer:
@@ -85,7 +104,7 @@ def _from_file(model: nn.Module, path: Any, tokenizer: Any) -> Iterable[Any]:
             f"{os.fspath(path)!r:.200}; to calibrate on one string, put it in a list"
         )
     length = _length(model)
-    return list(batched(model, text.read_windows(tokenizer, Path(path), _WINDOWS, length)))
+    return list(_batched(model, text.read_windows(tokenizer, Path(path), _WINDOWS, length)))
 
 
 def _from_records(model: nn.Module, records: Iterable[Any], tokenizer: Any) -> Iterable[Any]:
@@ -93,10 +112,10 @@ def _from_records(model: nn.Module, records: Iterable[Any], tokenizer: Any) -> I
     documents = ((label, own) for label, record in labelled for own in text.documents_in(record, label))
     if not (found := list(text.windows(_Tokenizer(model, tokenizer), documents, _WINDOWS, _length(model)))):
         raise InputError("the calibration texts are too short: none has two tokens")
-    return list(batched(model, found))
+    return list(_batched(model, found))
 
 
-def batched(model: nn.Module, windows: Iterable[Tensor]) -> Iterator[Any]:
+def _batched(model: nn.Module, windows: Iterable[Tensor]) -> Iterator[Any]:
     """Short windows [1, length] share a batch, where the model takes a mask for the padding."""
     reader = tokens.text_models(model)[0]
     windows = sorted(windows, key=lambda window: -window.shape[1])
@@ -134,6 +153,5 @@ def _with_decoder_inputs(model: Any, batch: Any, number: int) -> Any:
     # The first token may be the one that ends a text, and the last is never read.
     ends = torch.tensor(model.generation_config.eos_token_id or -1, device=ids.device)
     mask = nn.functional.pad(torch.isin(ids[:, 1:-1], ends).cumsum(dim=1) == 0, (1, 0), value=True)
-    taken = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
-    inputs = {key: value for key, value in batch.items() if key in taken}
+    inputs = {key: value for key, value in batch.items() if key in _arguments(model)}
     return inputs | {"decoder_input_ids": ids[:, :-1], "decoder_attention_mask": mask.long()}
