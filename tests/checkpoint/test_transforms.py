@@ -136,6 +136,7 @@ def test_names_that_transformers_changes(tmp_path, build, writer):
         compressed_by_the_library(model, tmp_path)
     else:
         tritonq.save(tritonq.convert(model, format=FORMAT), tmp_path, FORMAT)
-    assert not names <= set(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    if build is llava:  # older versions of transformers keep GPT-NeoX's names
+        assert not names <= set(safetensors.torch.load_file(tmp_path / "model.safetensors"))
     for loaded in (tritonq.load(tmp_path), type(model).from_pretrained(tmp_path)):
         assert sqnr(loaded(ids).logits, expected) > 30

@@ -22,6 +22,7 @@ from tritonq.core.errors import CheckpointError, InputError
 from tritonq.integrations import adapters
 from tritonq.integrations.heads import for_head_of
 from tritonq.nn import MultiheadAttention
+from tritonq.nn.layer import int8_layers
 
 
 class TritonqConfig(QuantizationConfigMixin):
@@ -110,6 +111,7 @@ class TritonqQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         if self.pre_quantized:
+            _restore_integers(model)
             structure.finish(model, self._structure)
             del self._structure
             vars(model.config).pop("transformers_weights", None)
@@ -177,6 +179,14 @@ def _take_dtypes(model: Any, stored: Any) -> None:
     kept |= set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     for name, entry in stored["buffers"].items():
         entry["dtype"] = dtype_name(torch.float32 if any(own in name for own in kept) else model.dtype)
+
+
+def _restore_integers(model: Any) -> None:
+    """Early 5.x casts every tensor of the modules that a model keeps in fp32, such as T5's `wo`."""
+    for layer in int8_layers(model).values():
+        for name in ("codes", "rotation", "input_zero_point", "weight_sum", "weight_zero_point"):
+            if (own := layer._buffers[name]) is not None and own.is_floating_point():
+                layer._buffers[name] = own.to(torch.int8 if name == "codes" else torch.int32)
 
 
 def _check_counts(model: Any, paths: list[Path], aliases: Any) -> None:
