@@ -37,6 +37,13 @@ def test_a_unet_comes_back(tmp_path, dtype):
     assert torch.equal(tritonq.load(tmp_path / "again")(x, 5).sample, model(x, 5).sample)
 
 
+def test_a_dequantized_unet_saves_as_a_float_one(tmp_path):
+    model, x = tritonq.dequantize(tritonq.convert(unet())), torch.randn(2, 3, 8, 8)
+    model.save_pretrained(tmp_path)
+    assert "tritonq" not in (tmp_path / "config.json").read_text()
+    torch.testing.assert_close(diffusers.UNet2DModel.from_pretrained(tmp_path)(x, 5).sample, model(x, 5).sample)
+
+
 def test_a_diffusion_pipeline_comes_back(tmp_path):
     def image(pipeline):
         return pipeline(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images

@@ -187,11 +187,11 @@ def test_how_the_json_is_saved_changes_nothing(tmp_path, encoding):
 
 
 def test_saving_again_replaces_only_its_own_files(tmp_path):
-    (tmp_path / "notes.safetensors").write_text("mine")
-    first = set(saved(tritonq.convert(models.llama()), tmp_path).iterdir())
+    (saved(tritonq.convert(models.llama()), tmp_path) / "model.safetensors").write_text("mine")
+    first = set(tmp_path.iterdir())
     second = set(saved(model := tritonq.convert(models.llama()), tmp_path).iterdir())
     assert len(first) == len(second)
-    assert (tmp_path / "notes.safetensors").read_text() == "mine"
+    assert (tmp_path / "model.safetensors").read_text() == "mine"
     assert torch.equal(tritonq.load(tmp_path).lm_head.weight, model.lm_head.weight)
 
 

@@ -87,3 +87,10 @@ def test_the_sweep_passes_sound_round_trips_and_fails_a_lossy_one(monkeypatch, c
     monkeypatch.setattr(shards, "guard_ranks", lambda structure: {})
     assert sweep.main(["--round-trips", "gpt_neox"]) == 1
     assert "it loads as a float model" in capsys.readouterr().out
+
+
+def test_the_base_of_a_loaded_model_can_be_saved_alone(tmp_path):
+    tritonq.save(tritonq.convert(models.llama()), tmp_path / "whole")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole").model
+    base.save_pretrained(tmp_path / "base")
+    assert torch.equal(tritonq.load(tmp_path / "base")(ids := models.tokens())[0], base(ids)[0])

@@ -16,6 +16,8 @@ from tritonq.integrations import hub, offload, registration
 from tritonq.nn.layer import int8_layers
 from tritonq.ops.checks import check_module, usable_device
 
+_NO_MODEL = "it does not describe its model; pass the model to load into"
+
 
 def save(
     model: nn.Module,
@@ -95,29 +97,34 @@ def _download(name: str, revision: str | None) -> Path:
 
 
 def _load(path: Path, given: nn.Module | None, target: torch.device | None) -> nn.Module:
+    model: Any
     if not path.exists():
         raise CheckpointError(f"there is no checkpoint at {path}")
     device, stored = target or torch.device("cpu"), native.find(path)
     if stored is None:
         model, contents, configs = _read_imported(path, given, device)
+        restore(model, hub.with_buffers(model, configs, contents), target)
+    elif given is None:
+        model = _rebuilt(stored, device)
     else:
-        contents, configs = native.read(stored, device), stored.configs
-        model = _built(configs, contents, stored.description.get("adapters")) if given is None else given
-    saved = stored.description.get("config") if stored is not None and given is None else None
-    is_edited = saved is not None and hub.settings_in(saved) != hub.settings_in(configs[files.CONFIG])
-    if is_edited:  # buffers such as the rotary table follow the config as it is now
-        contents = contents._replace(
-            tensors={name: own for name, own in contents.tensors.items() if not name.startswith(TRANSIENT)}
-        )
-    restore(model, hub.with_buffers(model, configs, contents), target)
-    if (
-        is_edited
-        and saved is not None
-        and (dtype := configs[files.CONFIG].get("dtype")) not in (None, saved.get("dtype"))
-    ):
-        cast(model, getattr(torch, dtype))
-    if given is None and hub.is_pretrained(model):
-        model.config.name_or_path = model.name_or_path = str(path.absolute())  # type: ignore[union-attr,assignment]
+        restore(model := given, hub.with_buffers(given, stored.configs, native.read(stored, device)), target)
+    if given is None and hub.is_pretrained(model):  # `save` finds the tokenizer by it
+        model.config.name_or_path = model.name_or_path = str(path.absolute())
+    return model
+
+
+def _rebuilt(stored: native.Stored, device: torch.device) -> Any:
+    """From the folder alone, with the config as it is now."""
+    if (config := stored.configs.get(files.CONFIG)) is None:
+        raise CheckpointError(_NO_MODEL)
+    contents, saved = native.read(stored, device), stored.description.get("config") or config
+    if hub.settings_in(saved) != hub.settings_in(config):  # buffers such as the rotary table have to follow the edit
+        tensors = {name: own for name, own in contents.tensors.items() if not name.startswith(TRANSIENT)}
+        contents = contents._replace(tensors=tensors)
+    model = hub.skeleton_for(stored.configs, contents.tensors, stored.description.get("adapters"))
+    restore(model, hub.with_buffers(model, stored.configs, contents), device)
+    if config.get("dtype") not in (None, saved.get("dtype")):
+        cast(model, getattr(torch, config["dtype"]))
     return model
 
 
@@ -128,12 +135,6 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
     for path, table in tables.items():
         owner, _, key = path.rpartition(".")
         model.get_submodule(owner)._buffers[key] = table
-
-
-def _built(configs: dict[str, Any], contents: Contents, adapters: Any) -> nn.Module:
-    if files.CONFIG not in configs:
-        raise CheckpointError("it does not describe its model; pass the model to load into")
-    return hub.skeleton_for(configs, contents.tensors, adapters)
 
 
 def _read_imported(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Contents, dict[str, Any]]:
@@ -148,7 +149,7 @@ def _read_imported(path: Path, model: Any, device: torch.device) -> tuple[nn.Mod
         return model, contents, configs
     if (entries := brevitas.entries_in(path)) is not None:
         if model is None:
-            raise CheckpointError("it does not describe its model; pass the model to load into")
+            raise CheckpointError(_NO_MODEL)
         tensors = files.read_tensors([brevitas.weights_beside(entries)], device)
         return model, brevitas.contents(model, files.read_json(entries), tensors), {}
     hint = "; for a float model, use tritonq.convert" if files.CONFIG in configs else f", and no {files.CONFIG}"

@@ -74,10 +74,17 @@ def _earlier_files(folder: Path) -> list[Path]:
         found += [files.inside(folder, name) for name in names if str(name).startswith("tritonq-")]
     with suppress(CheckpointError):
         if is_ours(hub.quantization_of(config := files.read_json(folder / files.CONFIG))):
-            weights = diffusion.WEIGHTS if diffusion.describes(config) else files.WEIGHTS
-            found += [folder / name for name in (files.CONFIG, hub.GENERATION, f"{weights}.index.json")]
-            found += files.shards_in(folder, weights)
+            index = diffusion.INDEX if diffusion.describes(config) else files.INDEX
+            found += [folder / name for name in (files.CONFIG, hub.GENERATION, index)]
+            found += _weights_of(folder, config)
     return found
+
+
+def _weights_of(folder: Path, config: Mapping[str, Any]) -> list[Path]:
+    """The files that `from_pretrained` would read, whatever other weights lie beside them."""
+    if index := config.get("transformers_weights"):
+        return files.shards_of_index(files.inside(folder, files.INDEX if index == NOTE else index))
+    return files.shards_in(folder, diffusion.WEIGHTS if diffusion.describes(config) else files.WEIGHTS)
 
 
 def find(folder: Path) -> Stored | None:
@@ -86,11 +93,9 @@ def find(folder: Path) -> Stored | None:
     config = configs.get(files.CONFIG, {})
     header = hub.quantization_of(config)
     manifest = files.read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else None
-    weights = diffusion.WEIGHTS if diffusion.describes(config) else files.WEIGHTS
     if is_ours(header) and (manifest is None or header.get("version") != 1 or _is_by_transformers(folder, config)):
         check_header(header)
-        is_indexed = config.get("transformers_weights") == NOTE  # whatever other weights lie beside it
-        paths = files.shards_of_index(folder / files.INDEX) if is_indexed else files.shards_in(folder, weights)
+        paths = _weights_of(folder, config)
         return Stored(paths, shards.description_in(paths, header), configs)
     if manifest is None:
         return None
@@ -106,12 +111,12 @@ def find(folder: Path) -> Stored | None:
         raise CheckpointError(f"{folder / files.CONFIG} is missing, as after a save that was killed")
     paths = [files.inside(folder, name) for name in manifest["shards"]]
     description = shards.description_in(paths, manifest)
-    if manifest["version"] == 1:  # its manifest has copies of the configs, and was moved in before them
-        description["config"] = manifest["configs"].get(files.CONFIG)
-        is_current = is_ours(header) and header.get("structure") == manifest["structure"]
-        is_current = is_current and config.get("transformers_weights", manifest.get("index")) == manifest.get("index")
-        return Stored(paths, description, configs if is_current else manifest["configs"])
-    return Stored(paths, description, {})
+    if not manifest["configs"]:
+        return Stored(paths, description, {})
+    # Version 1 has copies of the configs in its manifest. They count if a kill left the folder's own out of date.
+    is_current = is_ours(header) and config.get("transformers_weights", manifest["index"]) == manifest["index"]
+    description["config"] = manifest["configs"][files.CONFIG]
+    return Stored(paths, description, configs if is_current else manifest["configs"])
 
 
 def _is_by_transformers(folder: Path, config: Mapping[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from tritonq.checkpoint import files, native, shards, structure
 from tritonq.checkpoint.header import FORMAT, NOTE
 from tritonq.checkpoint.restore import TRANSIENT, named
-from tritonq.conversion.convert import convert
+from tritonq.conversion.convert import afterwards, convert
 from tritonq.conversion.reverse import dequantize
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import CheckpointError, InputError
@@ -115,6 +115,8 @@ class TritonqQuantizer(HfQuantizer):
             structure.finish(model, self._structure)
             del self._structure
             vars(model.config).pop("transformers_weights", None)
+            for step in afterwards:
+                step(model)
             return model
         options = {name: own for name, own in vars(self.quantization_config).items() if name != "quant_method"}
         conversion, self._conversion = self._conversion, None
@@ -166,7 +168,8 @@ def attach(model: Any) -> None:
 
 def detach(model: Any) -> None:
     """From a model that is float again."""
-    _own_config(model)
+    if hasattr(model.config, "quantization_config"):
+        _own_config(model)
     for name in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions"):
         vars(model).pop(name, None)
     for name in ("quantization_config", "_is_quantized"):
