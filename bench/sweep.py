@@ -174,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(action="ignore"):
             outcome, detail = run()
         outcomes[outcome] += 1
-        print(f"{head:<8}{kind:<32}{outcome:<28}{detail}", flush=True)
+        print(f"{head:<8}{kind:<31} {outcome:<28}{detail}", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
     return int(outcomes["FAILED"] > 0 or not outcomes)
 

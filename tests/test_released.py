@@ -6,6 +6,7 @@ import io
 import json
 import pickle
 import pkgutil
+import re
 
 import pytest
 import safetensors.torch
@@ -94,7 +95,11 @@ def test_every_released_call_still_binds(released):
 
 def test_flags_and_op_schemas_are_the_released_ones(released):
     assert sorted(flags()) == released["flags"]
-    assert sorted(schemas()) == released["schemas"]
+    now = schemas()
+    assert set(now) <= set(released["schemas"])
+    for old in released["schemas"]:  # an op may gain arguments, at its end and with defaults
+        start, end = old.rsplit(") ->", 1)
+        assert any(re.fullmatch(rf"{re.escape(start)}(, [^,=]+=[^,]+)*\) ->{re.escape(end)}", new) for new in now), old
 
 
 def test_what_a_pickled_model_names_is_still_there(released):
