@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from bench.cases import Case, cases
 from bench.offline import Compiled, compile_launches
 from tritonq.backends.triton.launch import TRITON
-from tritonq.backends.triton.tiling.configs import DECODE_ROWS
+from tritonq.backends.triton.tiling.configs import DECODE_ROWS, GLUON, ONE_TO_AN_SM
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS, REGISTER_FILE, Gpu
 
 _PRODUCTS = {
@@ -35,6 +35,19 @@ def loads(launch: Compiled) -> str:
     return next((name for name, pattern in patterns.items() if re.search(pattern, launch.ptx)), "scalar")
 
 
+def in_flight(launch: Compiled) -> int | None:
+    """How many steps' wgmmas the K loop leaves running. Machine code comes first, as ptxas can serialize them."""
+    pattern = r"IGMMA.*?WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)" if launch.sass else r"wgmma\.wait_group\S*\s+(\d)"
+    found = re.search(pattern, launch.sass or launch.ptx, re.DOTALL)
+    return None if found is None else int(found[1])
+
+
+def touches_memory_early(launch: Compiled) -> bool:
+    """Whether a dependent launch reads or writes anything before it has waited for the kernel before it."""
+    early, has_wait, _ = launch.ptx.partition("griddepcontrol.wait")
+    return not has_wait or bool(re.search(r"\b(ld|st|atom|red|cp\.async)\S*\.global", early))
+
+
 def programs_per_sm(launch: Compiled, gpu: Gpu) -> int:
     by_registers = REGISTER_FILE // (-(-launch.registers // 8) * 8 * 32 * launch.num_warps)
     return min(by_registers, (gpu.shared_memory + 1024) // (launch.shared_memory + 1024))
@@ -46,13 +59,17 @@ def faults(launch: Compiled, gpu: Gpu, case: Case) -> list[str]:
         found.append(f"spills {launch.stack} bytes")
     if launch.shared_memory > gpu.shared_memory:
         found.append(f"needs {launch.shared_memory} bytes of shared memory, over {gpu.shared_memory}")
+    if launch.is_dependent and touches_memory_early(launch):
+        found.append("touches memory before it waits for the kernel before it")
+    if launch.kernel == "decode_kernel" and launch.is_dependent != gpu.has_dependent_launch:
+        found.append("not a dependent launch")
     if launch.kernel == "quantize_kernel":
         aligned = case.k % 16 == 0  # rows of a ragged input do not start on 16 bytes
         if aligned and loads(launch) != "vector":
             found.append("no 16-byte loads")
         if aligned and launch.shared_memory > 1024:
             found.append("the rotation goes through shared memory")
-    elif launch.kernel in ("peaks_kernel", "pixels_kernel", "activation_kernel", "softmax_kernel"):
+    elif launch.kernel in ("peaks_kernel", "pixels_kernel", "activation_kernel", "softmax_kernel", "sums_kernel"):
         if "NCHW" not in case.label and loads(launch) != "vector":
             found.append("no 16-byte loads")
     elif launch.kernel in _PRODUCTS:
@@ -60,9 +77,14 @@ def faults(launch: Compiled, gpu: Gpu, case: Case) -> list[str]:
             found.append("no int8 tensor-core instruction")
         if gpu.arch == 90 and case.m > DECODE_ROWS and tensor_core(launch) != "wgmma":
             found.append("no wgmma")
-        if loads(launch) != (wanted := "tma" if launch.kernel == "persistent_kernel" else "async"):
+        if re.search(r"wgmma\.mma\S*\s+\{[^}]*\},\s*\{", launch.ptx):  # some versions of ptxas corrupt these
+            found.append("wgmma reads an operand from registers")
+        variant = launch.kernel.removesuffix("_kernel")
+        if variant in GLUON and not in_flight(launch):
+            found.append("wgmma does not overlap")
+        if loads(launch) != (wanted := "tma" if variant in ONE_TO_AN_SM else "async"):
             found.append(f"no {wanted} loads")
-        paired = gpu.arch == 90 and launch.kernel != "persistent_kernel" and case.m > DECODE_ROWS
+        paired = gpu.arch == 90 and variant not in (*ONE_TO_AN_SM, *GLUON) and case.m > DECODE_ROWS
         paired = paired and launch.grid[0] > gpu.sm_count
         if paired and programs_per_sm(launch, gpu) < 2:
             found.append("two programs do not fit on an SM")
@@ -85,6 +107,7 @@ def audit(gpu: Gpu) -> pd.DataFrame:
             "stack": launch.stack,
             "shared_memory": launch.shared_memory,
             "tensor_core": tensor_core(launch),
+            "in_flight": in_flight(launch),
             "loads": loads(launch),
             "faults": "; ".join(faults(launch, gpu, case)),
         }
@@ -106,6 +129,7 @@ def main() -> int:
         return "/".join(sorted(set(column)))
 
     columns: dict = {"registers": "max", "stack": "max", "shared_memory": "max", "tensor_core": kinds, "loads": kinds}
+    columns["in_flight"] = "min"
     print(rows.groupby(["triton", "arch", "kernel"]).agg(columns).to_string())
     bad = rows[rows.faults != ""]
     print(f"\n{bad.to_string(index=False)}\n" if len(bad) else "", f"{len(bad)} of {len(rows)} launches have faults")

@@ -20,8 +20,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonq
 from bench import results, stub_driver
+from bench.offline import chosen
 from bench.shapes import MODELS
 from tritonq.backends.triton import launch, replay
+from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 from tritonq.benchmark import timing
 from tritonq.benchmark.models import weight_bytes
@@ -31,11 +33,15 @@ from tritonq.nn.weight import flatten
 
 _CPU = torch.device("cpu")
 
+#: The fused model, where a tuning table has chosen to quantize inside each matmul's launch.
+_ONE_LAUNCH = "fused, quantizing"
+_CONFIGS = {_ONE_LAUNCH: MatmulConfig("quantizing", 16, 64, 64, 4, 3)}
+
 
 def rivals(sizes: dict[str, Any], dtype: torch.dtype, device: torch.device = _CPU) -> dict[str, Any]:
     model = random_model(transformers.AutoConfig.for_model(**sizes), device, dtype)
     converted = {name: tritonq.convert(copy.deepcopy(model), fuse=name == "fused") for name in ("unfused", "fused")}
-    return {"float": model} | converted
+    return {"float": model} | converted | {_ONE_LAUNCH: converted["fused"]}
 
 
 class _Tally(TorchDispatchMode):
@@ -72,8 +78,10 @@ def work(name: str, *lengths: int) -> list[dict[str, Any]]:
         rival: rest + sizes["num_hidden_layers"] * weight_bytes(own.model.layers[0]) for rival, own in models.items()
     }
     for tokens, (rival, model) in ((tokens, pair) for tokens in lengths for pair in models.items()):
+        if rival == _ONE_LAUNCH and tokens > 16:
+            continue
         tally = _Tally(model.model.layers[0])
-        with mock.patch.object(launch, "launch", tally.launch), mock.patch.object(replay, "replays", {}):
+        with mock.patch.object(launch, "launch", tally.launch), chosen(_CONFIGS.get(rival)):
             with mock.patch.object(launch, "gpu_of", return_value=KNOWN_GPUS[90]), tritonq.use_backend("triton"), tally:
                 model(torch.zeros(1, tokens, dtype=torch.int64), use_cache=False)
         figures = {"launches": len(tally.moved), "bytes_per_token": sum(tally.moved) / tokens}
@@ -96,9 +104,17 @@ def host_times(name: str, device: torch.device, dtype: torch.dtype, folder: Path
     if device.type == "cpu":
         stub_driver.install(folder)
     ids = torch.zeros(1, 1, dtype=torch.int64, device=device)
-    step = {rival: [functools.partial(model, ids)] for rival, model in models.items()}
-    with tritonq.use_backend("triton"):
-        times = timing.measure(step, device, rounds=101)  # type: ignore[arg-type]
+    replays: dict[str, dict[Any, Any]] = {rival: {} for rival in models}
+
+    def step(rival: str) -> None:
+        replay.replays = replays[rival]
+        models[rival](ids)
+
+    with tritonq.use_backend("triton"), chosen(None):
+        for rival in models:  # this records the launches, and the timed calls replay them
+            with chosen(_CONFIGS.get(rival)):
+                step(rival)
+        times = timing.measure({rival: [functools.partial(step, rival)] for rival in models}, device, rounds=101)
     return {rival: time.median_us / 1e3 for rival, time in times.items()}
 
 

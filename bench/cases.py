@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import torch
 
+from bench.offline import chosen
 from bench.shapes import CONVOLUTIONS, Convolution, distinct_shapes
 from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton.sums import sums
 from tritonq.backends.triton.tiling import rules
-from tritonq.backends.triton.tiling.configs import DECODE_ROWS, MatmulConfig
+from tritonq.backends.triton.tiling.configs import DECODE_ROWS, GLUON, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
-from tritonq.core.config import Epilogue, QuantParams, Window, group_width
+from tritonq.backends.triton.tiling.problem import LayerProblem
+from tritonq.core.config import WIDE_BLOCK, Epilogue, QuantParams, Window, group_width
 from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight
 from tritonq.ops import bmm
@@ -19,6 +22,7 @@ from tritonq.ops.activation import activation
 from tritonq.ops.experts import experts
 from tritonq.ops.fused import bind
 from tritonq.ops.softmax import softmax
+from tritonq.tuner import candidates
 
 ROWS = (1, 16, 128, 4096)
 
@@ -48,21 +52,22 @@ def layer_case(m: int, n: int, k: int, smoothed: bool) -> Case:
     return Case("smoothed layer" if smoothed else "layer", m, n, k, call)
 
 
-def fused_case(m: int, n: int, k: int, prologue: str) -> Case:
+def fused_case(m: int, n: int, k: int, prologue: str, config: MatmulConfig | None = None) -> Case:
     """After a norm; or after a gate, and with a residual."""
 
+    @chosen(config)
     def call() -> None:
         spec, weight = LayerSpec(k, torch.bfloat16, True), QuantizedWeight(_codes(n, k), _floats(n), None, _floats(k))
         if prologue == "silu":
-            bind(spec._replace(gate="silu"), [weight], NO_NORMS)(_halves(m, 2 * k), _halves(m, n))
+            bind(spec._replace(gate="silu", block=WIDE_BLOCK), [weight], NO_NORMS)(_halves(m, 2 * k), _halves(m, n))
         else:
             norms = NormWeights(_halves(k), _halves(k) if prologue == "layer" else None)
             bind(spec._replace(norm=prologue, eps=1e-5), [weight], norms)(_halves(m, k))
 
-    return Case(f"layer after {prologue}", m, n, k, call)
+    return Case(f"layer after {prologue}" + ", in one launch" * (config is not None), m, n, k, call)
 
 
-def matmul_case(gpu: Gpu, m: int, n: int, k: int, persistent: bool = False, heavy: bool = False) -> Case:
+def matmul_case(m: int, n: int, k: int, config: MatmulConfig | None = None, heavy: bool = False) -> Case:
     """A matmul alone. The heavy epilogue has every step, so it needs the most registers."""
 
     def call() -> None:
@@ -72,17 +77,21 @@ def matmul_case(gpu: Gpu, m: int, n: int, k: int, persistent: bool = False, heav
             epilogue = Epilogue(
                 torch.int8, _floats(m), _floats(n), _floats(n), *zero_points, _floats(1), _integers(1), "gelu"
             )
-        matmul(_codes(m, k), _codes(n, k), epilogue, _persistent(gpu, m, n, k) if persistent else None)
+        elif config is not None and config.variant in GLUON and n == 4096:  # as in a block
+            epilogue = epilogue._replace(residual=_halves(m, n))
+        matmul(_codes(m, k), _codes(n, k), epilogue, config)
 
     return Case("full epilogue" if heavy else "matmul", m, n, k, call)
 
 
-def _persistent(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig | None:
-    """The rule's tile on the persistent kernel, which only the tuner chooses. Large problems get the largest tile."""
-    config = rules.matmul_config(gpu, m, n, k)._replace(variant="persistent", block_k=128, num_stages=4)
-    if m >= 4096:
-        config = config._replace(block_m=128, block_n=256, num_warps=8)
-    return rules.deepest_pipeline(config, gpu, gpu.shared_memory)
+def _tuners_own(gpu: Gpu, m: int, n: int, k: int) -> Iterator[MatmulConfig]:
+    """The many-row variants that only the tuner chooses, on the rule's tile. Large problems get the largest tile."""
+    tile = rules.matmul_config(gpu, m, n, k)._replace(block_k=128, num_stages=4)
+    tile = tile._replace(block_m=128, block_n=256, num_warps=8) if m >= 4096 else tile
+    for variant in ("persistent", *GLUON):
+        config = rules.deepest_pipeline(tile._replace(variant=variant), gpu, gpu.shared_memory)
+        if m > DECODE_ROWS and config is not None and config.fits(gpu, m, k):
+            yield config
 
 
 def experts_case(tokens: int, top_k: int, count: int, n: int, k: int, down: bool) -> Case:
@@ -135,6 +144,8 @@ def codes_case() -> Case:
         activation(_codes(64, 64, 256), *grids, "elu", 1.0)
         activation(_codes(64, 64, 256), *grids, "leaky_relu", 0.0, _floats(64))
         softmax(_codes(4096, 1024), *grids, -1)
+        sums(_codes(4096, 4096), -128)
+        sums(_codes(64, 1, 30, 30, 128), -128, Window((3, 3)))
 
     return Case("codes to codes", 0, 0, 0, call)
 
@@ -143,17 +154,21 @@ def cases(gpu: Gpu) -> Iterator[Case]:
     for m in ROWS:  # Llama-3-8B
         for n, k in distinct_shapes("llama-3-8b"):
             yield layer_case(m, n, k, smoothed=False)
-            if gpu.has_tma and m > DECODE_ROWS:
-                yield matmul_case(gpu, m, n, k, persistent=True)
+            yield from (matmul_case(m, n, k, config) for config in _tuners_own(gpu, m, n, k))
         yield fused_case(m, 4096 + 2 * 1024, 4096, "rms")
         yield fused_case(m, 2 * 14336, 4096, "layer" if m == 128 else "rms")
         yield fused_case(m, 4096, 14336, "silu")
+    for n, k, prologue in ((4096 + 2 * 1024, 4096, "rms"), (2 * 14336, 4096, "rms"), (4096, 14336, "silu")):
+        key = LayerProblem(torch.device("cpu"), torch.bfloat16, n, k).linear_key(gpu, 16)
+        yield from (fused_case(16, n, k, prologue, own) for own in candidates.first_round(gpu, key)[-2:])  # type: ignore[arg-type]
+    for config in (own for own in _tuners_own(gpu, 4096, 4100, 4160) if own.variant in GLUON):
+        yield from (matmul_case(4096, 4100, 4160, config), matmul_case(4096, 4096, 4096, config, heavy=True))
     for tokens in (1, 32, 4096):  # Mixtral-8x7B and Qwen3-30B-A3B
         yield experts_case(tokens, 2, 8, 2 * 14336, 4096, down=False)
         yield experts_case(tokens, 8, 128, 2048, 768, down=True)
     for m in (16, 64, 4096):
-        yield matmul_case(gpu, m, 4096, 4096, heavy=True)
-    yield matmul_case(gpu, 16, 256, 32768)  # so few tiles that K is split
+        yield matmul_case(m, 4096, 4096, heavy=True)
+    yield matmul_case(16, 256, 32768)  # so few tiles that K is split
     yield layer_case(4096, 4100, 4095, smoothed=True)  # padding must save the async loads of a ragged K
     resnet = CONVOLUTIONS["resnet-50"]
     yield from map(conv_case, (*resnet, CONVOLUTIONS["sdxl"][0]))

@@ -46,8 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         for name in args.models or ["resnet-50", "sdxl"][: 1 + on_gpu]:
             shapes = [shape if on_gpu else shape._replace(batch=min(shape.batch, 2)) for shape in CONVOLUTIONS[name]]
-            rows = [{"model": name} | row for shape in shapes for row in measure(shape, device, dtype)]
-            print(results.save("conv", rows, args, device, dtype)[list(rows[0])].round(2).to_string(index=False))
+            rows: list[dict[str, Any]] = []
+            for shape in shapes:
+                rows += [{"model": name} | row for row in measure(shape, device, dtype)]
+                frame = results.save("conv", rows, args, device, dtype)  # a time limit later loses nothing
+            print(frame[list(rows[0])].round(2).to_string(index=False))
     return 0
 
 

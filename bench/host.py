@@ -8,17 +8,20 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
 import tritonq
 from bench import results, stub_driver
+from bench.offline import chosen
 from tritonq.backends.triton import launch
+from tritonq.backends.triton.decode import quantize_and_decode
 from tritonq.backends.triton.matmul import matmul
 from tritonq.backends.triton.quantize import quantize
 from tritonq.backends.triton.tiling import rules
+from tritonq.backends.triton.tiling.configs import FEW_ROWS, MatmulConfig, Variant
 from tritonq.benchmark import timing
 from tritonq.cli.arguments import placement
 from tritonq.core.config import Epilogue, Quantizer
@@ -27,23 +30,25 @@ _CALLS = 200
 
 
 class PlainLayer(nn.Module):
-    """The baseline: one registered op that launches the same two kernels by `kernel[grid](...)`.
+    """The baseline: one registered op that launches the same kernels by `kernel[grid](...)`.
 
     It is given its configurations, and checks no arguments, so it does less work than the layer that it stands beside.
     """
 
-    def __init__(self, layer: tritonq.nn.Int8Linear, m: int) -> None:
+    def __init__(self, layer: tritonq.nn.Int8Linear, m: int, config: MatmulConfig) -> None:
         super().__init__()
         self.register_buffer("codes", layer.codes)
         self.register_buffer("weight_scale", layer.weight_scale)
-        gpu, (n, k) = launch.gpu_of(layer.codes.device), layer.codes.shape
-        quantize_config, matmul_config = rules.quantize_config(gpu, m, k), rules.matmul_config(gpu, m, n, k)
+        quantizer = Quantizer(layer.codes.shape[1], rotate=True)
+        quantize_config = rules.quantize_config(launch.gpu_of(layer.codes.device), m, quantizer.width)
 
         def run(x: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
-            codes, scale = quantize(x, Quantizer(k, rotate=True), quantize_config)
-            return matmul(codes, weight, Epilogue(x.dtype, scale, weight_scale), matmul_config)
+            if config.variant == "quantizing":
+                return quantize_and_decode(x, quantizer, weight, Epilogue(x.dtype, 1.0, weight_scale), config)
+            codes, scale = quantize(x, quantizer, quantize_config)
+            return matmul(codes, weight, Epilogue(x.dtype, scale, weight_scale), config)
 
-        self.op = torch.library.custom_op(f"tritonq_bench::plain_{m}", run, mutates_args=())
+        self.op = torch.library.custom_op(f"tritonq_bench::plain_{config.variant}", run, mutates_args=())
 
     def forward(self, x: Tensor) -> Tensor:
         return self.op(x, self.codes, self.weight_scale)
@@ -53,19 +58,20 @@ class PlainLayer(nn.Module):
 def measure(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
     """The layer is small, so that a real GPU keeps ahead of the host and the wall clock shows the host alone."""
     layer = tritonq.nn.Int8Linear.from_float(nn.Linear(512, 512, bias=False, device=device, dtype=dtype))
-    rows = []
-    for m in (1, 16, 128):
+    gpu, rows = launch.gpu_of(device), []
+    for variant in get_args(Variant):
+        m = 1 if variant in FEW_ROWS else 128
+        config = MatmulConfig(variant, 16 if m == 1 else 64, 64, 128, 4, 3)
+        if not config.fits(gpu, m, 512):
+            continue
         x = torch.randn(m, 512, device=device, dtype=dtype)
-        rivals = {"tritonq": layer, "plain": PlainLayer(layer, m)}
+        rivals = {"tritonq": layer, "plain": PlainLayer(layer, m, config)}
         calls = {name: [functools.partial(module, x)] * _CALLS for name, module in rivals.items()}
-        times = timing.measure(calls, device, rounds=31)
+        with chosen(config):
+            times = timing.measure(calls, device, rounds=31)
         for name, time in times.items():
-            share = {"share_of_plain": time.median_us / times["plain"].median_us}
-            rows.append(
-                {"model": f"Triton {launch.gpu_of(device).triton_version}", "m": m, "rival": name}
-                | time._asdict()
-                | share
-            )
+            labels = {"model": f"Triton {gpu.triton_version}, {variant}", "m": m, "rival": name}
+            rows.append(labels | time._asdict() | {"share_of_plain": time.median_us / times["plain"].median_us})
     return rows
 
 

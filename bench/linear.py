@@ -10,7 +10,7 @@ import torch
 from tqdm.auto import tqdm
 
 from bench import results
-from bench.shapes import MODELS, distinct_shapes
+from bench.shapes import MODELS, distinct_shapes, merged_shapes
 from tritonq.benchmark import rivals
 from tritonq.benchmark.linear import measure_layer, measure_roofline
 from tritonq.cli.arguments import placement
@@ -32,11 +32,12 @@ def _other_float(layer: torch.nn.Linear, example: torch.Tensor) -> rivals.Forwar
 
 
 def block_speedups(rows: pd.DataFrame) -> pd.DataFrame:
-    """Float time over each rival's, summed over a block's seven projections. Partly measured blocks are left out."""
+    """Float time over each rival's, summed over a block's projections. Partly measured blocks are left out."""
     rows = rows.dropna(subset="median_us")
     rows = rows.assign(block_us=rows.median_us * rows["count"])
     sums = rows.groupby(["model", "mode", "m", "rival"])[["block_us", "count"]].sum()
-    times = sums.block_us.where(sums["count"] == 7).unstack("rival")
+    whole = 4 if (rows.get("projections", pd.Series()) == "qkv").any() else 7
+    times = sums.block_us.where(sums["count"] == whole).unstack("rival")
     return times.rdiv(times["float"], axis=0).drop(columns="float").dropna(how="all")
 
 
@@ -46,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--rows", type=int, nargs="+", help="values of M (default: 1 to 8192; on a CPU, to 4096)")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no new shape after this long")
     parser.add_argument("--no-peers", action="store_true", help="time float and tritonq only; the peers compile slowly")
+    parser.add_argument("--peer-rows", type=int, nargs="+", help="time the peers only at these values of M")
     args = parser.parse_args(argv)
     deadline = time.monotonic() + args.seconds
     device, dtype = placement(args)
@@ -55,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         (model, m, *shape, names)
         for model in models
         for m in args.rows or (_GPU_ROWS if on_gpu else _CPU_ROWS)
-        for shape, names in distinct_shapes(model).items()
+        for shape, names in (merged_shapes if on_gpu else distinct_shapes)(model).items()
     ]
 
     roofline, peers = measure_roofline(device, dtype), {} if args.no_peers else rivals.peers(device)
@@ -64,7 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     rows: list[dict[str, Any]] = []
     for done, (model, m, n, k, names) in enumerate(tqdm(cases, desc="Layers", unit="shape", disable=None), start=1):
         labels = {"model": model, "projections": "+".join(names), "count": len(names)}
-        rows += [labels | row | roofline._asdict() for row in measure_layer(m, n, k, device, dtype, roofline, peers)]
+        beside = peers if m in (args.peer_rows or [m]) else {}
+        rows += [labels | row | roofline._asdict() for row in measure_layer(m, n, k, device, dtype, roofline, beside)]
         frame = results.save("linear", rows, args, device, dtype)  # a crash later loses nothing
         if done < len(cases) and time.monotonic() > deadline:
             print(f"Out of time: {len(cases) - done} of {len(cases)} shapes were not measured.")
@@ -72,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     for rival, errors in frame[frame.error != ""].groupby("rival").error:
         print(f"{rival} failed on {len(errors)} shapes: {errors.iloc[0]}")
-    print(f"{frame.device.iloc[0]}: {roofline}\nSpeed over {frame.dtype.iloc[0]}, for a block's seven projections:")
+    print(f"{frame.device.iloc[0]}: {roofline}\nSpeed over {frame.dtype.iloc[0]}, for a block's projections:")
     print(block_speedups(frame).round(2).to_string())
     return 0
 

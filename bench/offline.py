@@ -3,7 +3,8 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -13,9 +14,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tritonq import use_backend
-from tritonq.backends.triton import launch
+from tritonq.backends.triton import launch, replay
 from tritonq.backends.triton.tiling import lookup
+from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
+from tritonq.backends.triton.tiling.table import Entry
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,9 @@ class Compiled:
     shared_memory: int
     registers: int
     stack: int  # bytes of local memory per thread: anything above 0 is a spill
+    is_dependent: bool
     ptx: str
+    sass: str  # only of a Gluon kernel, as it takes a while to make
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,17 @@ class _Driver:
         return 0
 
 
+@contextmanager
+def chosen(config: MatmulConfig | None) -> Iterator[None]:
+    """As if a tuning table had `config` for every linear layer, and nothing else."""
+    op = config and ("linear" if config.variant == "quantizing" else "matmul")
+    find = mock.patch.object(
+        lookup, "find", lambda gpu, key: Entry(key, config, 1, 1) if config and key.op == op else None
+    )
+    with find, mock.patch.object(replay, "replays", {}):
+        yield
+
+
 def compile_kernel(gpu: Gpu, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:
     with mock.patch.object(triton.runtime.driver, "_active", _Driver(gpu.arch)):
         return kernel.warmup(*args, grid=grid, **options)
@@ -57,23 +73,25 @@ def compile_launches(gpu: Gpu, call: Callable[[], object]) -> list[Compiled]:
     found = []
 
     def compile_only(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
-        found.append(_inspect(compile_kernel(gpu, kernel, grid, *args, **options), grid))
+        found.append(_inspect(compile_kernel(gpu, kernel, grid, *args, **options), grid, kernel.is_gluon()))
 
     with (
         use_backend("triton"),
         mock.patch.object(launch, "gpu_of", return_value=gpu),
         mock.patch.object(launch, "launch", compile_only),
-        mock.patch.object(lookup, "find", return_value=None),  # the rule's choice, whatever this machine has tuned
+        chosen(None),  # the rule's choice, whatever this machine has tuned
     ):
         call()
     return found
 
 
-def _inspect(binary: Any, grid: tuple[int, ...]) -> Compiled:
+def _inspect(binary: Any, grid: tuple[int, ...], disassemble: bool) -> Compiled:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True) if disassemble else ""
     figures = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", usage)}
     meta = binary.metadata
-    return Compiled(binary.name, grid, meta.num_warps, meta.shared, figures["REG"], figures["STACK"], binary.asm["ptx"])
+    resources = meta.num_warps, meta.shared, figures["REG"], figures["STACK"]
+    return Compiled(binary.name, grid, *resources, meta.launch_pdl, binary.asm["ptx"], sass)

@@ -41,6 +41,19 @@ def distinct_shapes(model: str) -> dict[tuple[int, int], list[str]]:
     }
 
 
+def merged_shapes(model: str) -> dict[tuple[int, int], list[str]]:
+    """The four matmuls of a block in which the projections with one input are one, as `convert` and servers make it."""
+    sizes = MODELS[model]
+    hidden, mlp = sizes["hidden_size"], sizes["intermediate_size"]
+    kv = hidden // sizes["num_attention_heads"] * sizes["num_key_value_heads"]
+    return {
+        (hidden + 2 * kv, hidden): ["qkv"],
+        (hidden, hidden): ["o"],
+        (2 * mlp, hidden): ["gate_up"],
+        (hidden, mlp): ["down"],
+    }
+
+
 class Convolution(NamedTuple):
     """A 3x3 convolution with a padding of 1, on square images."""
 

@@ -20,10 +20,25 @@ def pytest_addoption(parser):
     parser.addoption("--compile-for", type=int, metavar="SM", help="also compile each interpreted launch for this GPU")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, or `-p tests.pretend_gpu`")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "kernel_device" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
+        if "cuda" in item.fixturenames:
+            item.add_marker(pytest.mark.cuda)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_verdicts(tmp_path_factory):
+    """Tests put faults into launches, so the self-check's verdicts must not reach the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tritonq.backends.triton.proof.cache_folder", tmp_path_factory.getbasetemp)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -41,13 +56,16 @@ def _compiled_too(request, monkeypatch):
     if (arch := request.config.getoption("--compile-for")) is None or not request.node.get_closest_marker("gpu"):
         return
     from bench.offline import compile_kernel
+    from tests import gluon_model
     from tritonq.backends.triton import interpreter, launch
 
-    gpu, interpret = KNOWN_GPUS[arch]._replace(triton=launch.TRITON), interpreter.run
+    gpu = KNOWN_GPUS[arch]._replace(triton=launch.TRITON)
 
     def run(kernel, grid, *args, **options):
         assert compile_kernel(gpu, kernel, grid, *args, **options).metadata.shared <= gpu.shared_memory
-        interpret(kernel, grid, *args, **options)
+        gluon_model.run(
+            kernel, grid, *(name != "DEPENDENT" and own for name, own in zip(kernel.arg_names, args, strict=True))
+        )
 
     monkeypatch.setattr(launch, "gpu_of", lambda device: gpu)
     monkeypatch.setattr(interpreter, "run", run)

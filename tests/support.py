@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +14,7 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+IS_PRETEND = False  # see pretend_gpu.py
 KERNEL_DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
@@ -101,14 +103,18 @@ def launches(call):
     """The kernels and grids that `call` launches, with the cached launch path out of the way."""
     from tritonq.backends.triton import launch, replay
 
+    made, real, caller = [], launch.launch, threading.current_thread()
+
+    def spy(kernel, grid, *args, **options):
+        if threading.current_thread() is caller:  # the self-check has a thread of its own
+            made.append((kernel.fn.__name__.removesuffix("_kernel"), grid))
+        return real(kernel, grid, *args, **options)
+
     replay.replays.clear()
-    with (
-        mock.patch.object(launch, "launch", wraps=launch.launch) as spy,
-        mock.patch.object(replay, "KNOWN_VERSIONS", ()),
-    ):
+    with mock.patch.object(launch, "launch", spy), mock.patch.object(replay, "KNOWN_VERSIONS", ()):
         call()
     replay.replays.clear()
-    return [(made.args[0].fn.__name__.removesuffix("_kernel"), made.args[1]) for made in spy.call_args_list]
+    return made
 
 
 def kernels(call):

@@ -1,12 +1,16 @@
 """The audit's checks must be able to fail. `python -m bench.audit` applies them to every launch."""
 
+import dataclasses
+
 import pytest
 import torch
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia import hopper as gluon_hopper
 
 from bench import audit, cases
 from bench.offline import compile_launches
 from tests.support import codes
-from tritonq.backends.triton import matmul
+from tritonq.backends.triton import hopper, matmul
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 from tritonq.core.config import Epilogue
@@ -46,3 +50,27 @@ def test_it_finds_spills_and_too_much_shared_memory():
 def test_it_finds_loads_that_lost_their_alignment(monkeypatch):
     monkeypatch.setattr(matmul, "aligned", lambda tensor: tensor)
     assert "no async loads" in faults(H100, forced(MatmulConfig("grouped", 64, 32, 32, 4, 3), k=255))
+
+
+@gluon.jit
+def _wait_for_all(acc):
+    return gluon_hopper.warpgroup_mma_init(gluon_hopper.warpgroup_mma_wait(0, deps=(acc,)))
+
+
+@pytest.mark.parametrize("variant", ["overlapped", "specialized"])
+def test_it_finds_a_gluon_kernel_whose_wgmma_does_not_overlap(monkeypatch, variant):
+    case = forced(MatmulConfig(variant, 64, 64, 64, 4, 3))
+    assert faults(H100, case) == []
+    monkeypatch.setattr(hopper, "_wait_for_the_step_before", _wait_for_all)
+    for name in (f"{variant}_kernel", "_multiply_tiles"):  # anew, as each remembers what it calls
+        monkeypatch.setattr(hopper, name, gluon.jit(getattr(hopper, name).fn))
+    assert faults(H100, case) == ["wgmma does not overlap"]
+
+
+def test_it_finds_a_dependent_launch_that_does_not_wait_first():
+    case = cases.layer_case(1, 256, 256, smoothed=False)
+    for launch in compile_launches(H100, case.call):
+        assert launch.is_dependent
+        assert audit.faults(launch, H100, case) == []
+        late = dataclasses.replace(launch, ptx=launch.ptx.replace("griddepcontrol.wait", "") + "griddepcontrol.wait")
+        assert audit.faults(late, H100, case) == ["touches memory before it waits for the kernel before it"]

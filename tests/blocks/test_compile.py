@@ -9,7 +9,7 @@ import tritonq
 from bench import sweep
 from tests import models
 from tests.blocks.test_block import Gated
-from tests.support import sqnr
+from tests.support import IS_PRETEND, sqnr
 
 ONE_BLOCK = {"num_hidden_layers": 1, "max_position_embeddings": 512}
 
@@ -114,11 +114,15 @@ def test_generate_with_a_static_cache_compiles_its_step_once():
     assert len(graphs) == 2  # the prompt, and one token
 
 
+@torch.no_grad()
 def test_generate_under_cuda_graphs(cuda):
+    """The eager model scores the same tokens. Its own could differ after a near-tie."""
     model, ids = tritonq.convert(models.causal("llama").to(cuda)), models.tokens().to(cuda)
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+    options |= {"attention_mask": torch.ones_like(ids), "output_logits": True, "return_dict_in_generate": True}
     counters = torch._dynamo.utils.counters
     counters.clear()
-    assert torch.equal(model.generate(ids, cache_implementation="static", **options), model.generate(ids, **options))
-    assert counters["stats"]["unique_graphs"]
+    out = model.generate(ids, cache_implementation="static", disable_compile=IS_PRETEND, **options)
+    assert sqnr(torch.stack(out.logits, dim=1), model(out.sequences[:, :-1]).logits[:, -8:]) > 30
+    assert IS_PRETEND or counters["stats"]["unique_graphs"]
     assert not counters["inductor"]["cudagraph_skips"]

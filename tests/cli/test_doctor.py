@@ -12,6 +12,7 @@ def test_it_names_what_is_in_use(device, capsys):
     assert torch.__version__.startswith(facts["torch"])
     assert "tuning.json" in facts["tuning"]
     assert facts["check"] == "quantize and matmul match the reference"
+    assert set(facts["kernels"].values()) == ({"passed"} if facts["backend"].startswith("triton") else set())
 
 
 def test_a_wrong_back_end_fails_it(monkeypatch, capsys):

@@ -1,7 +1,7 @@
 """Whole layers as "quantize, then multiply", for back ends that have those as separate steps.
 
-`steps` has the functions of `reference`: it is that module, or stands in for it. It may also have `in_one_launch`, which
-quantizes and multiplies at once, or returns None.
+`steps` has the functions of `reference`: it is that module, or stands in for it. It may also have `in_one_launch`,
+which quantizes and multiplies at once, or returns None.
 """
 
 import functools

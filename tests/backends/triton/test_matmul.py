@@ -3,12 +3,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import gluon_model
 from tests.support import assert_same_output, codes, exact_product
-from tritonq.backends.triton import launch
+from tritonq.backends.triton import interpreter, launch
 from tritonq.backends.triton.matmul import matmul
 from tritonq.backends.triton.tiling import rules
-from tritonq.backends.triton.tiling.configs import MatmulConfig
-from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
+from tritonq.backends.triton.tiling.configs import RISKY, MatmulConfig
+from tritonq.backends.triton.tiling.gpu import INTERPRETER, KNOWN_GPUS
 from tritonq.core import reference
 from tritonq.core.config import ACTIVATIONS, FLOAT_DTYPES, Epilogue
 
@@ -17,6 +18,8 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 VARIANTS = {
     "grouped": MatmulConfig("grouped", 64, 128, 64, 4, 3, group_m=2),
     "persistent": MatmulConfig("persistent", 64, 128, 64, 4, 3, group_m=2),
+    "overlapped": MatmulConfig("overlapped", 64, 128, 64, 4, 4, group_m=2),
+    "specialized": MatmulConfig("specialized", 64, 128, 64, 4, 3, group_m=2),
     "decode": MatmulConfig("decode", 64, 32, 64, 4, 3),
     "decode swapped": MatmulConfig("decode", 16, 64, 64, 4, 3),
     "decode split": MatmulConfig("decode", 16, 32, 32, 4, 3, split_k=4),
@@ -24,9 +27,17 @@ VARIANTS = {
 variants = pytest.mark.parametrize("config", VARIANTS.values(), ids=VARIANTS)
 
 
+@pytest.fixture(autouse=True)
+def _with_gluon(monkeypatch, pytestconfig):
+    if not pytestconfig.getoption("--compile-for"):
+        monkeypatch.setattr(interpreter, "run", gluon_model.run)
+
+
 def run(x, weight, epilogue, config, device):
-    if config is not None and config.variant == "persistent" and not launch.gpu_of(device).has_tma:
-        pytest.skip("this GPU has no TMA")
+    if config is not None and config.variant in RISKY and (gpu := launch.gpu_of(device)) != INTERPRETER:
+        if not config.fits(gpu, len(x), x.shape[1]):
+            pytest.skip(f"this GPU cannot run the {config.variant} kernel")
+        assert launch.is_proven(device, f"matmul {config.variant}")  # so that it cannot hang this process
     moved = Epilogue(*(value.to(device) if torch.is_tensor(value) else value for value in epilogue))
     return matmul(x.to(device), weight.to(device), moved, config).cpu()
 
@@ -64,10 +75,10 @@ def test_accumulators_are_exact(kernel_device, config, n, k):
         check_accumulators(m, n, k, config, kernel_device)
 
 
-@pytest.mark.parametrize("variant", ["grouped", "persistent"])
+@pytest.mark.parametrize("variant", ["grouped", "persistent", "overlapped"])
 @pytest.mark.parametrize("n", [32, 64, 96, 128, 192, 576])
 def test_a_last_tile_that_ends_where_one_of_its_halves_does(kernel_device, variant, n):
-    x, weight, config = codes(70, 64), codes(n, 64), MatmulConfig(variant, 64, 256, 64, 8, 3)
+    x, weight, config = codes(70, 64), codes(n, 64), MatmulConfig(variant, 128, 256, 64, 8, 3)
     for epilogue in (Epilogue(torch.float32, torch.ones(70), torch.ones(n)), full_epilogue(x, weight, torch.float32)):
         assert_same_output(run(x, weight, epilogue, config, kernel_device), reference.matmul(x, weight, epilogue))
 
@@ -76,7 +87,7 @@ def test_a_last_tile_that_ends_where_one_of_its_halves_does(kernel_device, varia
 @pytest.mark.parametrize("out_dtype", [*FLOAT_DTYPES, torch.int8], ids=str)
 def test_the_full_epilogue_on_every_variant(kernel_device, config, out_dtype):
     x, weight = codes(13 if config.variant == "decode" else 70, 144), codes(150, 144)
-    epilogue = full_epilogue(x, weight, out_dtype)
+    epilogue = full_epilogue(x, weight, out_dtype)._replace(residual=torch.randn(len(x), 150).half())
     assert_same_output(run(x, weight, epilogue, config, kernel_device), reference.matmul(x, weight, epilogue))
 
 
@@ -98,10 +109,11 @@ def test_the_tiles_that_a_gpu_gets(kernel_device, m):
     check_accumulators(m, 300, 1088, rules.matmul_config(gpu, m, 14336, 4096), kernel_device)
 
 
-def test_a_persistent_program_takes_several_tiles(kernel_device):
-    config = VARIANTS["persistent"]
+@pytest.mark.parametrize("variant", ["persistent", "specialized"])
+def test_a_persistent_program_takes_several_tiles(kernel_device, variant):
+    config = VARIANTS[variant]
     m = config.block_m * launch.gpu_of(kernel_device).sm_count + 5
-    check_accumulators(m, 300, 192, config, kernel_device)
+    check_accumulators(m, 300, 256, config, kernel_device)
 
 
 @given(m=st.integers(1, 150), n=st.integers(1, 300), k=st.integers(1, 600))

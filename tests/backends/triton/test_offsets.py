@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from triton.runtime.interpreter import interpreter_builder
 
-from tests.support import codes, exact_product
+from tests.support import IS_PRETEND, codes, exact_product
 from tritonq.backends.triton import interpreter
 from tritonq.backends.triton.matmul import matmul
 from tritonq.backends.triton.quantize import quantize
@@ -56,7 +56,8 @@ def test_matmul_reaches_the_last_tile(variant, m, n, k):
 
 @pytest.mark.parametrize(("k", "n"), [(32, 65_536), (65_536, 32)])
 def test_the_last_rows_equal_the_same_rows_alone(cuda, k, n):
+    k, n = (min(size, 256) if IS_PRETEND else size for size in (k, n))
     layer = Int8Linear.from_float(nn.Linear(k, n, device=cuda, dtype=torch.float16))
-    x = torch.randn(LONG, k, device=cuda, dtype=torch.float16)
+    x = torch.randn(101 if IS_PRETEND else LONG, k, device=cuda, dtype=torch.float16)
     with torch.no_grad():
         assert torch.equal(layer(x)[-100:], layer(x[-100:]))

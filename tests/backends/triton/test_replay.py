@@ -26,8 +26,9 @@ def test_a_replay_hands_the_driver_what_a_plain_launch_does(tmp_path):
 @torch.no_grad()
 def test_a_replay_equals_a_plain_launch_and_keeps_nothing_alive(cuda, m, n, k):
     first, second = (Int8Linear.from_float(nn.Linear(k, n, device=cuda)) for _ in range(2))
+    replay.replays.clear()
     first(torch.randn(m, k, device=cuda))
-    assert all(replay.replays.values())
+    assert [type(own) for own in replay.replays.values()] == [replay.Replay]
     codes = weakref.ref(first.codes)
     del first
     assert codes() is None

@@ -147,5 +147,5 @@ def in_one_launch(
             return None
         return quantize_and_decode(x, quantizer, weight, epilogue, config, runner)
 
-    key = keys.linear_key(launch.gpu_of(x.device), *x.shape, x.dtype, quantizer, len(weight), epilogue)
+    key = keys.linear_key(launch.gpu_of(x.device), len(x), x.shape[1], x.dtype, quantizer, len(weight), epilogue)
     return launch.tuned(x.device, key, None, run)

@@ -50,7 +50,8 @@ def first_time(
     result = call(recorder := Recorder(inputs))
     if len(replays) >= _MAX_REPLAYS:
         replays.clear()
-    replays[key] = recorder.replay(result) if launch.is_proven(device, proof.REPLAY) else None
+    again = recorder.replay(result)
+    replays[key] = again if again is not None and launch.is_proven(device, proof.REPLAY) else None
     return result
 
 

@@ -20,7 +20,7 @@ MOST_COUNTED = 0xFFFF
 Variant = Literal["grouped", "persistent", "overlapped", "specialized", "decode", "quantizing"]
 
 FEW_ROWS = ("decode", "quantizing")
-GLUON = ("overlapped", "specialized")
+GLUON: tuple[Variant, ...] = ("overlapped", "specialized")
 ONE_TO_AN_SM = ("persistent", "specialized")  # their programs loop over tiles, and load by TMA
 
 #: These could hang or crash a GPU in ways that no check without one shows. They first run in a process of their own,
