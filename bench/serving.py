@@ -1,12 +1,13 @@
 """`tritonq serve` beside `transformers serve` of the float model, with the same batching, through OpenAI's client."""
 
+import os
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ import openai
 
 from bench import results
 from tritonq.cli.arguments import placement
-from tritonq.cli.serve import engine_options
+from tritonq.cli.serve import engine_environment, engine_options
 from tritonq.core.config import dtype_name
 
 _TOPICS = ("rivers", "bread", "chess", "volcanoes", "printing", "bees", "glass", "railways")
@@ -23,7 +24,7 @@ _LOADING_SECONDS = 1800
 
 
 @contextmanager
-def _server(command: list[str]) -> Iterator[tuple[openai.OpenAI, Any]]:
+def _server(command: list[str], environment: dict[str, str]) -> Iterator[tuple[openai.OpenAI, Callable[[], None]]]:
     """A client, and a function that waits until the server answers it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -42,7 +43,11 @@ def _server(command: list[str]) -> Iterator[tuple[openai.OpenAI, Any]]:
         log.seek(0)
         raise RuntimeError(f"{' '.join(command)} did not start:\n{log.read()}")
 
-    with client, tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    with (
+        client,
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment) as process,
+    ):
         try:
             yield client, wait
         finally:
@@ -89,7 +94,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     measured: dict[tuple[int, str], list[tuple[float, float]]] = {}
     with ExitStack() as stack:
-        servers = {rival: stack.enter_context(_server(command)) for rival, command in commands.items()}
+        environment = engine_environment(device)
+        servers = {rival: stack.enter_context(_server(own, environment)) for rival, own in commands.items()}
         for client, wait in servers.values():
             wait()
             _round(client, args.model, max(args.users), 2)

@@ -91,6 +91,11 @@ def engine_options(
     return options
 
 
+def engine_environment(device: torch.device) -> dict[str, str]:
+    """A CPU's attention reads shared keys where they are, so transformers need not copy them for each head."""
+    return {"TRANSFORMERS_SDPA_FORCE_GQA": "1"} if device.type == "cpu" else {}
+
+
 def _server() -> Any:
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise InputError(f"this command needs {', '.join(missing)}: install tritonq's `serve` extra")
@@ -115,8 +120,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _load(args: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> Any:
     """It runs in the model's process."""
-    if args.backend:
-        os.environ["TRITONQ_BACKEND"] = args.backend
+    os.environ.update(engine_environment(device) | ({"TRITONQ_BACKEND": args.backend} if args.backend else {}))
     model = loading.load_model(args.model, device, dtype, **arguments.source(args))
     print(f"{arguments.ensure_int8(model, args)}\n{args.model}: {arguments.describe_int8(model)}", file=sys.stderr)
     return model
