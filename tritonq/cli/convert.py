@@ -2,10 +2,7 @@
 
 import argparse
 import json
-import logging
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +10,7 @@ import torch
 
 import tritonq
 from tritonq.cli import arguments, loading
-from tritonq.conversion import blockwise
+from tritonq.cli.blockwise import convert_blockwise
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import InputError
 from tritonq.integrations import hub
@@ -71,23 +68,8 @@ def _converted(args: argparse.Namespace, config: Any, device: torch.device, dtyp
         skeleton = loading.random_model(config, torch.device("meta"), torch.float32, causal=False, **source)
         args.out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=args.out if args.out.exists() else args.out.parent) as scratch:
-            with loading.loading(args.model), _quiet("accelerate.big_modeling"):
-                placement = {"device_map": blockwise.places(skeleton), "offload_folder": scratch}
-                model = type(skeleton).from_pretrained(args.model, dtype=dtype, **placement, **source)
-            return blockwise.convert_offloaded(model, device, **options)
+            return convert_blockwise(args.model, skeleton, dtype, device, Path(scratch), source=source, **options)
     options |= arguments.calibration_options(args, config)
     with loading.loading(args.model):
         model = loading.model_class(config, **source).from_pretrained(args.model, dtype=dtype, **source).to(device)
     return tritonq.convert(model, **options)
-
-
-@contextmanager
-def _quiet(name: str) -> Iterator[None]:
-    """accelerate would warn that weights are offloaded, which the user has not asked for and will not see."""
-    logger = logging.getLogger(name)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

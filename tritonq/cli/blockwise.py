@@ -1,0 +1,41 @@
+"""Load a model with its blocks left on disk, and convert it from there."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tritonq.cli import loading
+from tritonq.conversion.blockwise import convert_offloaded, places
+
+
+def convert_blockwise(
+    name: str,
+    skeleton: Any,
+    dtype: Any,
+    device: torch.device,
+    scratch: Path,
+    format: Any,
+    source: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """`scratch` takes blocks that have to be rearranged. `source` is for `from_pretrained`, `options` for `convert`."""
+    with loading.loading(name), _quiet("accelerate.big_modeling"):
+        placement = {"device_map": places(skeleton), "offload_folder": scratch}
+        model = type(skeleton).from_pretrained(name, dtype=dtype, **placement, **source or {})
+    return convert_offloaded(model, device, format=format, **options)
+
+
+@contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    """accelerate would warn that weights are offloaded, which the user has not asked for and will not see."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
