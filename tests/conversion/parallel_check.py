@@ -70,6 +70,7 @@ def check_transformers_plan(folder):
         model = tritonq.convert(transformers.AutoModelForCausalLM.from_pretrained(folder, **plan), **options)
         assert (tritonq.report(model).to_frame().status == "int8").sum() == 14
         assert tritonq.report(model).to_frame()["shape"][6] == "64x80"  # half of the first down projection
+        assert tritonq.report(model).to_frame().alpha.count() == 14
         assert sqnr(model(ids).logits, single(ids).logits) > 30
     if "distributed_config" in plan:
         exec(*code_blocks("docs/converting.md", "py"), scope := {"name": folder})
@@ -96,7 +97,7 @@ if __name__ == "__main__":
     warnings.simplefilter("error", tritonq.TritonqWarning)
     dist.init_process_group("gloo")
     two = init_device_mesh("cpu", (2,))
-    for width, options in ((256, {}), (201, {"alpha": "auto"}), (256, {"activations": "static"})):
+    for width, options in ((256, {}), (201, {"alpha": "auto"}), (512, {"activations": "static"})):
         check_pytorchs_plan(two, width, options)
     check_sequence_parallel(two)
     check_refusals(two)
