@@ -149,9 +149,9 @@ def test_report_says_where_int8_loses(model, times):
     tritonq.autotune(model, rows=[1])
     assert "slower" not in str(tritonq.report(model))
     times["float"] = 7
-    tritonq.autotune(model, rows=[32, 50])
-    assert tritonq.report(model).to_frame().slower_at.tolist() == ["32, 64"] * 2
-    assert "slower than float at M = 32, 64" in str(tritonq.report(model))
+    tritonq.autotune(model, rows=[1, 32, 50], retune=True)
+    assert tritonq.report(model).to_frame().slower_at.tolist() == ["16, 32, 64"] * 2
+    assert "slower than float at M = 16, 32, 64" in str(tritonq.report(model))
 
 
 def test_an_entry_that_cannot_launch_gives_way_to_the_rule(model, kernel_device, monkeypatch):

@@ -82,7 +82,8 @@ def tune(
         for m in usual if known is None else [known]:
             found |= dict.fromkeys(problem.launches(gpus[problem], m), problem)
     # Quantize goes first, so that the comparison with float has it tuned. Small M, which decoding uses, goes early.
-    jobs = dict(sorted(found.items(), key=lambda job: (job[0].op != "quantize", job[0].m)))
+    # A layer in one launch is raced against its two launches once those are tuned.
+    jobs = dict(sorted(found.items(), key=lambda job: (job[0].op != "quantize", job[0].m, job[0].op == "linear")))
     path = lookup.user_table()
     lookup.reload()  # another process may have tuned some of these
     if retune or not all(lookup.find(gpus[problem], key) for key, problem in jobs.items()):

@@ -74,10 +74,11 @@ class LayerProblem(NamedTuple):
         return keys.linear_key(gpu, m, self.k, self.dtype, self.quantizer, self.n, self.epilogue)
 
     def launches(self, gpu: Gpu, m: int) -> list[Key]:
+        """The product's comes last."""
         if self.extras.codes_in:
             return [self.matmul_key(gpu, m)]
         can_be_one = m <= keys.BUCKETS["linear"][-1] and not self.extras.weight_zero_point
-        return [self.quantize_key(gpu, m), self.matmul_key(gpu, m), *[self.linear_key(gpu, m)] * can_be_one]
+        return [self.quantize_key(gpu, m), *[self.linear_key(gpu, m)] * can_be_one, self.matmul_key(gpu, m)]
 
     def by_rule(self, gpu: Gpu, key: Key) -> MatmulConfig:
         return rules.matmul_config(gpu, key.m, key.n, key.k)
