@@ -331,3 +331,11 @@ def test_a_subclass_that_can_only_be_linear_converts(kind):
     expected = model(x)
     assert int8_names(tritonq.convert(model)) == ["0"]
     assert sqnr(model(x), expected) > 38
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_layer_that_is_also_in_a_plain_list_is_replaced_there(kind):
+    model = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.ReLU()))
+    model.steps = kind(model[0])
+    assert tritonq.convert(model).steps == kind(model[0])
+    assert isinstance(model.steps[0], tritonq.nn.Int8Linear)

@@ -46,6 +46,20 @@ def _swap(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
     for path in layer.paths:
         parent, _, name = path.rpartition(".")
         model.get_submodule(parent)._modules[name] = replacement
+        steps = path.split(".")
+        for depth in range(len(steps)):
+            _swap_in_lists(model.get_submodule(".".join(steps[:depth])), layer.module, replacement)
+
+
+def _swap_in_lists(holder: nn.Module, module: nn.Module, replacement: nn.Module) -> None:
+    """Some models, such as MaskFormer, also keep their layers in a plain list, and call them through that."""
+    for name, held in list(vars(holder).items()):
+        if type(held) in (list, tuple) and any(item is module for item in held):
+            items = [replacement if item is module else item for item in held]
+            if isinstance(held, list):
+                held[:] = items
+            else:
+                vars(holder)[name] = tuple(items)
 
 
 def leave_float_fast_path(model: nn.Module) -> None:
