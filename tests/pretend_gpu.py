@@ -1,10 +1,10 @@
 """Two pretend GPUs on a CPU build of torch, so that tests which need a GPU run without one.
 
-    pytest -p tests.pretend_gpu -m cuda    # or -m gpu, for every test that would use it
+    pytest -p tests.pretend_gpu -m cuda
 
 A storage remembers the device that it pretends to be on. Mixing devices, launching on the wrong one and waiting during
 graph capture raise, as they do on CUDA. Kernels are interpreted, replays too; a graph runs its recorded work again.
-There are no streams, no races and no `torch.compile`.
+There are no streams and no races, and neither `torch.compile`, fake tensors nor autocast work. The rest of `-m gpu` does.
 """
 
 import contextlib
