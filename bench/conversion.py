@@ -20,12 +20,12 @@ from tritonq.cli.arguments import placement
 RECIPES = ("no data", "calibrated", "load")
 
 
-def _resident(field: str) -> int:
+def resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
 def _in_use(device: torch.device) -> int:
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else _resident("VmRSS")
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else resident("VmRSS")
 
 
 def _stack(count: int, width: int, device: torch.device | str, dtype: torch.dtype) -> nn.Module:
@@ -61,7 +61,7 @@ def measure(
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     seconds, weights = time.time() - start, layers * width**2
-    extra = (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _resident("VmHWM")) - before
+    extra = (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else resident("VmHWM")) - before
     figures = {"seconds": seconds, "ns_per_weight": 1e9 * seconds / weights}
     if recipe == "load":
         figures["peak_over_checkpoint"] = extra / sum(path.stat().st_size for path in folder.glob(f"{2 * layers}/*"))

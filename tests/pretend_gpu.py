@@ -4,7 +4,7 @@
 
 A storage remembers the device that it pretends to be on. Mixing devices, launching on the wrong one and waiting during
 graph capture raise, as they do on CUDA. Kernels are interpreted, replays too; a graph runs its recorded work again.
-There are no streams and no races, and neither `torch.compile`, fake tensors nor autocast work. The rest of `-m gpu` does.
+There are no streams, no races, no fake tensors, no autocast and no `torch.compile`.
 """
 
 import contextlib

@@ -18,6 +18,7 @@ from tritonq.core.errors import InputError
 from tritonq.core.weight import join
 from tritonq.integrations import bodies, hooks
 from tritonq.nn import plans
+from tritonq.ops.checks import is_transformed
 
 Plan = TypeVar("Plan", bound=Callable[..., Callable[..., Any]])
 
@@ -75,7 +76,7 @@ def _for_keeping(block: nn.Module) -> tuple[tuple[Any, list[Any]], list[nn.Modul
 def fused_class(base: Any) -> Any:
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not hooks.watches_every_call():
+        if not (hooks.watches_every_call() or is_transformed()):
             if torch.compiler.is_compiling():
                 (ours, recorders), _ = _for_keeping(self)
             else:

@@ -167,7 +167,7 @@ class Planner:
 
 
 def _input_settings(layer: Any) -> tuple[Any, ...]:
-    return layer.input_key, layer.spec(layer.float_dtype), layer.compute_device
+    return layer.spec(layer.float_dtype), layer.input_key, layer.compute_device
 
 
 def _check_vectors(module: nn.Module, vectors: list[Tensor | None], layer: Any) -> None:

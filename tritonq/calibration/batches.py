@@ -1,9 +1,10 @@
 """Run a model on batches of its inputs, and leave no trace on it."""
 
+import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -54,21 +55,54 @@ def temporary_eval_mode(model: nn.Module) -> Iterator[None]:
     """No gradients, dropout or running statistics. The modules' modes and the random state are put back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     gpus = sorted({tensor.device.index for tensor in model.parameters() if tensor.is_cuda})
-    fast_path = torch.backends.mha.get_fastpath_enabled()
+    encoders = [module for module in model.modules() if getattr(module, "use_nested_tensor", None) is True]
     try:
         model.eval()
-        torch.backends.mha.set_fastpath_enabled(False)  # it would hand attention nested tensors
-        with torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"), _uncompiled(), uninterpreted():
-            yield
+        with _overridden([(encoder, "use_nested_tensor", False) for encoder in encoders]), uncompiled(model):
+            with torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"), uninterpreted():
+                yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
         for module, training in modes:
             module.training = training
 
 
-def _uncompiled() -> AbstractContextManager[Any]:
-    """A compiled model would compile anew for our hooks. Importing the compiler takes seconds, if nothing has."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+def uncompiled(model: nn.Module) -> AbstractContextManager[None]:
+    """Compiled code would miss our hooks, or compile anew for them. torch's own switch is for the whole process."""
+
+    def original(function: Any) -> Any:
+        while (inner := getattr(function, "__dict__", {}).get("_torchdynamo_orig_callable")) is not None:
+            function = inner
+        return function
+
+    @functools.cache
+    def compiled_methods(kind: type) -> list[str]:
+        functions = (item for base in kind.__mro__ for item in vars(base).items() if isinstance(item[1], FunctionType))
+        return [name for name, function in functions if original(function) is not function]
+
+    changes: list[tuple[nn.Module, str, Any]] = []
+    for module in model.modules():
+        own: dict[str, Any] = {
+            name: MethodType(original(getattr(type(module), name)), module) for name in compiled_methods(type(module))
+        }
+        own = {name: method for name, method in own.items() if name not in vars(module)}
+        if (inner := module._modules.get("_orig_mod")) is not None:  # the wrapper that torch.compile returns
+            own["forward"] = inner
+        elif (forward := vars(module).get("forward")) is not original(forward):
+            own["forward"] = original(forward)
+        if vars(module).get("_compiled_call_impl") is not None:
+            own["_compiled_call_impl"] = None
+        changes += [(module, name, value) for name, value in own.items()]
+    return _overridden(changes)
+
+
+@contextmanager
+def _overridden(changes: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module, name, value in changes:
+            own = vars(module)
+            stack.callback(own.update, {name: own[name]}) if name in own else stack.callback(own.pop, name, None)
+            own[name] = value
+        yield
 
 
 def tensors_in(value: Any) -> list[Tensor]:

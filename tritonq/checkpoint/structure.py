@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.conversion.convert import fuse_blocks
-from tritonq.conversion.install import install, leave_float_fast_path
+from tritonq.conversion.habits import leave_float_fast_path
+from tritonq.conversion.install import install
 from tritonq.conversion.migration import absorb_fold
 from tritonq.conversion.notes import UNFUSED, current_remarks, get_note, get_remarks, note_from, set_note, set_remarks
 from tritonq.conversion.plan import Layer

@@ -29,6 +29,7 @@ def places(module: nn.Module, path: str = "") -> dict[str, str]:
 
 def convert_offloaded(model: Any, device: torch.device, **options: Any) -> Any:
     """`convert`, for a model that was loaded under `places`. `device` does the products; the result is on the CPU."""
+    offload.read_without_mapping(model)
     _leave_only_layers_on_disk(model, device)
     convert(model, **options)
     offload.bring_back(model)
@@ -56,5 +57,6 @@ def _read_directly(model: nn.Module, paths: list[str]) -> set[str]:
     with suppress(InputError), example.subject(model) as subject:  # it may want other inputs
         for path in paths:
             offload.fill_with_zeros(subject.get_submodule(path))
-        return dataflow.trace(subject, paths, example.batches, example.label).read_directly
+        flow = dataflow.trace(subject, paths, example.batches, example.label)
+        return flow.read_directly | flow.written
     return set()

@@ -13,7 +13,8 @@ from tqdm.auto import tqdm
 from tritonq import backends, blocks
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
-from tritonq.conversion.install import install, leave_float_fast_path
+from tritonq.conversion.habits import keep_habits, leave_float_fast_path
+from tritonq.conversion.install import install
 from tritonq.conversion.migration import accept_codes, accept_folds
 from tritonq.conversion.notes import NO_DATA, UNFUSED, Note, get_remarks, set_note, set_remarks
 from tritonq.conversion.plan import Layer, absorbed, own_matrices, plan, tie_tables
@@ -125,6 +126,7 @@ def fuse_blocks(model: nn.Module, wanted: bool) -> None:
     blocks.fuse(model, wanted)
     accept_folds(model)
     forget_float_ties(model)
+    keep_habits(model)
     set_remarks(model, [remark for remark in get_remarks(model) if remark != UNFUSED] + [UNFUSED] * (not wanted))
     trim()
 

@@ -4,6 +4,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from tritonq.integrations import tokens
+
+#: What transformers calls the small layers that users train for a task, and that PEFT saves whole.
+_TASK_HEADS = ("classifier", "pre_classifier", "classification_head", "score", "qa_outputs", "multiple_choice_head")
+
 
 def float_by_default(model: nn.Module) -> dict[int, str]:
     """The reason for each such module, by its id. `include` overrides it."""
@@ -17,6 +22,10 @@ def float_by_default(model: nn.Module) -> dict[int, str]:
             elif module.in_channels <= 3:
                 reasons[id(module)] = "a stem, with too few channels for tensor cores"
         reasons |= dict.fromkeys(map(id, _routers(module)), "router")
+        if tokens.is_from_transformers(module):
+            heads = (head for name, head in module.named_children() if name in _TASK_HEADS)
+            for layer in (own for head in heads for own in head.modules()):
+                reasons.setdefault(id(layer), "task head")
     return reasons
 
 

@@ -60,9 +60,3 @@ def _swap_in_lists(holder: nn.Module, module: nn.Module, replacement: nn.Module)
                 held[:] = items
             else:
                 vars(holder)[name] = tuple(items)
-
-
-def leave_float_fast_path(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False

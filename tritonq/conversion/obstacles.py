@@ -24,6 +24,11 @@ _SOURCES |= {nn.Conv1d: ConvSource, nn.Conv2d: ConvSource}
 _ATTENTION_WEIGHTS = {f"{part}_proj_weight" for part in ("in", "q", "k", "v")}
 _ATTENTION_WEIGHTS |= {"in_proj_bias", "bias_k", "bias_v", "out_proj.weight", "out_proj.bias"}
 
+_EXPERTS_HINT = (
+    "; experts convert if each is made of nn.Linear layers, or if they are the 3-D parameters gate_up_proj and "
+    "down_proj, called as Mixtral's are"
+)
+
 _HARMLESS_METHODS = {"forward", "reset_parameters", "extra_repr"}
 _PLAIN_ARITHMETIC = {"weight", "bias", "T", "t", "torch", "nn", "functional", "F", "linear", "matmul"}
 
@@ -38,7 +43,7 @@ def source_of(module: nn.Module) -> Convertible | str:
     base = next((known for known in _SOURCES if isinstance(module, known)), kind if is_conv1d(module) else None)
     layout = None if base else next(experts.candidates(module), None)
     if base is None and layout is None:
-        return f"no int8 version of {kind.__name__}"
+        return f"no int8 version of {kind.__name__}" + _EXPERTS_HINT * ("expert" in kind.__name__.lower())
     subclass = base is not None and kind is not base
     differs = f"{kind.__name__} is a subclass of {getattr(base, '__name__', '')}, and may compute something else"
     if subclass and not (base is nn.Linear and _adds_nothing(kind)):
@@ -48,6 +53,8 @@ def source_of(module: nn.Module) -> Convertible | str:
         return _weight_obstacle(module.weight, False) or sharded  # type: ignore[arg-type]
     if offload.is_patched(module):
         return "its forward is patched on the instance"
+    if "_conv_forward" in vars(module):
+        return "its _conv_forward is patched on the instance"
     if not _is_plain(module, layout):
         return "it holds something other than a plain weight and bias (pruned, reparametrized or sharded)"
     if offload.is_on_disk(module) or (base is nn.MultiheadAttention and offload.is_offloaded(module)):
@@ -65,7 +72,9 @@ def source_of(module: nn.Module) -> Convertible | str:
             return source if _computes_linear(module) else differs
         layout = experts.find_layout(module)
     return (
-        f"{kind.__name__} applies its experts in a way of its own" if layout is None else ExpertsSource(module, layout)
+        f"{kind.__name__} applies its experts in a way of its own{_EXPERTS_HINT}"
+        if layout is None
+        else ExpertsSource(module, layout)
     )
 
 

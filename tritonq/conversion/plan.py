@@ -19,6 +19,9 @@ from tritonq.nn.layer import Int8Layer
 from tritonq.nn.linear import is_conv1d
 from tritonq.nn.sharded import ShardedLinear
 
+#: In the first call, `include` would leave out every layer that it does not name.
+_HINT = "; a second `convert` with its name as `include` converts it"
+
 
 @dataclass
 class Layer:
@@ -102,14 +105,14 @@ def plan(
         elif id(module) in adapters:
             layer.keep_float("part of an adapter", by_choice=True)
         elif not is_named and id(module) in by_default:
-            hint = "; `include` converts it" if type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d) else ""
+            hint = _HINT if type(module) in (nn.Linear, nn.Conv1d, nn.Conv2d) else ""
             layer.keep_float(by_default[id(module)] + hint, by_choice=True)
         elif id(module) in never_called:
             layer.keep_float("its MultiheadAttention computes with its weight directly")
         elif isinstance(source := source_of(module), str):
             layer.keep_float(source)
         elif not is_named and tied:
-            layer.keep_float(f"its weight is tied to {tied[0]}; `include` converts a copy")
+            layer.keep_float(f"its weight is tied to {tied[0]}{_HINT} as a copy")
         elif portable and (type(source) is not LinearSource or is_conv1d(module)):
             layer.keep_float("the format holds only nn.Linear layers in int8")
         elif isinstance(source, parallel.ShardedSource):

@@ -16,6 +16,7 @@ from tritonq.conversion.plan import Layer
 from tritonq.conversion.recipes import Calibrator, Recipes
 from tritonq.conversion.sources import Convertible, ConvSource, LinearSource
 from tritonq.core.errors import InputError
+from tritonq.nn.sharded import is_sharded
 
 
 class Options(NamedTuple):
@@ -64,6 +65,8 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> tuple[Re
         movable = [] if flow is None else portable.foldable(model, flow)
         smoothed = {frozenset(fold.layers) for fold in movable if set(fold.layers) <= set(sources_of(layers))}
     calibrator = Calibrator(model, sources, groups, alpha, options.rotate, smoothed, options.portable)
+    if sample is not None and not any(is_sharded(source.module) for source in sources.values()):  # ranks might disagree
+        calibrator = calibrator.without_harm(sample.firsts)
     found = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
     if sample is not None:
         fed: set[str] = set()
@@ -84,6 +87,8 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> tuple[Re
 def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:
     flow = example.trace(model, [layer.paths[0] for layer in layers if layer.source is not None])
     for layer in layers:
-        if flow is not None and layer.paths[0] in flow.read_directly:
+        if flow is not None and layer.paths[0] in flow.written:
+            layer.keep_float("the model writes to its weight")
+        elif flow is not None and layer.paths[0] in flow.read_directly:
             layer.keep_float("the model computes with its weight directly")
     return flow

@@ -21,6 +21,9 @@ _STATIC_ALPHAS = (0.5, 0.7, 0.9)
 #: Outliers are clipped only if that takes a third off the error of the model's own output.
 _CLIPPING_GAIN = 1.5
 
+#: A group loses its rotation or its multiplier if that cuts its noise by this factor, which is half a decibel.
+_HARM = 1.12
+
 #: A layer takes its input as codes if that costs it at most this many dB.
 _CHAIN_COST = 3
 
@@ -41,14 +44,39 @@ class Calibrator(NamedTuple):
     rotate: bool
     smoothed: Collection[frozenset[str]] | None = None  # the only groups of layers that may be, if not all
     portable: bool = False  # the format has no place for padding, nor for a multiplier
+    unrotated: Collection[Group] = ()  # those that it would harm
+    unsmoothed: Collection[Group] = ()
+
+    def without_harm(self, batches: Sequence[Any]) -> "Calibrator":
+        """Each group without its rotation, its multiplier or both, if the data shows that to be better.
+
+        Both spread values evenly over the channels. That harms values which are even, or exactly zero, already.
+        """
+        options = [(False, False), *[(True, False)] * self.rotate]
+        if self.alpha is None and self.smoothed != set():  # an `alpha` is the user's order to smooth
+            options += [(unrotated, True) for unrotated, _ in options]
+        groups, everyone, noises = self.groups, set(self.groups), []
+        for unrotated, unsmoothed in options if len(options) > 1 else ():
+            trial = self._replace(unrotated=everyone if unrotated else (), unsmoothed=everyone if unsmoothed else ())
+            noises.append(
+                _noises(groups, damage.measure(self.model, self.sources, _scalings(trial.dynamic()), batches))
+            )
+        chosen = {}
+        for group, usual, *others in zip(groups, *noises, strict=True) if noises else ():
+            if _HARM * min(others) < usual:
+                chosen[group] = options[1 + others.index(min(others))]
+        unrotated_groups, unsmoothed_groups = ({own for own in chosen if chosen[own][i]} for i in (0, 1))
+        return self._replace(unrotated=unrotated_groups, unsmoothed=unsmoothed_groups)
 
     def _rotation(self, group: Group) -> tuple[bool, int]:
         """Whether it is rotated, and in which blocks."""
         is_wide = len(group.sites) == 1 and self.sources[group.sites[0].layer].widens() and not self.portable
-        return self.rotate and not (self.portable and group.width % BLOCK), WIDE_BLOCK if is_wide else BLOCK
+        is_rotated = self.rotate and group not in self.unrotated and not (self.portable and group.width % BLOCK)
+        return is_rotated, WIDE_BLOCK if is_wide else BLOCK
 
     def _may_smooth(self, group: Group) -> bool:
-        return self.smoothed is None or frozenset(site.layer for site in group.sites) in self.smoothed
+        is_allowed = self.smoothed is None or frozenset(site.layer for site in group.sites) in self.smoothed
+        return is_allowed and group not in self.unsmoothed
 
     def dynamic(self) -> Recipes:
         found: Recipes = {}
@@ -125,14 +153,24 @@ class Calibrator(NamedTuple):
     ) -> Recipes:
         rotate, block = self._rotation(group)
         scaling = Scaling(None, scale, rotate=rotate, block=block)
+        steps = [name for name, own in (("rotated", self.unrotated), ("smoothed", self.unsmoothed)) if group in own]
+        harm = f"not {' or '.join(steps)}: that raised its error on the calibration data" if steps else ""
+        remark = "; ".join(filter(None, (harm, remark)))
         if not self._may_smooth(group):
-            cause = "not smoothed: the format has no place for its multiplier" if self.portable else ""
+            has_no_place = self.portable and group not in self.unsmoothed
+            cause = "not smoothed: the format has no place for its multiplier" if has_no_place else ""
             note = Note("; ".join(filter(None, (cause, remark))))
             return dict.fromkeys(group.sites, Recipe(scaling, note))
         idle = int((group.channels.rows == 0).sum())
         remarks = [f"{idle} experts not smoothed: calibration never reached them" if idle else "", remark]
         note = Note("; ".join(filter(None, remarks)), chosen.alpha, str(group.sites[0]))
         return dict.fromkeys(group.sites, Recipe(scaling._replace(multiplier=chosen.multiplier.squeeze(0)), note))
+
+
+def _noises(groups: Sequence[Group], meters: Mapping[str, damage.Meter]) -> list[float]:
+    """Each group's noise over its signal, summed over its layers."""
+    shares = {name: meter.noise / meter.signal if meter.signal else 0.0 for name, meter in meters.items()}
+    return [sum(shares[site.layer] for site in group.sites) for group in groups]
 
 
 def _scalings(recipes: Recipes) -> dict[Site, Scaling]:

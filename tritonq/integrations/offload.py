@@ -1,9 +1,11 @@
 """Layers that accelerate has placed on a device or offloaded. It does both by patching their `forward`."""
 
+from collections import UserDict
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import safetensors
 import torch
 from torch import nn
 
@@ -48,6 +50,27 @@ def is_on_disk(module: nn.Module) -> bool:
 def convert_from_disk(module: nn.Module, device: torch.device) -> None:
     """Have an offloaded layer compute on `device`, and its replacement stay in the CPU's memory without a hook."""
     vars(_hook(module)).update(execution_device=device, io_same_device=True, tritonq_fetches=True)
+
+
+class _Reader(UserDict[str, Any]):
+    """accelerate's store of offloaded weights, which would map a whole file for each tensor and keep it mapped."""
+
+    def __init__(self, store: Any) -> None:
+        self.data, self.state_dict = store, store.state_dict
+
+    def __getitem__(self, key: str) -> Any:
+        place = {} if key in self.state_dict else self.data.index[key]  # type: ignore[attr-defined]
+        if place.get("safetensors_file") is None:
+            return self.data[key]
+        with safetensors.safe_open(place["safetensors_file"], "pt", backend="pread") as file:
+            tensor = file.get_tensor(place.get("weight_name", key))
+        return tensor.to(getattr(torch, place["dtype"])) if "dtype" in place else tensor
+
+
+def read_without_mapping(model: nn.Module) -> None:
+    for weights in (getattr(hook, "weights_map", None) for hook in hooks_in(model)):
+        if weights is not None and hasattr(getattr(weights, "dataset", None), "index"):
+            weights.dataset = _Reader(weights.dataset)
 
 
 def _is_fetched(module: nn.Module) -> bool:

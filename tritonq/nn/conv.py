@@ -1,6 +1,7 @@
 """The int8 replacements for nn.Conv2d and nn.Conv1d."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -18,20 +19,34 @@ from tritonq.nn.single import SingleLayer
 from tritonq.ops.conv import conv, float_weight
 
 _OPTIONS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+_CHANGEABLE = ("stride", "padding", "dilation", "padding_mode")
 
 
 def window_of(layer: Any) -> Window:
     """A Conv1d's is one pixel high."""
 
-    def pair(values: Any, first: int) -> Any:
-        return (first, *values)[-2:]
+    def each(values: Any) -> tuple[int, ...]:
+        return (values,) * len(layer.kernel_size) if isinstance(values, int) else tuple(values)
 
-    before = after = (0,) * len(layer.kernel_size) if isinstance(layer.padding, str) else tuple(layer.padding)
+    def pair(values: Any, first: int) -> Any:
+        return (first, *each(values))[-2:]
+
+    before = after = each(0 if isinstance(layer.padding, str) else layer.padding)
     if layer.padding == "same":
-        totals = [dilation * (size - 1) for dilation, size in zip(layer.dilation, layer.kernel_size, strict=True)]
+        totals = [dilation * (size - 1) for dilation, size in zip(each(layer.dilation), layer.kernel_size, strict=True)]
         before, after = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
     steps = (pair(layer.kernel_size, 1), pair(layer.stride, 1), pair(layer.dilation, 1))
     return Window(*steps, pair(before, 0), pair(after, 0), layer.groups, layer.padding_mode)
+
+
+def _check_options(label: str, options: Any) -> None:
+    kind = nn.Conv2d if len(options.kernel_size) == 2 else nn.Conv1d
+    try:
+        window = window_of(kind(**vars(options), device="meta"))
+        if min(*window.stride, *window.dilation) < 1 or min(window.before) < 0:
+            raise ValueError("stride and dilation must be positive, and padding must not be negative")
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{label} cannot take that: {error}") from error
 
 
 def is_channels_last(tensor: Tensor) -> bool:
@@ -45,6 +60,7 @@ class _Int8Conv(SingleLayer):
     channels or fewer are not rotated. The output is channels-last if the input or the float weight is.
     """
 
+    _FIXED = ("in_channels", "out_channels", "kernel_size", "groups")
     _FLOAT: ClassVar[type[nn.Module]]
     in_channels: int
     out_channels: int
@@ -73,6 +89,19 @@ class _Int8Conv(SingleLayer):
         self.register_buffer("_layout", marker, persistent=False)
         self._set_optional({})
         self.train(layer.training)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The options that the codes do not rest on take effect, as they do in the float layer."""
+        if name == "_conv_forward":
+            raise InputError(
+                f"{self._label} is int8, so it would ignore a patched _conv_forward; patch before `convert`"
+            )
+        if name in _CHANGEABLE and "_window" in vars(self):
+            options = SimpleNamespace(**{own: getattr(self, own) for own in _OPTIONS} | {name: value})
+            _check_options(self._label, options)
+            self._window = window_of(options)
+            self.input_key = (*self.input_key, None)[:-1]  # a new object, by which plans notice the change
+        super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
         spec, rank = self.spec(self._out_dtype(input, self._buffers["codes"])), len(self.kernel_size)

@@ -19,12 +19,14 @@ class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[override]
     multiplies the result, as Gemma's and BART's embeddings do.
     """
 
+    _FIXED = ("max_norm",)
     _hadamard: Tensor
 
     def __init__(self, table: nn.Embedding, scaling: Scaling, factor: float = 1.0) -> None:
         nn.Module.__init__(self)
         self.num_embeddings, self.embedding_dim = table.weight.shape
         self.padding_idx, self.factor = table.padding_idx, factor
+        self.max_norm = None
         self._label = f"{type(self).__name__}({self.num_embeddings}, {self.embedding_dim})"
         self._store(table.weight.detach(), None, scaling._replace(input_scale=None, input_zero_point=None))
         self._make_hadamard()
@@ -40,6 +42,7 @@ class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[override]
         self._make_hadamard()
 
     def forward(self, input: Tensor) -> Tensor:
+        self.follow_edits()
         buffers: Any = self._buffers
         if not isinstance(input, Tensor) or input.dtype not in (torch.int32, torch.int64):
             raise InputError(f"{self._label} takes int32 or int64 ids, but got {getattr(input, 'dtype', type(input))}")

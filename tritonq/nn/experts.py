@@ -27,6 +27,7 @@ class ExpertsProjection(Int8Layer):
         self._store(weight, bias, scaling)
 
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
+        self.follow_edits()
         buffers: Any = self._buffers
         codes, multiplier, bias = buffers["codes"], buffers["multiplier"], self._own_bias()
         rows, slots = x.shape[0], index.shape[0]

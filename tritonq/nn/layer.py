@@ -1,6 +1,7 @@
 """What every layer with int8 weights shares: its buffers, and how they behave under casts, copies and loads."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 
 from tritonq.backends.triton.tiling.problem import Problem
 from tritonq.core.config import BLOCK, FLOAT_DTYPES, QuantParams, max_depth
-from tritonq.core.errors import InputError
+from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.core.weight import QuantizedWeight
 from tritonq.nn import plans
 from tritonq.nn.scaling import Scaling, Stored, check_finite, positive
 from tritonq.nn.weight import FloatWeight
+from tritonq.ops.checks import is_transformed
 
 #: The widest input whose padded rows cannot overflow int32.
 MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
@@ -54,6 +56,7 @@ class Int8Layer(nn.Module):
     bias: Any
     _like: Tensor  # follows the model's float dtype, and stays on the device that runs the layer when it is offloaded
     _label: str
+    _FIXED: tuple[str, ...] = ()  # the options that the codes rest on
     takes_codes = False
     is_read_directly = False
     _is_hf_initialized = True  # keeps transformers from initialising its weight
@@ -108,7 +111,7 @@ class Int8Layer(nn.Module):
         self.is_rotated, self.block = block > 0, block or BLOCK
 
     def _has_zero_point(self) -> bool:
-        return self.weight_sum is not None or self.weight_zero_point is not None
+        return self._buffers.get("weight_sum") is not None or self._buffers.get("weight_zero_point") is not None
 
     def _blocks(self) -> tuple[int, ...]:
         """The sizes that its rotation can have."""
@@ -131,6 +134,24 @@ class Int8Layer(nn.Module):
             self._static_params = None
         elif not (self.input_scale.is_meta or self.input_zero_point.is_meta):
             self._static_params = QuantParams(float(self.input_scale), int(self.input_zero_point))
+        vars(self)["_stamp"] = plans.Stamp(self.watched())
+
+    def watched(self) -> list[Tensor]:
+        """The buffers from which something else is worked out."""
+        names = ("rotation", "multiplier", "input_scale", "input_zero_point", *["codes"] * self._has_zero_point())
+        return [own for own in map(self._buffers.get, names) if type(own) is Tensor and not own.is_meta]
+
+    def follow_edits(self) -> None:
+        """Notice buffers that have been swapped or edited in place. PyTorch keeps no record of a write to `.data`."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():
+            return
+        stamp = vars(self).get("_stamp")
+        if (watched := self.watched()) and (stamp is None or not stamp.matches(watched)):
+            if self.weight_sum is not None and not (self.codes.is_meta or self.weight_sum.is_meta):
+                self.weight_sum.data.copy_(self.codes.sum(dim=-1, dtype=torch.int32))
+            if not self.rotation.is_meta:
+                self._set_rotation(int(self.rotation), self._has_zero_point())
+            self._read_buffers()
 
     @staticmethod
     def _scaling_of(stored: Stored) -> Scaling:
@@ -177,6 +198,8 @@ class Int8Layer(nn.Module):
     def _out_dtype(self, x: Tensor, codes: Any) -> torch.dtype:
         """The input's, or autocast's. It checks that the layer can take the input's dtype and device."""
         if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
+            if isinstance(x, torch.fx.Proxy):
+                raise InputError(f"torch.fx.symbolic_trace cannot trace {self._label}; use torch.export")
             found = x.dtype if isinstance(x, Tensor) else f"a {type(x).__name__}"
             raise InputError(f"{self._label} takes float32, float16 or bfloat16, but got {found}")
         self._check_device(x, codes)
@@ -221,10 +244,38 @@ class Int8Layer(nn.Module):
         """A read-only stand-in with the float weight's shape, dtype and device."""
         return FloatWeight.of(self, self._like.expand(self.weight_shape()), self._dequantize, None)
 
+    def rescale(self, factor: float) -> None:
+        """Multiply the weight by a positive number."""
+        if self.weight_scale.is_meta:
+            raise InputError(f"{self._label} is int8 and offloaded, so its weight cannot be written")
+        with torch.inference_mode(self.weight_scale.is_inference()):
+            self.weight_scale.mul_(factor)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            if not (isinstance(value, FloatWeight) and value.layer is self and value.is_whole):  # as after `*=`
+                self.register_parameter(name, value)
+        elif name in self._FIXED and name in vars(self) and value != vars(self)[name]:
+            raise InputError(f"{self._label} is int8, so its {name} cannot change; set it before `convert`")
+        else:
+            super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """A parent's call does not arrive here, so this layer has been singled out, as by PEFT's `modules_to_save`."""
+        if requires_grad:
+            message = f"{self._label} is int8, so its weight cannot be trained; pass it to convert(exclude=...)"
+            warnings.warn(message, TritonqWarning, stacklevel=2)
+        return super().requires_grad_(requires_grad)
+
+    def __prepare_scriptable__(self) -> None:
+        raise InputError(
+            f"torch.jit.script cannot take {self._label}; use torch.export, torch.compile or torch.jit.trace"
+        )
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name != "weight":
             super().register_parameter(name, param)
-        elif param is None or not self._stands_for(param):  # assigning to `.weight` arrives here, as in `tie_weights`
+        elif not isinstance(param, Tensor) or not self._stands_for(param):  # `tie_weights` assigns the same one
             raise InputError(
                 f"{self._label} is int8, so its weight cannot be replaced or tied; do that before `convert`"
             )
@@ -246,7 +297,10 @@ class Int8Layer(nn.Module):
             undo = result.dtype != tensor.dtype and any(tensor is kept for kept in fixed)
             return tensor.to(result.device) if undo else result
 
-        return super()._apply(keep_dtype, recurse)
+        self.follow_edits()
+        super()._apply(keep_dtype, recurse)
+        vars(self)["_stamp"] = plans.Stamp(self.watched())  # or the next call would wait for the device to read them
+        return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Codes mean nothing without the rotation and the multiplier that they were made with, so those come along."""

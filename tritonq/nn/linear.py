@@ -1,5 +1,6 @@
 """The int8 replacement for nn.Linear and GPT-2's Conv1D."""
 
+import sys
 from typing import Any
 
 import torch
@@ -100,7 +101,19 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
     def weight(self) -> Any:  # type: ignore[override]
         """A read-only stand-in with the float weight's shape, dtype and device."""
         like = self._like.expand(self.weight_shape())
-        return FloatWeight.of(self, like.T if self.is_transposed else like, self._dequantize, int(self.is_transposed))
+        if not self.is_transposed:
+            return FloatWeight.of(self, like, self._dequantize, 0)
+        if self._is_asked_by_peft():
+            return FloatWeight.of(self, like, lambda: self._dequantize().T, 0)
+        return FloatWeight.of(self, like.T, self._dequantize, 1)
+
+    def _is_asked_by_peft(self) -> bool:
+        """PEFT tells a Conv1D's weight from a Linear's by the layer's type, and this one is a Linear."""
+        if torch.compiler.is_compiling():  # which has no frames
+            return vars(self).get("_has_adapter", False)
+        is_peft = sys._getframe(2).f_globals.get("__name__", "").startswith("peft.")
+        vars(self).update({"_has_adapter": True} if is_peft else {})
+        return is_peft
 
     def weight_shape(self) -> tuple[int, ...]:
         return self.out_features, self.in_features

@@ -6,7 +6,7 @@ class and tensor of the modules that it was made from is compared with what it w
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from operator import attrgetter, getitem, is_
+from operator import attrgetter, call, getitem, is_
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 _KEY = "_tritonq_plan"
 _GROWING = ("_modules", "_forward_hooks", "_forward_pre_hooks")
-_FORWARD, _BYTES = attrgetter("forward"), attrgetter("nbytes")
+_FORWARD, _BYTES, _VERSION = attrgetter("forward"), attrgetter("nbytes"), attrgetter("_version")
 
 
 def plan_for(
@@ -72,6 +72,21 @@ class _Transient:
         return type(None), ()
 
 
+class Stamp(_Transient):
+    """Which tensors these are, and how often each has been written. One made in inference mode has no such count."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors, self._versions = list(map(weakref.ref, tensors)), list(map(_VERSION, _counted(tensors)))
+
+    def matches(self, tensors: list[Tensor]) -> bool:
+        are_same = len(tensors) == len(self._tensors) and all(map(is_, tensors, map(call, self._tensors)))
+        return are_same and self._versions == list(map(_VERSION, _counted(tensors)))
+
+
+def _counted(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if not tensor.is_inference()]
+
+
 class _FirstCall(_Transient):
     def __init__(self, modules: list[nn.Module]) -> None:
         self.storages = [weakref.ref(tensor.untyped_storage()) for tensor in _stored(modules)]
@@ -95,6 +110,9 @@ class _Plan(_Transient):
         self._tensors = _stored(modules)
         self._addresses, self._bytes = list(map(Tensor.data_ptr, self._tensors)), list(map(_BYTES, self._tensors))
         self._memory = [tensor.untyped_storage() for tensor in self._tensors]  # so that no address is used again
+        layers: list[Any] = [module for module in modules if "input_key" in vars(module)]
+        self._watched = _counted(tensor for layer in layers for tensor in layer.watched())
+        self._versions = list(map(_VERSION, self._watched))
 
     def is_current(self, module: nn.Module) -> bool:
         try:
@@ -108,6 +126,7 @@ class _Plan(_Transient):
                 and self._forwards == list(map(_FORWARD, self._classes))
                 and self._addresses == list(map(Tensor.data_ptr, self._tensors))
                 and self._bytes == list(map(_BYTES, self._tensors))
+                and self._versions == list(map(_VERSION, self._watched))
                 and all(map(Tensor.is_contiguous, self._tensors))  # or a back end is reading a copy
             )
         except KeyError:

@@ -51,6 +51,7 @@ class SingleLayer(Int8Layer):
 
     def spec(self, out_dtype: torch.dtype) -> LayerSpec:
         """For floats in and floats out."""
+        self.follow_edits()
         zero_point = 0 if self._static_params is None else self._static_params.zero_point
         return LayerSpec(
             self._multiplier_shapes()[0][0], out_dtype, self.is_rotated, x_zero_point=zero_point, block=self.block

@@ -1,5 +1,6 @@
 """What `.weight` of an int8 layer is, for parents that look at their child's."""
 
+import math
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ _METADATA = {"size", "dim", "numel", "nelement", "element_size", "is_floating_po
 _METADATA |= {"stride", "is_contiguous", "get_device", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
 _PROPERTIES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "data"}
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
+_RESCALINGS = {"mul_": 1, "__imul__": 1, "div_": -1, "__idiv__": -1, "__itruediv__": -1}
 
 
 def reads_values(func: Any, args: Sequence[Any], weight: Tensor) -> bool:
@@ -27,18 +29,34 @@ def reads_values(func: Any, args: Sequence[Any], weight: Tensor) -> bool:
     return name not in _METADATA and not (name in ("to", "type_as") and len(args) > 1 and args[1] is weight)
 
 
+def writes_to(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that the call changes."""
+    name = getattr(func, "__name__", "")
+    if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+        return flatten([args[0] if args else kwargs.get("tensor")])
+    return flatten([kwargs.get("out")])
+
+
+def factor_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> float | None:
+    """The positive number by which the call multiplies its first argument in place, if it does that."""
+    power = _RESCALINGS.get(getattr(func, "__name__", ""))
+    is_number = len(args) == 2 and not kwargs and isinstance(args[1], int | float) and 0 < args[1] < math.inf
+    return args[1] ** power if power and is_number else None
+
+
 class FloatWeight(Tensor):
     """Has the float weight's shape, dtype and device, and no storage of its own.
 
     A parent that casts its input to `child.weight.dtype` gets the right answer for free, and `F.linear(x, weight)` and
-    `x @ weight.T` run in int8. Any other use of the values gets them dequantized, with a warning. A write raises, also
-    through a view, since it would land in a throwaway copy.
+    `x @ weight.T` run in int8. Any other use of the values gets them dequantized, with a warning. Multiplying it in place by a
+    positive number, as RWKV does, changes the scales. Any other write raises, since it would land in a throwaway copy.
     """
 
     layer: "Int8Layer"
     _is_hf_initialized = True  # keeps transformers from initialising it
     like: Tensor
     values_of: Callable[[], Tensor]
+    is_whole = True  # and not a view of a dequantized copy
     out_dim: int | None  # of the outputs, if this is the whole matrix of a linear layer
 
     @staticmethod
@@ -58,11 +76,10 @@ class FloatWeight(Tensor):
             return func(*(arg.like if isinstance(arg, FloatWeight) else arg for arg in args), **kwargs)
         if name.startswith("requires_grad") and not any((*args[1:], *kwargs.values()) or [True]):
             return weight  # it is frozen already
-        if func.__name__ in _WRITES or (name.endswith("_") and not name.endswith("__")):
-            target = args[0] if args else kwargs.get("tensor")
-        else:
-            target = kwargs.get("out")
-        if any(isinstance(item, FloatWeight) for item in flatten([target])):
+        if args and args[0] is weight and weight.is_whole and (factor := factor_of(func, args, kwargs)) is not None:
+            weight.layer.rescale(factor)
+            return weight
+        if any(isinstance(item, FloatWeight) for item in writes_to(func, args, kwargs)):
             raise InputError(
                 f"{weight.layer._label} is int8, so its weight cannot be written; "
                 "change it before `convert`, or merge adapters into it with tritonq.merge_lora"
@@ -107,7 +124,9 @@ def _in_float(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if type(result) in (list, tuple):
             return type(result)(map(read_only, result))
         if type(result) is Tensor and not result.is_sparse and (at := result.untyped_storage().data_ptr()) in copies:
-            return FloatWeight.of(copies[at], result, lambda: result, None)
+            view = FloatWeight.of(copies[at], result, lambda: result, None)
+            view.is_whole = False
+            return view
         return result
 
     return read_only(func(*with_values(args), **{key: with_values(value) for key, value in kwargs.items()}))

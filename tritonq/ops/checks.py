@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tritonq.core.errors import InputError, first_line
 
@@ -61,6 +62,11 @@ def as_rows(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def is_transformed() -> bool:
+    """Whether a transform of torch.func, or forward-mode differentiation, is in force."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def needs_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
     """Plain inference skips the registered op, whose dispatch would cost as much host time as the launches do."""
     return (
@@ -69,6 +75,7 @@ def needs_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
         or x.is_meta
         or torch.overrides.has_torch_function_unary(x)
         or torch._C._is_tracing()
+        or is_transformed()
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
     )
 

@@ -1,6 +1,9 @@
 """A whole int8 convolution. The layer has checked the arguments."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input
 
@@ -10,12 +13,22 @@ from tritonq.core.config import Window
 from tritonq.core.spec import NO_NORMS, LayerSpec
 from tritonq.core.weight import QuantizedWeight
 from tritonq.ops import layer
-from tritonq.ops.checks import needs_dispatcher
+from tritonq.ops.checks import is_transformed, needs_dispatcher
 
 
 def conv(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
     """`x` [B, C, H, W], floats or codes, to [B, N, H', W']."""
-    return (_op if needs_dispatcher(x, weight.bias) else _run)(x, spec, weight)
+    if not needs_dispatcher(x, weight.bias):
+        return _run(x, spec, weight)
+    if torch.compiler.is_compiling() or not is_transformed():
+        return _op(x, spec, weight)
+
+    def in_float(x: Tensor, bias: Tensor | None) -> Tensor:
+        window: Any = spec.window
+        filters = float_weight(weight, spec.rotate, window, x.shape[1])
+        return F.conv2d(reference.padded(x, window, 0), filters, bias, window.stride, 0, window.dilation, window.groups)
+
+    return layer.straight_through(_op, in_float, x, spec, weight)
 
 
 def _run(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:

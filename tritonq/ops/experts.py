@@ -7,9 +7,10 @@ from torch import Tensor
 
 from tritonq import backends
 from tritonq.core import reference
+from tritonq.core.errors import InputError
 from tritonq.core.spec import NO_NORMS, LayerSpec
 from tritonq.core.weight import QuantizedWeight
-from tritonq.ops.checks import needs_dispatcher
+from tritonq.ops.checks import is_transformed, needs_dispatcher
 
 
 def experts(
@@ -26,6 +27,10 @@ def experts(
 
     Each row serves S / M slots in a row. `multiplier` is [K], or [E, K] if S is M. The layer has checked the arguments.
     """
+    if not torch.compiler.is_compiling() and is_transformed():
+        raise InputError(
+            "int8 experts do not work under torch.func or forward-mode AD; use torch.autograd, or `exclude` them"
+        )
     op = _experts if needs_dispatcher(x, bias) else _run
     return op(x, weight, weight_scale, bias, multiplier, index, rotate, out_dtype)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonq.core import reference
 from tritonq.core.config import Window
 from tritonq.core.spec import LayerSpec
 from tritonq.core.weight import QuantizedWeight
@@ -53,6 +54,22 @@ def empty_output(x: Tensor, spec: LayerSpec, n: int) -> Tensor:
     size = spec.window.output(spec.window.padded(x.shape[2:]))
     out = x.new_empty((x.shape[0], *size, n) if spec.channels_last else (x.shape[0], n, *size), dtype=spec.out_dtype)
     return out.permute(0, 3, 1, 2) if spec.channels_last else out
+
+
+def straight_through(
+    op: Callable[[Tensor, LayerSpec, QuantizedWeight], Tensor],
+    in_float: Callable[[Tensor, Tensor | None], Tensor],
+    x: Tensor,
+    spec: LayerSpec,
+    weight: QuantizedWeight,
+) -> Tensor:
+    """The values of `op` with the derivatives of `in_float(x, bias)`. torch.func cannot use a registered gradient."""
+    out = op(x.detach(), spec, weight._replace(bias=None if weight.bias is None else weight.bias.detach()))
+    if not (x.is_floating_point() and out.is_floating_point()):
+        return out
+    floats = in_float(x.float(), None if weight.bias is None else weight.bias.float())
+    floats = reference.activate(floats, spec.activation, spec.activation_param)
+    return out + (floats - floats.detach()).to(out.dtype)
 
 
 def register(

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tritonq import backends
@@ -10,13 +11,20 @@ from tritonq.core.config import BLOCK
 from tritonq.core.spec import NO_NORMS, LayerSpec
 from tritonq.core.weight import QuantizedWeight
 from tritonq.ops import layer
-from tritonq.ops.checks import as_rows, needs_dispatcher
+from tritonq.ops.checks import as_rows, is_transformed, needs_dispatcher
 
 
 def linear(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
     """`x` [..., K], floats or codes, to [..., N]."""
     if not needs_dispatcher(x, weight.bias):
         return _run(x, spec, weight)
+    if torch.compiler.is_compiling() or not is_transformed():
+        return _op(x, spec, weight)
+    matrix = weight.matrix(spec.rotate, x.shape[-1], spec.block)
+    return layer.straight_through(_op, lambda x, bias: F.linear(x, matrix, bias), x, spec, weight)
+
+
+def _op(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
     if weight.sums is not None or weight.zero_point is not None:
         return _with_zero_points(x, spec, weight)
     tensors = (weight.codes, weight.scale, weight.bias, weight.multiplier)

@@ -16,6 +16,7 @@ from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
 from tritonq.calibration.padding import Padding
 from tritonq.conversion.sources import Convertible
+from tritonq.core.config import cdiv
 from tritonq.core.reference import absmax
 from tritonq.nn.scaling import Scaling
 
@@ -23,6 +24,9 @@ from tritonq.nn.scaling import Scaling
 #: the codes beside the float model would raise the peak by half.
 _ROWS = 1024
 _CALLS = 4
+
+#: Of the model's output, only this many rows are kept and compared. Logits can be its largest tensor by far.
+_OUTPUT_ROWS = 64
 
 
 def typical_error(actual: Tensor, expected: Tensor) -> float:
@@ -112,7 +116,11 @@ def at_the_output(
                 tap = functools.partial(hook, name, scalings)
                 stack.enter_context(sources[name].module.register_forward_hook(tap, prepend=True, with_kwargs=True))
             found = tensors_in(call(model, batch, "a calibration batch"))
-        return next((Padding(batch).rows(out) for out in found if out.is_floating_point() and out.dim() > 1), None)
+        if (out := next((own for own in found if own.is_floating_point() and own.dim() > 1), None)) is None:
+            return None
+        rows = Padding().rows(out)
+        real = torch.arange(len(rows), device=out.device)[Padding(batch).real_rows(out)]
+        return rows[real[:: cdiv(len(real), _OUTPUT_ROWS) or 1]]
 
     expected = output({})
     return [

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
-from tritonq.nn.weight import flatten, reads_values
+from tritonq.nn.weight import factor_of, flatten, reads_values, writes_to
 
+_ALIASES = (Tensor.data.__get__, Tensor.detach)  # type: ignore[attr-defined]
 _MULTIPLY = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
 
 
@@ -47,6 +48,9 @@ class Flow:
 
     nodes: list[Node] = field(default_factory=list)
     read_directly: set[str] = field(default_factory=set)  # layers whose weights are used while they are not running
+    written: set[str] = field(
+        default_factory=set
+    )  # layers whose weights are changed, in a way that codes cannot follow
 
     def calls(self) -> dict[str, list[Node]]:
         found: dict[str, list[Node]] = {}
@@ -126,8 +130,15 @@ class _Tracer(TorchFunctionMode):
             return out
         tensors = [value for value in flatten((*args, *kwargs.values())) if isinstance(value, Tensor)]
         read = [tensor for tensor in tensors if reads_values(func, args, tensor)]
-        for name, _ in (self._weights[id(tensor)] for tensor in read if id(tensor) in self._weights):
-            if name not in self._stack:
+        if func in _ALIASES and id(args[0]) in self._weights:  # what is done with the result counts instead
+            self._weights[id(out)] = self._weights[id(args[0])][0], out
+            return out
+        written = writes_to(func, args, kwargs)
+        for tensor in read if factor_of(func, args, kwargs) is None else ():
+            name, _ = self._weights.get(id(tensor), (None, None))
+            if name is not None and any(tensor is own for own in written):
+                self.flow.written.add(name)
+            elif name is not None and name not in self._stack:
                 self.flow.read_directly.add(name)
         if read and self._leaf is None and not (func is F.dropout and not kwargs.get("training", True)):
             node = self._node(None, read)

@@ -1,17 +1,13 @@
 """Inputs on which `convert` can watch a model: the user's, or one made up for a transformers model."""
 
-import copy
-import itertools
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tritonq.conversion.analysis import dataflow
-from tritonq.integrations import offload
+from tritonq.conversion.analysis.twin import twin_of
 
 
 class Example(NamedTuple):
@@ -19,28 +15,13 @@ class Example(NamedTuple):
     label: str  # for errors
     is_made_up: bool = False
 
-    @contextmanager
-    def subject(self, model: nn.Module) -> Iterator[nn.Module]:
+    def subject(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
         """The model to run them on.
 
         Some models reconfigure themselves to suit their input, and the user's hooks are for real data. So a made-up
-        input runs on a twin that has no hooks and shares only the tensors.
+        input runs on a twin.
         """
-        if not self.is_made_up:
-            yield model
-            return
-        modules = list(model.modules())
-        shared = itertools.chain(model.parameters(), model.buffers(), offload.hooks_in(model))
-        memo: dict[int, Any] = {id(item): item for item in shared}
-        for module in modules:
-            memo |= {id(hooks): type(hooks)() for hooks in (module._forward_pre_hooks, module._forward_hooks)}
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                yield copy.deepcopy(model, memo)
-        finally:
-            for module in modules:  # reference cycles would keep the float weights alive
-                if id(module) in memo:
-                    vars(memo[id(module)]).clear()
+        return twin_of(model) if self.is_made_up else nullcontext(model)
 
     def trace(self, model: nn.Module, layers: list[str]) -> dataflow.Flow | None:
         """None if the model wants other inputs than the made-up one."""

@@ -1,0 +1,90 @@
+"""A copy of a model for trial runs, which takes no memory for weights and leaves no trace on the original."""
+
+import copy
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tritonq.calibration.batches import tensors_in, uncompiled
+from tritonq.core.quiet import no_warnings
+from tritonq.integrations import offload
+from tritonq.nn.sharded import is_sharded
+
+
+@contextmanager
+def twin_of(model: nn.Module) -> Iterator[nn.Module]:
+    """It has no hooks. Its tensors lie in the model's memory, and what it writes there is undone at the end."""
+    modules, tensors = list(model.modules()), list(itertools.chain(model.parameters(), model.buffers()))
+    memo: dict[int, Any] = {id(hook): hook for hook in offload.hooks_in(model)}
+    memo |= {id(tensor): _alias(tensor) for tensor in tensors}
+    for module in modules:
+        memo |= {id(hooks): type(hooks)() for hooks in (module._forward_pre_hooks, module._forward_hooks)}
+    try:
+        with no_warnings():
+            with uncompiled(model):
+                twin = copy.deepcopy(model, memo)
+            for module in twin.modules():  # such a patch would call the original
+                if isinstance(vars(module).get("forward"), FunctionType) and _can_unpatch(module):
+                    del vars(module)["forward"]
+            with _undoing_writes(tensors):
+                yield twin
+    finally:
+        for module in modules:  # reference cycles would keep the float weights alive
+            if id(module) in memo:
+                vars(memo[id(module)]).clear()
+
+
+def _can_unpatch(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward and not any(map(is_sharded, module.modules()))
+
+
+def _address(tensor: Tensor) -> int | None:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+    return tensor.untyped_storage().data_ptr() if is_plain else None
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """So that assigning to its `.data` changes only the twin."""
+    if _address(tensor) is None:
+        return tensor
+    with torch.inference_mode(tensor.is_inference()):
+        alias = nn.Parameter(tensor.data, False) if isinstance(tensor, nn.Parameter) else tensor.data
+    vars(alias).update(vars(tensor))
+    return alias
+
+
+class _Journal(TorchDispatchMode):
+    def __init__(self, addresses: set[int | None]) -> None:
+        super().__init__()
+        self.entries: list[tuple[Tensor, Tensor]] = []
+        self._addresses = addresses - {None}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it, in seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for at, own in enumerate(func._schema.arguments if func._schema.is_mutable else ()):
+            if own.alias_info is not None and own.alias_info.is_write:
+                written = tensors_in(args[at] if at < len(args) else (kwargs or {}).get(own.name))
+                self.entries += [(each.data, each.clone()) for each in written if _address(each) in self._addresses]
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _undoing_writes(tensors: list[Tensor]) -> Iterator[None]:
+    journal = _Journal(set(map(_address, tensors)))
+    torch._C._push_on_torch_dispatch_stack(journal)  # `with journal` would also set flags of the whole process
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+        with torch.inference_mode():
+            for tensor, before in reversed(journal.entries):
+                tensor.copy_(before)
