@@ -28,10 +28,19 @@ def _markdown(frame: pd.DataFrame, formats: dict[str, str]) -> str:
 
 
 def _accuracy(rows: pd.DataFrame) -> str:
-    names = {"model": "model", "recipe": "recipe", "kl": "KL", "top1": "same top token", "perplexity": "perplexity"}
-    names |= {"float_perplexity": "in float", "share_of_bf16_bytes": "bytes over bf16"}
-    formats = {"KL": ".4f", "same top token": ".1%", "perplexity": ".2f", "in float": ".2f", "bytes over bf16": ".1%"}
-    return _markdown(rows[list(names)].rename(columns=names), formats)
+    names = {"model": "model", "recipe": "recipe", "kl": "KL", "kl_p999": "99.9th percentile"}
+    names |= {"top1": "same top token", "perplexity": "perplexity", "float_perplexity": "in float"}
+    names["share_of_bf16_bytes"] = "bytes over bf16"
+    formats = dict(zip(list(names.values())[2:], (".4f", ".3f", ".1%", ".2f", ".2f", ".1%"), strict=True))
+    return _markdown(rows.assign(model=rows.model.str.rpartition("/")[2])[list(names)].rename(columns=names), formats)
+
+
+def _no_data(rows: pd.DataFrame) -> str:
+    """For each text, the error by default and then that with the rotation alone."""
+    rows = rows.assign(model=rows.model.str.rpartition("/")[2])
+    cells = rows.pivot_table("error", ["model", "metric", "text"], "smooth", sort=False)
+    both = cells[True].map("{:.5f}".format) + cells[False].map(" ({:.5f})".format)
+    return _markdown(both.unstack("text", sort=False).reset_index(), {})
 
 
 def _conversion(rows: pd.DataFrame) -> str:
@@ -117,6 +126,7 @@ def _encoders(rows: pd.DataFrame) -> str:
 
 _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "accuracy": _accuracy,
+    "no_data": _no_data,
     "conversion": _conversion,
     "tasks": _tasks,
     "resnet": _resnet,
