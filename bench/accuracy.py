@@ -63,7 +63,7 @@ def _with_torchao(model: Any) -> Any:
 def _share_of_bf16_bytes(model: Any, original: Any) -> float:
     """Of the whole model, with what stays float counted as bf16."""
     codes = tritonq.report(model).to_frame().query("status == 'int8'").bytes.sum()
-    return (codes + 2 * model.num_parameters()) / (2 * original.num_parameters())
+    return (codes + 2 * sum(map(Tensor.numel, model.parameters()))) / (2 * original.num_parameters())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

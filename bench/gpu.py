@@ -108,7 +108,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     setting = ["--device", str(device), "--out", str(folder.parent), "--commit", args.commit]
     setting += ["--dtype", dtype_name(dtype)] if args.dtype else []
 
-    names, outcomes = [name for name in _STEPS if name in args.steps], {}
+    names = [name for name in _STEPS if name in args.steps]
+    outcomes: dict[str, str] = {}
     for at, name in enumerate(names):
         own, left = _STEPS[name], start + args.seconds - time.monotonic() - _GRACE_SECONDS
         seconds = left * own.share / sum(_STEPS[later].share for later in names[at:])

@@ -45,7 +45,8 @@ def _steps(depth: int, width: int, vocabulary: int, tokens: int) -> dict[str, di
     data = torch.randint(vocabulary, (tokens // _LENGTH, 1, _LENGTH)).unbind()
     recipes: dict[str, Any] = {"static": {"calibration": data, "activations": "static"}}
     recipes |= {"calibrated": {"calibration": data}, "no data": {}}
-    costs, model = {}, None
+    costs = {}
+    model: Any = None
     for name, options in recipes.items():
         del model
         model = _llama(depth, width, vocabulary)

@@ -81,10 +81,9 @@ def uncompiled(model: nn.Module) -> AbstractContextManager[None]:
 
     changes: list[tuple[nn.Module, str, Any]] = []
     for module in model.modules():
-        own: dict[str, Any] = {
-            name: MethodType(original(getattr(type(module), name)), module) for name in compiled_methods(type(module))
-        }
-        own = {name: method for name, method in own.items() if name not in vars(module)}
+        kind: Any = type(module)
+        names = [name for name in compiled_methods(kind) if name not in vars(module)]
+        own: dict[str, Any] = {name: MethodType(original(getattr(kind, name)), module) for name in names}
         if (inner := module._modules.get("_orig_mod")) is not None:  # the wrapper that torch.compile returns
             own["forward"] = inner
         elif (forward := vars(module).get("forward")) is not original(forward):

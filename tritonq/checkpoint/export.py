@@ -18,6 +18,7 @@ from tritonq.conversion.analysis.damage import typical_error
 from tritonq.conversion.analysis.dataflow import trace
 from tritonq.conversion.analysis.example import made_up
 from tritonq.conversion.analysis.portable import foldable
+from tritonq.conversion.habits import undo_rescaling
 from tritonq.core.config import BLOCK
 from tritonq.core.errors import CheckpointError, InputError, TritonqWarning
 from tritonq.integrations import experts, hub
@@ -44,6 +45,7 @@ def save(model: Any, folder: Path, format: str) -> None:
     if not hub.is_pretrained(model):
         raise InputError(f"{FORMAT} is for models from transformers, and {type(model).__name__} is not one")
     structure_of(model)  # it refuses one that is sharded or offloaded
+    undo_rescaling(model)
     for name, module in model.named_modules():
         if isinstance(module, Int8Experts) or next(experts.candidates(module), None):
             raise InputError(f"the experts in {name!r} cannot be written as {FORMAT}; save it in tritonq's own format")

@@ -13,6 +13,7 @@ from tritonq.checkpoint import files
 from tritonq.checkpoint.header import FORMAT, check_header, header_of
 from tritonq.checkpoint.restore import TRANSIENT, Contents, transient_buffers
 from tritonq.checkpoint.structure import structure_of
+from tritonq.conversion.habits import undo_rescaling
 from tritonq.core.errors import CheckpointError, InputError
 
 _ID = "tritonq.id"
@@ -63,6 +64,7 @@ def guard_ranks(structure: Mapping[str, Any]) -> dict[str, int]:
 
 def pack(model: nn.Module, **facts: Any) -> Packed:
     """`facts` are stored beside the structure."""
+    undo_rescaling(model)
     structure, (tensors, aliases) = structure_of(model), distinct_tensors(model)
     guards = {name: torch.empty((0,) * rank, dtype=torch.int8) for name, rank in guard_ranks(structure).items()}
     tensors = guards | tensors

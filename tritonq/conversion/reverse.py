@@ -20,7 +20,7 @@ from tritonq.ops.checks import check_module
 _BUFFERS = ("codes", "weight_scale", "rotation", "_like", "_layout", "_hadamard", *OPTIONAL)
 _ATTRIBUTES = (
     "_label _layout _static_params _tritonq_note _width _window _bias_is_folded _is_hf_initialized block factor "
-    "input_key int8_attention is_read_directly is_rotated owner"
+    "_has_adapter _stamp input_key int8_attention is_read_directly is_rotated owner"
 ).split()
 
 

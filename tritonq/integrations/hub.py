@@ -4,7 +4,6 @@ import copy
 import json
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from tritonq.checkpoint.header import FORMAT
 from tritonq.checkpoint.restore import TRANSIENT, Contents, named, rehearse, transient_buffers
 from tritonq.checkpoint.structure import hollow
 from tritonq.core.errors import CheckpointError
+from tritonq.core.quiet import no_warnings
 from tritonq.integrations import adapters, diffusion
 
 GENERATION = "generation_config.json"
@@ -140,7 +140,7 @@ def fault_in_rebuilding(model: nn.Module, configs: Mapping[str, Any], packed: sh
     description = json.loads(packed.metadata[FORMAT])
     contents = shards.contents_of(description, {name: hollow(own) for name, own in packed.tensors.items()})
     try:
-        with named(Path("it")), warnings.catch_warnings(action="ignore"):
+        with named(Path("it")), no_warnings():
             rehearse(skeleton_for(configs, contents.tensors, description["adapters"]), contents)
     except CheckpointError as error:
         return str(error.__cause__)

@@ -48,8 +48,9 @@ class FloatWeight(Tensor):
     """Has the float weight's shape, dtype and device, and no storage of its own.
 
     A parent that casts its input to `child.weight.dtype` gets the right answer for free, and `F.linear(x, weight)` and
-    `x @ weight.T` run in int8. Any other use of the values gets them dequantized, with a warning. Multiplying it in place by a
-    positive number, as RWKV does, changes the scales. Any other write raises, since it would land in a throwaway copy.
+    `x @ weight.T` run in int8. Any other use of the values gets them dequantized, with a warning. Multiplying it in
+    place by a positive number, as RWKV does, changes the scales. Any other write raises, since it would land in a
+    throwaway copy.
     """
 
     layer: "Int8Layer"

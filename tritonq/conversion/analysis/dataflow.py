@@ -48,9 +48,7 @@ class Flow:
 
     nodes: list[Node] = field(default_factory=list)
     read_directly: set[str] = field(default_factory=set)  # layers whose weights are used while they are not running
-    written: set[str] = field(
-        default_factory=set
-    )  # layers whose weights are changed, in a way that codes cannot follow
+    written: set[str] = field(default_factory=set)  # layers whose weights change in a way that codes cannot follow
 
     def calls(self) -> dict[str, list[Node]]:
         found: dict[str, list[Node]] = {}
