@@ -3,6 +3,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 
 import tritonq
 from tests import models
@@ -62,3 +63,52 @@ def test_merging_raises_and_loses_nothing(pair, safe):
     with pytest.raises((tritonq.TritonqError, RuntimeError), match=r"merge adapters into it|must match the size"):
         model.merge_and_unload(safe_merge=safe)
     assert torch.equal(model(ids).logits, expected)
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "llama"])
+def test_a_classifier_trains_with_lora_and_takes_an_adapter_that_was_trained_in_float(kind, tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 96}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=models.VOCABULARY, pad_token_id=0, **sizes)
+    original, ids = transformers.AutoModelForSequenceClassification.from_config(config).eval(), models.tokens()
+    lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules="all-linear")
+
+    def trained(model):
+        model = peft.get_peft_model(model, copy.deepcopy(lora))
+        model(ids, labels=torch.tensor([0, 1])).loss.backward()
+        torch.optim.SGD(model.parameters(), 0.5).step()
+        return model, {name for name, own in model.named_parameters() if own.grad is not None}
+
+    expected, names = trained(copy.deepcopy(original))
+    assert any("modules_to_save" in name for name in names)
+    assert trained(tritonq.convert(copy.deepcopy(original)))[1] == names
+    expected.save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(tritonq.convert(original), tmp_path)
+    assert sqnr(model(ids).logits, expected(ids).logits) > 25
+
+
+def test_singling_out_an_int8_layer_for_training_warns():
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
+    with pytest.warns(tritonq.TritonqWarning, match="cannot be trained"):
+        peft.get_peft_model(tritonq.convert(models.llama()), config)
+
+
+@pytest.mark.filterwarnings("ignore:the weight of")
+@pytest.mark.parametrize("build", TARGETS)
+@torch.no_grad()
+def test_dora_added_after_convert_reads_the_weight_the_right_way_round(build):
+    def with_dora(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=4, target_modules=TARGETS[build], use_dora=True, init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    model, ids = build(), models.tokens()
+    expected = with_dora(copy.deepcopy(model))(ids).logits
+    assert sqnr(with_dora(tritonq.convert(model))(ids).logits, expected) > 30
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Conv1d, torch.nn.Conv2d])
+@torch.no_grad()
+def test_lora_can_be_added_to_a_converted_convolution(kind):
+    model = torch.nn.Sequential(kind(64, 32, 3, padding=1), torch.nn.ReLU())
+    x, original = torch.randn(2, 64, *[5] * len(model[0].stride)), adapted(copy.deepcopy(model), ["0"])
+    assert sqnr(adapted(tritonq.convert(model), ["0"])(x), original(x)) > 33

@@ -1,6 +1,8 @@
 """PEFT's adapters in a model: how to store those of transformers' `load_adapter`, and how to take any out."""
 
 import json
+import sys
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +17,16 @@ _LEFT_OUT = ("init_lora_weights", "megatron_config", "megatron_core", "auto_mapp
 def layers_of(model: nn.Module) -> list[Any]:
     """PEFT's layers, each of which wraps one of the model's."""
     return [module for module in model.modules() if hasattr(module, "base_layer") and hasattr(module, "merge")]
+
+
+def is_the_caller() -> bool:
+    """Whether PEFT's own code called the function that asks."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("peft.")
+
+
+def is_copying_to_train() -> bool:
+    """Whether the copy that is being made is for PEFT's `modules_to_save`."""
+    return any(frame.f_globals.get("__name__") == "peft.utils.other" for frame, _ in traceback.walk_stack(None))
 
 
 def follow_layouts(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ from tritonq.backends.triton.tiling.problem import Problem
 from tritonq.core.config import BLOCK, FLOAT_DTYPES, QuantParams, max_depth
 from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.core.weight import QuantizedWeight
+from tritonq.integrations import adapters
 from tritonq.nn import plans
 from tritonq.nn.scaling import Scaling, Stored, check_finite, positive
 from tritonq.nn.weight import FloatWeight
@@ -261,11 +262,19 @@ class Int8Layer(nn.Module):
             super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """A parent's call does not arrive here, so this layer has been singled out, as by PEFT's `modules_to_save`."""
+        """A parent's call does not arrive here, so this layer has been singled out."""
         if requires_grad:
-            message = f"{self._label} is int8, so its weight cannot be trained; pass it to convert(exclude=...)"
-            warnings.warn(message, TritonqWarning, stacklevel=2)
+            self._warn_that_it_is_frozen()
         return super().requires_grad_(requires_grad)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if adapters.is_copying_to_train():
+            self._warn_that_it_is_frozen()
+        return super().__getstate__()
+
+    def _warn_that_it_is_frozen(self) -> None:
+        message = f"{self._label} is int8, so its weight cannot be trained; pass it to convert(exclude=...)"
+        warnings.warn(message, TritonqWarning, stacklevel=3)
 
     def __prepare_scriptable__(self) -> None:
         raise InputError(

@@ -1,6 +1,5 @@
 """The int8 replacement for nn.Linear and GPT-2's Conv1D."""
 
-import sys
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from tritonq.backends.triton.tiling.problem import LayerProblem
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import InputError
 from tritonq.core.spec import NO_NORMS
+from tritonq.integrations import adapters
 from tritonq.nn import plans
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.matrix import Int8Matrix
@@ -103,17 +103,12 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
         like = self._like.expand(self.weight_shape())
         if not self.is_transposed:
             return FloatWeight.of(self, like, self._dequantize, 0)
-        if self._is_asked_by_peft():
+        # PEFT tells a Conv1D's weight from a Linear's by the layer's type, and this one is a Linear.
+        if "_has_adapter" in vars(self) if torch.compiler.is_compiling() else adapters.is_the_caller():
+            if "_has_adapter" not in vars(self):  # for compiled code, which has no caller to look at
+                vars(self)["_has_adapter"] = True
             return FloatWeight.of(self, like, lambda: self._dequantize().T, 0)
         return FloatWeight.of(self, like.T, self._dequantize, 1)
-
-    def _is_asked_by_peft(self) -> bool:
-        """PEFT tells a Conv1D's weight from a Linear's by the layer's type, and this one is a Linear."""
-        if torch.compiler.is_compiling():  # which has no frames
-            return vars(self).get("_has_adapter", False)
-        is_peft = sys._getframe(2).f_globals.get("__name__", "").startswith("peft.")
-        vars(self).update({"_has_adapter": True} if is_peft else {})
-        return is_peft
 
     def weight_shape(self) -> tuple[int, ...]:
         return self.out_features, self.in_features
