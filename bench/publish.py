@@ -4,6 +4,7 @@ import re
 import statistics
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,7 +14,7 @@ from bench.plot import plot
 from bench.results import RESULTS
 
 ROOT = RESULTS.parent.parent
-PAGE = ROOT / "docs" / "benchmarks.md"
+PAGES = [ROOT / "docs" / name for name in ("benchmarks.md", "accuracy.md", "serving.md")]
 
 _REGION = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -51,6 +52,23 @@ def _conversion(rows: pd.DataFrame) -> str:
     return _markdown(shown, dict.fromkeys(["seconds", *names.values()], ".2f"))
 
 
+def _scaling(rows: pd.DataFrame) -> str:
+    cells = rows.assign(cost=rows.seconds.map("{:.2f} s".format) + rows.extra_mb.map(", {:.0f} MB".format))
+    return _markdown(cells.set_index(["model", "step"]).cost.unstack(sort=False).reset_index(), {})
+
+
+def _serving(rows: pd.DataFrame) -> str:
+    rates = rows.pivot_table("tokens_per_second", ["model", "users"], "rival", sort=False)
+    ratio = {"over the faster float": rates.tritonq / rates.drop(columns="tritonq").max(axis=1)}
+    formats = dict.fromkeys(map(str, rates), ".1f") | dict.fromkeys(ratio, ".2f")
+    return _markdown(rates.assign(**ratio).reset_index(), formats)
+
+
+def _llama(rows: pd.DataFrame) -> str:
+    speeds = rows.dropna(subset="speedup").pivot_table("speedup", ["model", "phase", "mode", "batch"], "rival")
+    return _markdown(speeds.reset_index(), dict.fromkeys(map(str, speeds), ".2f") | {"batch": ".0f"})
+
+
 def _resnet(rows: pd.DataFrame) -> str:
     same = rows.same_top1.astype(str) + " of " + rows.crops.astype(str)
     columns = {"recipe": rows.recipe, "KL": rows.kl, "same top class": same, "BatchNorms fused": rows.folded}
@@ -81,7 +99,7 @@ def _tasks(rows: pd.DataFrame) -> str:
 
 def _host(rows: pd.DataFrame) -> str:
     times = rows.pivot_table("median_us", ["model", "m"], "rival").reset_index()
-    times = times.assign(share=times.tritonq / times.plain).rename(columns={"model": "version", "m": "M"})
+    times = times.assign(share=times.tritonq / times.plain).rename(columns={"model": "version and variant", "m": "M"})
     times = times.rename(columns={"plain": "plain, us", "tritonq": "tritonq, us"})
     return _markdown(times, {"plain, us": ".0f", "tritonq, us": ".0f", "share": ".0%"})
 
@@ -128,6 +146,9 @@ _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "accuracy": _accuracy,
     "no_data": _no_data,
     "conversion": _conversion,
+    "scaling": _scaling,
+    "serving": _serving,
+    "llama": _llama,
     "tasks": _tasks,
     "resnet": _resnet,
     "conv": _conv,
@@ -148,15 +169,16 @@ def table(name: str) -> str:
             ", ".join(rows[column].unique()) for column in ("device", "backend", "dtype", "torch")
         )
         sections.append(f"**{device}**; {dtype}; back end {backend}; torch {torch}.\n\n{_TABLES[name](rows)}")
-    return "\n".join(sections)
+    return "\n".join(sections) or "Not measured.\n"
 
 
-def updated() -> str:
-    return _REGION.sub(lambda region: f"{region[1]}{table(region[2])}{region[3]}", PAGE.read_text(encoding="utf-8"))
+def updated(page: Path) -> str:
+    return _REGION.sub(lambda region: f"{region[1]}{table(region[2])}{region[3]}", page.read_text(encoding="utf-8"))
 
 
 def main() -> int:
-    PAGE.write_text(updated(), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(updated(page), encoding="utf-8")
     for path in RESULTS.glob("*/linear.csv"):
         plot(path)
     return 0

@@ -14,8 +14,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_tables_are_those_of_the_committed_results():
-    assert publish.PAGE.read_text(encoding="utf-8") == publish.updated(), "run `python -m bench.publish`"
-    assert all(publish.table(name) for name in publish._TABLES)
+    pages = [page.read_text(encoding="utf-8") for page in publish.PAGES]
+    assert pages == list(map(publish.updated, publish.PAGES)), "run `python -m bench.publish`"
+    assert sorted(re.findall(r"<!-- table: (\w+)", "".join(pages))) == sorted(publish._TABLES)
+    assert {name for name in publish._TABLES if "|" not in publish.table(name)} <= {"llama"}  # which needs a GPU
 
 
 @pytest.mark.parametrize(

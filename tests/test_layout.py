@@ -50,9 +50,9 @@ def test_imports_go_one_way_and_only_its_back_end_imports_triton():
                 assert rank(rest) <= rank(parts(path)), (path, rest)
 
 
-def test_only_one_guarded_place_imports_a_private_name():
+def test_only_guarded_places_import_a_private_name():
     importers = {path.name for path in PATHS if any(any(map(is_private, name.split("."))) for name in imports(path))}
-    assert importers == {"interpreter.py"}
+    assert importers == {"interpreter.py", "twin.py"}
 
 
 def test_no_package_reads_anothers_private_attributes():

@@ -68,6 +68,7 @@ def pickled_names():
     convolutions = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1)).eval()
     converted = [
         tritonq.convert(models.causal("mixtral")),
+        tritonq.convert(nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)),
         tritonq.convert(convolutions, calibration=[torch.randn(2, 8, 4, 4)], activations="static"),
     ]
     Recorder(io.BytesIO(pickle.dumps([converted, [getattr(tritonq.nn, name) for name in tritonq.nn.__all__]]))).load()

@@ -38,7 +38,7 @@ def test_the_figures_weigh_every_token_alike(evaluate, model_folder):
     ours, theirs = (torch.cat([each(ids).logits[0] for ids in windows]).double() for each in (model, original))
     kl = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=each) for each in (theirs, ours)))
     assert figures["kl"] == pytest.approx(float(kl.mean()), rel=0.05)
-    assert figures["kl_p999"] == pytest.approx(float(kl.quantile(0.999)), rel=0.05)
+    assert figures["kl_p999"] == pytest.approx(float(kl.quantile(0.999)), abs=5e-7)  # one step of an fp32 log
     assert figures["top1"] == pytest.approx(float((ours.argmax(1) == theirs.argmax(1)).float().mean()))
     assert figures["tokens"] == tokens < 128
 

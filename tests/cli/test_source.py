@@ -45,9 +45,10 @@ def own_model(model_folder, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("words", [["generate"], ["bench"], ["report"], ["eval", "text"], ["convert", "out"]])
 def test_a_models_own_code_does_not_run_unasked(own_model, capsys, words):
+    before = set(sys.modules)
     assert main([words[0], own_model, *words[1:]]) == 1
     assert "pass --trust-remote-code" in capsys.readouterr().err
-    assert not any(name.endswith(".own") for name in sys.modules)
+    assert not any(name.endswith(".own") for name in sys.modules.keys() - before)
 
 
 @pytest.mark.parametrize("options", [[], ["--calibration", "self"]])

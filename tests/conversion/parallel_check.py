@@ -70,7 +70,7 @@ def check_transformers_plan(folder):
         model = tritonq.convert(transformers.AutoModelForCausalLM.from_pretrained(folder, **plan), **options)
         assert (tritonq.report(model).to_frame().status == "int8").sum() == 14
         assert tritonq.report(model).to_frame()["shape"][6] == "64x80"  # half of the first down projection
-        assert tritonq.report(model).to_frame().alpha.count() == 14
+        assert tritonq.report(model).to_frame().alpha.count() == 14, tritonq.report(model)
         assert sqnr(model(ids).logits, single(ids).logits) > 30
     if "distributed_config" in plan:
         exec(*code_blocks("docs/converting.md", "py"), scope := {"name": folder})

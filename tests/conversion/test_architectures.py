@@ -113,7 +113,7 @@ def test_a_pickle_from_before_static_scales_runs():
 def test_state_dicts_load_across_conversions_that_took_other_layers():
     model, ids = models.causal("mixtral"), models.tokens()
     attention_only = tritonq.convert(copy.deepcopy(model), include="*.self_attn", smooth=False)
-    with_head = tritonq.convert(copy.deepcopy(model), include=["*.self_attn", "*.experts", "lm_head"])
+    with_head = tritonq.convert(copy.deepcopy(model), include=["*.self_attn", "*.experts", "lm_head"], smooth=False)
     expected, other = (
         tritonq.convert(model, smooth=False)(ids).logits,
         tritonq.convert(models.causal("mixtral"), smooth=False),

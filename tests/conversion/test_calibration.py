@@ -190,6 +190,7 @@ def test_a_file_of_maxima_runs_no_code(tmp_path):
 @pytest.mark.parametrize("channels", [slice(3, 4), slice(None)], ids=["one channel", "all"])
 def test_one_huge_first_token_does_not_ruin_the_rest(activations, channels):
     layer, x = nn.Linear(256, 64, bias=False), torch.randn(4, 64, 256)
+    nn.init.normal_(layer.weight, std=0.05)  # uniform weights would do better unrotated
     spiked = x.clone()
     spiked[:, 0, channels] *= 1000
     calm, upset = (

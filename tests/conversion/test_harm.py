@@ -1,6 +1,7 @@
 """With calibration data, no layer is rotated or smoothed to its own harm."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -36,6 +37,6 @@ def test_the_choice_is_about_as_good_as_the_best_of_its_rivals(kind, width, is_c
 def test_the_report_says_why_a_layer_is_not_rotated_and_a_load_keeps_that(kind, width, tmp_path):
     original, x = nn.Sequential(nn.Linear(width, 48)), INPUTS[kind](512, width)
     model = tritonq.convert(copy.deepcopy(original), calibration=[x])
-    assert "not rotated: that raised its error" in tritonq.report(model).to_frame().reason[0]
+    assert re.match("not rotated.*: that raised its error", tritonq.report(model).to_frame().reason[0])
     tritonq.save(model, tmp_path)
     assert torch.equal(tritonq.load(tmp_path, original)(x), model(x))

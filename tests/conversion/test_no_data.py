@@ -66,7 +66,7 @@ def test_any_model_that_takes_token_ids_is_smoothed(build):
 def test_it_can_be_turned_off(options):
     model = tritonq.convert(models.llama(), **options)
     assert not any(name.endswith("multiplier") for name in model.state_dict())
-    assert reasons(model) == {""}
+    assert not any("smooth" in reason for reason in reasons(model))
 
 
 class Positions(nn.Module):

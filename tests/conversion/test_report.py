@@ -18,7 +18,8 @@ def test_rows_and_coverage():
     assert report.coverage == blocks / (blocks + head)
     rows = report.to_frame().set_index("name")
     assert len(rows) == 15
-    assert rows.loc["lm_head", ["status", "reason"]].tolist() == ["float", "output head; `include` converts it"]
+    hint = "a second `convert` with its name as `include` converts it"
+    assert rows.loc["lm_head", ["status", "reason"]].tolist() == ["float", f"output head; {hint}"]
     down = rows.loc["model.layers.1.mlp.down_proj", ["status", "backend", "shape", "rotation", "bytes"]]
     assert down.tolist() == ["int8", "cpu", "64x160", 64, 64 * 192 + (64 + 160) * 4]
 

@@ -49,7 +49,7 @@ def test_a_write_raises(write):
 
 @pytest.mark.filterwarnings("ignore:the weight of")
 @pytest.mark.parametrize(
-    "write", ["w[0].zero_()", "w.T.mul_(2)", "w.view(-1)[3] = 1", "w.float().data.add_(1)", "w.chunk(2)[1].zero_()"]
+    "write", ["w[0].mul_(2)", "w.T.add_(2)", "w.view(-1)[3] = 1", "w.float().data.add_(1)", "w.chunk(2)[1].zero_()"]
 )
 def test_a_write_through_a_view_raises(write):
     test_a_write_raises(write)

@@ -12,13 +12,16 @@ from tritonq.nn.layer import Int8Layer
 
 
 def keep_habits(model: nn.Module) -> None:
+    """A module that has no int8 layer left, after `dequantize`, gets its own methods back."""
     for module in model.modules():
-        if "parameters" in vars(module) or not any(isinstance(own, Int8Layer) for own in module.modules()):
-            continue
-        if next(module.parameters(), None) is None:
-            vars(module)["parameters"] = _Parameters(module)
-        if hasattr(type(module), "num_parameters"):
-            vars(module)["num_parameters"] = _Count(module)
+        state = vars(module)
+        for name in [name for name in ("parameters", "num_parameters") if isinstance(state.get(name), _Method)]:
+            del state[name]
+        if any(isinstance(own, Int8Layer) for own in module.modules()):
+            if next(module.parameters(), None) is None:
+                state.setdefault("parameters", _Parameters(module))
+            if hasattr(type(module), "num_parameters"):
+                state.setdefault("num_parameters", _Count(module))
 
 
 class _Method:

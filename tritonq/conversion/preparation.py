@@ -66,7 +66,7 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> tuple[Re
         smoothed = {frozenset(fold.layers) for fold in movable if set(fold.layers) <= set(sources_of(layers))}
     calibrator = Calibrator(model, sources, groups, alpha, options.rotate, smoothed, options.portable)
     if sample is not None and not any(is_sharded(source.module) for source in sources.values()):  # ranks might disagree
-        calibrator = calibrator.without_harm(sample.firsts)
+        calibrator = calibrator.without_harm(sample.batches[: len(sample.firsts) + 3])
     found = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
     if sample is not None:
         fed: set[str] = set()

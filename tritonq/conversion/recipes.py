@@ -22,7 +22,8 @@ _STATIC_ALPHAS = (0.5, 0.7, 0.9)
 _CLIPPING_GAIN = 1.5
 
 #: A group loses its rotation or its multiplier if that cuts its noise by this factor, which is half a decibel.
-_HARM = 1.12
+#: A few rows could show that by chance, and would miss the outliers. So the factor is larger by this over their number.
+_HARM, _DOUBT = 1.12, 32
 
 #: A layer takes its input as codes if that costs it at most this many dB.
 _CHAIN_COST = 3
@@ -55,16 +56,17 @@ class Calibrator(NamedTuple):
         options = [(False, False), *[(True, False)] * self.rotate]
         if self.alpha is None and self.smoothed != set():  # an `alpha` is the user's order to smooth
             options += [(unrotated, True) for unrotated, _ in options]
-        groups, everyone, noises = self.groups, set(self.groups), []
+        groups, everyone, noises, meters = self.groups, set(self.groups), [], {}
         for unrotated, unsmoothed in options if len(options) > 1 else ():
             trial = self._replace(unrotated=everyone if unrotated else (), unsmoothed=everyone if unsmoothed else ())
-            noises.append(
-                _noises(groups, damage.measure(self.model, self.sources, _scalings(trial.dynamic()), batches))
-            )
+            meters = damage.measure(self.model, self.sources, _scalings(trial.dynamic()), batches)
+            noises.append(_noises(groups, meters))
         chosen = {}
         for group, usual, *others in zip(groups, *noises, strict=True) if noises else ():
-            if _HARM * min(others) < usual:
-                chosen[group] = options[1 + others.index(min(others))]
+            factor = _HARM + _DOUBT / max(meters[group.sites[0].layer].rows, 1)
+            better = [own for own in others if factor * own.total < usual.total and own.typical <= usual.typical]
+            if better:
+                chosen[group] = options[1 + others.index(min(better))]
         unrotated_groups, unsmoothed_groups = ({own for own in chosen if chosen[own][i]} for i in (0, 1))
         return self._replace(unrotated=unrotated_groups, unsmoothed=unsmoothed_groups)
 
@@ -167,10 +169,19 @@ class Calibrator(NamedTuple):
         return dict.fromkeys(group.sites, Recipe(scaling._replace(multiplier=chosen.multiplier.squeeze(0)), note))
 
 
-def _noises(groups: Sequence[Group], meters: Mapping[str, damage.Meter]) -> list[float]:
-    """Each group's noise over its signal, summed over its layers."""
-    shares = {name: meter.noise / meter.signal if meter.signal else 0.0 for name, meter in meters.items()}
-    return [sum(shares[site.layer] for site in group.sites) for group in groups]
+class _Noise(NamedTuple):
+    """Over the signal, and summed over a group's layers."""
+
+    total: float  # which a few huge rows can decide
+    typical: float
+
+
+def _noises(groups: Sequence[Group], meters: Mapping[str, damage.Meter]) -> list[_Noise]:
+    members = ([meters[site.layer] for site in group.sites] for group in groups)
+    return [
+        _Noise(sum(own.noise / own.signal for own in each if own.signal), sum(sum(own.typical) for own in each))
+        for each in members
+    ]
 
 
 def _scalings(recipes: Recipes) -> dict[Site, Scaling]:

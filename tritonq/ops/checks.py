@@ -75,7 +75,8 @@ def needs_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
         or x.is_meta
         or torch.overrides.has_torch_function_unary(x)
         or torch._C._is_tracing()
-        or is_transformed()
+        or torch._C._are_functorch_transforms_active()  # `is_transformed`, without the cost of its call
+        or forward_ad._current_level >= 0
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
     )
 
