@@ -16,7 +16,7 @@ from tritonq.conversion.plan import Layer
 from tritonq.conversion.recipes import Calibrator, Recipes
 from tritonq.conversion.sources import Convertible, ConvSource, LinearSource
 from tritonq.core.errors import InputError
-from tritonq.nn.sharded import is_sharded
+from tritonq.integrations.tensor_parallel import is_shard
 
 
 class Options(NamedTuple):
@@ -65,7 +65,7 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> tuple[Re
         movable = [] if flow is None else portable.foldable(model, flow)
         smoothed = {frozenset(fold.layers) for fold in movable if set(fold.layers) <= set(sources_of(layers))}
     calibrator = Calibrator(model, sources, groups, alpha, options.rotate, smoothed, options.portable)
-    if sample is not None and not any(is_sharded(source.module) for source in sources.values()):  # ranks might disagree
+    if sample is not None and not any(is_shard(source.module) for source in sources.values()):  # ranks might disagree
         calibrator = calibrator.without_harm(sample.batches[: len(sample.firsts) + 3])
     found = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
     if sample is not None:

@@ -15,13 +15,13 @@ from tritonq.calibration.source import Input, Source
 from tritonq.core import reference
 from tritonq.core.config import BLOCK, WIDE_BLOCK, group_width
 from tritonq.integrations import experts, offload
+from tritonq.integrations.tensor_parallel import is_shard
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.attention import INPUTS, MultiheadAttention, projections
 from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
 from tritonq.nn.experts import Int8Experts
 from tritonq.nn.linear import Int8Linear, float_matrix
 from tritonq.nn.scaling import Scaling
-from tritonq.nn.sharded import is_sharded
 
 
 class Convertible(Source):
@@ -30,7 +30,7 @@ class Convertible(Source):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        if is_sharded(module):  # a trial on some ranks only would wait for the others for ever
+        if is_shard(module):  # a trial on some ranks only would wait for the others for ever
             self.clips = False
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:

@@ -17,7 +17,7 @@ def is_dtensor(value: Any) -> bool:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    return isinstance(module, ShardedLinear) or is_shard(module)
+    return isinstance(module, ShardedLinear) or is_shard(module) or any(map(is_dtensor, module._parameters.values()))
 
 
 class Split(NamedTuple):
