@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -71,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = results.parser(__doc__)
     parser.add_argument("--sizes", nargs="+", choices=_USUAL, default=list(_USUAL), help="the ones to grow")
     args = parser.parse_args(argv)
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # the limit would count the holes in glibc's heap too
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         usual = pool.submit(measure, _USUAL).result()
         costs = {"usual": usual} | {
