@@ -186,3 +186,15 @@ def test_mistakes_are_found_before_the_model_loads(folders, capsys, monkeypatch)
     assert "needs transformers 5.27, not 5.17.0" in error(folders.float)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "uvicorn" else name)
     assert "needs uvicorn: install tritonq's `serve` extra" in error(folders.float)
+
+
+def test_tokens_are_drawn_by_their_probabilities():
+    from tritonq.integrations.server import _draw
+
+    torch.manual_seed(0)
+    probabilities = torch.tensor([[0, 0.1, 0, 0.6, 0.3, 0], [1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1]])
+    shares = torch.nn.functional.one_hot(_draw(probabilities, 20000), 6).float().mean(dim=1)
+    torch.testing.assert_close(shares, probabilities, atol=0.015, rtol=0)
+    assert not shares[probabilities == 0].any()
+    with pytest.raises(RuntimeError, match="nan"):
+        _draw(probabilities * torch.nan, 1)

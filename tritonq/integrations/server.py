@@ -19,10 +19,11 @@ from transformers import TopPLogitsWarper
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import prompt_length
-from transformers.generation.continuous_batching import cache, cb_logits_processors
+from transformers.generation.continuous_batching import cache, cb_logits_processors, model_runner
 
 #: A batch has one way of choosing tokens, which is to sample. At this temperature that takes the likeliest.
 _COLD = 1e-6
+_multinomial = torch.multinomial
 
 #: The settings that each request of a batch may have for itself.
 _PER_REQUEST = {"max_new_tokens", "eos_token_id", "do_sample", "temperature", "top_k", "top_p", "seed"}
@@ -92,7 +93,16 @@ class _Loader(model_manager.ModelLoader):
             generation.top_k = generation.top_k or 0
             generation.do_sample, generation.temperature, generation.top_p = True, 0.5, 0.5
             cb_logits_processors.CLASSIC_TO_CB_PROCESSORS_MAP[TopPLogitsWarper] = _TopP
+            runner: Any = model_runner.ModelRunner
+            runner._sample = mock.patch.object(torch, "multinomial", _draw)(runner._sample)
         return model
+
+
+def _draw(probabilities: Tensor, num_samples: int) -> Tensor:
+    """`torch.multinomial` makes a random number for every token of the vocabulary, which takes a CPU a millisecond."""
+    if not (probabilities.is_cpu and (sums := probabilities.cumsum(1, dtype=torch.float64))[:, -1].isfinite().all()):
+        return _multinomial(probabilities, num_samples)
+    return torch.searchsorted(sums, (1 - torch.rand(len(sums), num_samples, dtype=sums.dtype)) * sums[:, -1:])
 
 
 class _TopP(cb_logits_processors.ContinuousBatchingTopPLogitsWarper):
