@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--users", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, default=48, help="in each answer")
     parser.add_argument("--cache-tokens", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args(argv)
     device, dtype = placement(args)
     batching = engine_options(device, None, args.cache_tokens)
