@@ -34,6 +34,12 @@ def test_a_module_with_no_float_parameter_left_still_tells_its_dtype(copied):
     assert not list(model.named_parameters())
 
 
+def test_layers_with_no_float_parameter_do_not_look_tied():
+    model = tritonq.convert(nn.Sequential(*(AsksForItsDtype() for _ in range(20))))
+    assert len({id(next(own.layer.parameters())) for own in model}) == 20
+    assert next(model.parameters()) is next(model.parameters())
+
+
 @pytest.mark.parametrize("kind", ["llama", "gemma", "mixtral", "opt"])
 @pytest.mark.parametrize("options", [{}, {"embeddings": True}, {"include": "*"}])
 def test_int8_weights_are_counted_as_parameters(kind, options, tmp_path):

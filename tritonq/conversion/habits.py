@@ -37,11 +37,19 @@ class _Method:
 class _Parameters(_Method):
     """Code asks `next(self.parameters())` for its dtype and device. Codes are buffers, so an empty tensor answers."""
 
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._empties: dict[Any, Tensor] = {}  # callers tell parameters apart by `id`, which a freed one would pass on
+
     def __call__(self, recurse: bool = True) -> Iterator[Tensor]:
         module = self._module()
         found: list[Tensor] = [parameter for _, parameter in module.named_parameters(recurse=recurse)]
         layers = [own for own in (module.modules() if recurse else [module]) if isinstance(own, Int8Layer)][:1]
-        return iter(found or [torch.empty(0, dtype=own.float_dtype, device=own.compute_device) for own in layers])
+        return iter(found or [self._empty(own.float_dtype, own.compute_device) for own in layers])
+
+    def _empty(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        empty = torch.empty(0, dtype=dtype, device=device)
+        return empty if torch.compiler.is_compiling() else self._empties.setdefault((dtype, device), empty)
 
 
 class _Count(_Method):
