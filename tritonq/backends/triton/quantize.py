@@ -25,6 +25,9 @@ from tritonq.backends.triton.tiling import keys, rules
 from tritonq.backends.triton.tiling.configs import QuantizeConfig
 from tritonq.core.config import Prologue, Quantizer, cdiv
 
+#: For a thread that holds more than 32 values. Without a limit, some versions of ptxas aim at 80 and spill.
+_WIDE_ROW_REGISTERS = 128
+
 
 class Source(NamedTuple):
     """The floats and all that goes with them, as one kernel argument."""
@@ -242,6 +245,7 @@ def quantize(
     codes = runner.empty((m, quantizer.width), torch.int8, device)
     scales = runner.empty((m,), torch.float32, device)
     dependent = launch.is_dependent(device, m)
+    is_wide = config.resident and config.block_m * quantizer.width > 32 * 32 * config.num_warps
     runner.launch(
         quantize_kernel,
         (cdiv(m, config.block_m),),
@@ -249,6 +253,7 @@ def quantize(
         *(*arguments(x, quantizer, config), codes, scales, m, dependent),
         launch_pdl=dependent,
         num_warps=config.num_warps,
+        maxnreg=_WIDE_ROW_REGISTERS if is_wide else None,
         enable_fp_fusion=False,  # a fused multiply-add rounds once where the reference rounds twice
     )
     return codes, scales
