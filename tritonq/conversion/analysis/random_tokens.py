@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from tritonq.calibration.observe import Group, observe
 from tritonq.conversion.analysis.example import Example
-from tritonq.conversion.defaults import output_heads
 from tritonq.conversion.sources import Convertible
 from tritonq.core.errors import InputError, first_line
 from tritonq.integrations import tokens
@@ -41,10 +40,6 @@ def _needs_only_ids(model: nn.Module) -> bool:
     return tokens.is_from_transformers(model) or len(required) == 1
 
 
-def _has_head(model: nn.Module, sources: Mapping[str, Convertible]) -> bool:
-    return not output_heads(model).isdisjoint(id(source.module) for source in sources.values())
-
-
 def _observe(model: nn.Module, sources: Mapping[str, Convertible]) -> list[Group]:
     shape, generator = (_TEXTS, tokens.longest_input(model, _LENGTH)), torch.Generator().manual_seed(0)
     ids = torch.randint(tokens.vocabulary(model), shape, generator=generator, device="cpu")
@@ -52,8 +47,6 @@ def _observe(model: nn.Module, sources: Mapping[str, Convertible]) -> list[Group
     if tokens.is_from_transformers(model):
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         batch |= {"decoder_input_ids": ids.roll(1, dims=0)} if tokens.is_encoder_decoder(model) else {}
-        if "logits_to_keep" in inspect.signature(model.forward).parameters and not _has_head(model, sources):
-            batch["logits_to_keep"] = 1
     # Tensor parallelism works through hooks, which the twin of a made-up example would lack.
     example = Example([batch], "a batch of made-up token ids", is_made_up=not any(map(is_sharded, model.modules())))
     looked_up: list[Tensor] = []
