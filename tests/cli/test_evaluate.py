@@ -47,8 +47,8 @@ def test_the_figures_weigh_every_token_alike(evaluate, model_folder):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_byte_order_mark_and_line_ends_change_nothing(tmp_path, encoding, line_end):
     (tmp_path / "text").write_bytes(("\ufeff" + TEXT.replace("\n", line_end)).encode(encoding))
-    assert read_text(tmp_path / "text", 9999) == TEXT
-    assert read_text(tmp_path / "text", 50) == TEXT[:50]
+    assert read_text(tmp_path / "text", 9999) == TEXT.rstrip()
+    assert read_text(tmp_path / "text", 50) == TEXT[:50].rstrip()
 
 
 def test_another_encoding_can_be_named(evaluate):

@@ -12,6 +12,7 @@ from torch import nn
 
 import tritonq
 from tests import models
+from tritonq.calibration.files import read_text
 from tritonq.calibration.inputs import model_inputs
 from tritonq.calibration.text import read_windows
 
@@ -106,6 +107,12 @@ def test_how_a_file_was_saved_makes_no_difference(tmp_path_factory, encoding, en
     )
     windows = [window[0].tolist() for window in read_windows(TOKENIZER, path, 8, 64)]
     assert windows == [IDS] * sum(bool(line.strip()) for line in lines)
+
+
+@pytest.mark.parametrize("end", ["", "\n", "\r\n\r\n \r\n"])
+def test_how_a_plain_text_ends_makes_no_difference(tmp_path, end):
+    (tmp_path / "text").write_bytes(f"One.\r\n\r\nTwo.{end}".encode())
+    assert read_text(tmp_path / "text", 100) == "One.\n\nTwo."
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def read_text(path: Path, characters: int, encoding: str | None = None) -> str:
         raise InputError(
             f"{path} is not {file.encoding} text: it has NUL characters; for UTF-16, pass --encoding utf-16-le"
         )
-    return text
+    return text.rstrip()
 
 
 def read_json_lines(path: Path, characters: int, encoding: str | None = None) -> Iterator[tuple[str, Any]]:
