@@ -79,6 +79,8 @@ def conv_config(
     if (channels_last and not has_residual) or gpu == INTERPRETER:
         return config
     # On Triton 3.6 a wider tile spills, if it is transposed to NCHW as it is stored or has a residual to load.
+    if gpu.arch == 100 and has_residual and channels_last:  # and there, on Triton 3.9, so does a taller one
+        config = config._replace(block_m=min(config.block_m, 64))
     return config._replace(block_n=min(config.block_n, 64), num_warps=min(config.num_warps, 4))
 
 
