@@ -25,6 +25,7 @@ from tritonq.cli.arguments import placement
 from tritonq.core.config import dtype_name
 
 _GRACE_SECONDS = 5  # between the interrupt and the kill
+_REHEARSALS = Path(__file__).parent.parent / "build" / "rehearsal"  # apart from the results that are published
 
 
 class _Step(NamedTuple):
@@ -103,7 +104,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("there is no CUDA GPU here; --rehearse runs the steps on the CPU")
     args.device = "cpu" if args.rehearse else args.device
     device, dtype = placement(args)
-    folder = results.folder(args.out.resolve(), device)
+    out = _REHEARSALS if args.rehearse and args.out == results.RESULTS else args.out
+    folder = results.folder(out.resolve(), device)
     table = folder / "tuning.json"
     setting = ["--device", str(device), "--out", str(folder.parent), "--commit", args.commit]
     setting += ["--dtype", dtype_name(dtype)] if args.dtype else []

@@ -48,6 +48,14 @@ def test_a_failed_step_does_not_lose_the_others_and_all_end_in_time(tmp_path, mo
     assert now[0] <= 570.01
 
 
+def test_a_rehearsal_stays_out_of_the_published_results(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu.results, "RESULTS", tmp_path / "results")
+    monkeypatch.setattr(gpu, "_REHEARSALS", tmp_path / "rehearsal")
+    monkeypatch.setattr(gpu, "step", lambda *_, **__: "passed")
+    assert gpu.main(["--rehearse"]) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["rehearsal"]
+
+
 def test_the_whole_model_is_timed_eager_and_graphed(cuda, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(timing, "_MIN_CALLS", 1)
