@@ -35,6 +35,16 @@ def test_extreme_codes_neither_saturate_nor_overflow(cpu, rows, k, value):
     assert torch.equal(sums(cpu, x, weight), exact_product(x[:1], weight).expand(rows, -1))
 
 
+@pytest.mark.parametrize("rows", [4, 20])
+def test_no_pair_of_neighbouring_weights_saturates(cpu, rows):
+    every = torch.arange(-128, 128).to(torch.int8)
+    weight = torch.zeros(256 * 256, 150, 2, dtype=torch.int8)
+    weight[torch.arange(len(weight)), torch.arange(len(weight)) % 150] = torch.cartesian_prod(every, every)
+    x = torch.tensor([[127, 127], [127, -127], [-127, 127], [-127, -127]], dtype=torch.int8).repeat(rows // 4, 150)
+    out = cpu.matmul(x, weight.flatten(1), Epilogue(torch.float32, 1.0, torch.ones(len(weight))))
+    assert torch.equal(out, x[:, :2].float() @ weight.sum(1, dtype=torch.int8).float().T)
+
+
 @settings(max_examples=30)
 @given(
     m=st.integers(1, 70),

@@ -34,16 +34,17 @@ class InstructionSet(NamedTuple):
 
 
 _AVX2 = InstructionSet("AVX2", ("avx2", "fma3", "f16c"), ("avx2", "fma", "f16c"))
-_AVX512 = ("f", "bw", "vl", "dq", "vnni")
+_AVX512 = InstructionSet(
+    "AVX-512",
+    (*_AVX2.needs, "avx512_f", "avx512_bw", "avx512_vl", "avx512_dq"),
+    (*_AVX2.features, "avx512f", "avx512bw", "avx512vl", "avx512dq"),
+)
 
 #: Fastest first.
 INSTRUCTION_SETS = {
-    "avx512_vnni": InstructionSet(
-        "AVX-512 VNNI",
-        (*_AVX2.needs, *(f"avx512_{part}" for part in _AVX512)),
-        (*_AVX2.features, *(f"avx512{part}" for part in _AVX512)),
-    ),
+    "avx512_vnni": InstructionSet("AVX-512 VNNI", (*_AVX512.needs, "avx512_vnni"), (*_AVX512.features, "avx512vnni")),
     "avx_vnni": InstructionSet("AVX-VNNI", (*_AVX2.needs, "avx_vnni"), (*_AVX2.features, "avxvnni")),
+    "avx512": _AVX512,
     "avx2": _AVX2,
     "arm_dot": InstructionSet("Arm dot product", ("dot",), ("dotprod",)),
     "portable": InstructionSet("portable"),

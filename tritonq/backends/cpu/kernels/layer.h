@@ -1,5 +1,6 @@
 // A whole layer in one call: quantize, then share the product among the threads as blocks of rows by spans of columns.
 #pragma once
+#include "corrections.h"
 #include "epilogue.h"
 #include "quantize.h"
 
@@ -17,7 +18,7 @@ typedef struct {
   const Block *blocks;
   const int64_t *slots;
   const int8_t *padding;
-  int64_t span, spans;
+  int64_t span, spans, packed_bytes;
 } Product;
 
 static void multiply_span(const void *job, int64_t number, void *scratch) {
@@ -33,7 +34,7 @@ static void multiply_span(const void *job, int64_t number, void *scratch) {
     if (!layer->accumulators) pack_rows(layer, product->padding, rows);
   }
   int32_t excess[FEW_ROWS] = {0};
-  for (int64_t i = 0; BIAS && rows->is_few && !layer->accumulators && i < count; i++)
+  for (int64_t i = 0; BIAS && !SATURATES && rows->is_few && !layer->accumulators && i < count; i++)
     excess[i] = BIAS * sum_codes(rows->codes + i * ROUND_UP(depth, BYTES), depth);
 
   ALIGNED int32_t acc[COLUMNS * PANEL + LANES];
@@ -48,12 +49,13 @@ static void multiply_span(const void *job, int64_t number, void *scratch) {
       multiply_few(acc, rows->codes, count, weight, depth, columns.count, rows->is_symmetric);
       for (int64_t i = 0; i < count; i++) finish_row(layer, acc + i * COLUMNS, excess[i], rows, i, &columns);
     } else {
-      for (int64_t i = 0; i < count; i += PANEL) {
+      Place *places = (Place *)(rows->codes + product->packed_bytes);
+      for (int64_t i = 0, found = 0; i < count; i += PANEL) {
         const int64_t own = MIN(count - i, PANEL);
-        multiply_panel(acc, (vi *)(rows->codes + i * depth), own, weight, depth, quad_stride(layer), columns.count,
-                       rows->is_symmetric);
-        for (int64_t j = 0; BIAS && i == 0 && j < columns.count; j++)
-          columns.excess[j] = BIAS * sum_codes(weight + j * depth, depth);
+        const vi *panel = (vi *)(rows->codes + i * depth);
+        multiply_panel(acc, panel, own, weight, depth, quad_stride(layer), columns.count);
+        if (BIAS && i == 0) found = survey_weights(columns.excess, places, weight, depth, columns.count);
+        if (SATURATES) correct_panel(acc, panel, own, weight, depth, quad_stride(layer), places, found);
         finish_panel(layer, acc, rows, i, own, &columns);
       }
     }
@@ -93,10 +95,11 @@ static int multiply(const Layer *layer) {
   const int64_t streams = total <= FEW_ROWS ? CDIV(count * n * depth, threads * LEAST_STREAM) : TASKS_PER_THREAD;
   const int64_t wanted = threads == 1 || !count ? 1 : CDIV(MIN(streams, TASKS_PER_THREAD) * threads, count);
   const int64_t span = ROUND_UP(CDIV(n, wanted), total <= FEW_ROWS ? 32 : COLUMNS), spans = CDIV(n, span);
-  const Product product = {layer, blocks, layer->index ? slots : NULL, padding, span, spans};
-  const int64_t packed = total <= FEW_ROWS && column_stride(layer) == 1 ? total : ROUND_UP(MIN(step, total), LANES);
-  const int failed =
-      run_tasks(multiply_span, &product, count * spans, sizeof(Rows) + packed * ROUND_UP(depth, BYTES), threads);
+  const int is_few = total <= FEW_ROWS && column_stride(layer) == 1;
+  const int64_t packed = (is_few ? total : ROUND_UP(MIN(step, total), LANES)) * ROUND_UP(depth, BYTES);
+  const int64_t places = SATURATES && !is_few ? (MIN(n, COLUMNS) * depth / 4 + 1) * sizeof(Place) : 0;
+  const Product product = {layer, blocks, layer->index ? slots : NULL, padding, span, spans, packed};
+  const int failed = run_tasks(multiply_span, &product, count * spans, sizeof(Rows) + packed + places, threads);
   free(blocks);
   return failed;
 }

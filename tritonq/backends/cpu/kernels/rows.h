@@ -69,14 +69,10 @@ INLINE const int8_t *tap_codes(const Layer *layer, const Rows *rows, int64_t i, 
   return layer->codes + (rows->source[i] + y * layer->in_width + x) * layer->width;
 }
 
-typedef VECTOR(int8_t, BYTES) vbytes;
-INLINE vi is_lowest(vi codes) { return (vi)((vbytes)codes == -128); }
-
 static void pack_rows(const Layer *job, const int8_t *padding, Rows *rows) {
   const Layer copy = *job, *layer = &copy;  // so that the compiler knows that no store changes it
   const int64_t count = rows->block->count, width = layer->width, taps = taps_of(layer), depth = taps * width;
   const int64_t stride = ROUND_UP(depth, BYTES), across = MAX(layer->kernel_width, 1), is_few = rows->is_few;
-  vi lowest = {0};
   for (int64_t first = 0; first < count; first += LANES) {
     const int64_t in_panel = first % PANEL, vectors = MIN(CDIV(count - (first - in_panel), LANES), PANEL_VECTORS);
     vi *panel = (vi *)(rows->codes + (first - in_panel) * depth) + in_panel / LANES;
@@ -91,14 +87,13 @@ static void pack_rows(const Layer *job, const int8_t *padding, Rows *rows) {
         for (int i = 0; i < count; i++) memcpy(rows->codes + i * stride + tap * width, from[i], width);
       } else if (quad_stride(layer) > 4) {
 #define QUAD(s, i) load_quad(from[i])
-        const vi quads = {EACH_LANE(QUAD, 0)};
+        panel[tap * vectors] = (vi){EACH_LANE(QUAD, 0)} ^ FLIP;
 #undef QUAD
-        lowest |= is_lowest(quads), panel[tap * vectors] = quads ^ FLIP;
       } else {
         for (int64_t k = 0; k < width; k += BYTES) {
           vi square[LANES];
           UNROLL for (int i = 0; i < LANES; i++)
-            lowest |= is_lowest(square[i] = load_bytes(from[i] + k, width - k));
+            square[i] = load_bytes(from[i] + k, width - k);
           transpose(square);
           UNROLL for (int i = 0; i < LANES; i++)
             if (k + 4 * i < width) panel[((tap * width + k) / 4 + i) * vectors] = square[i] ^ FLIP;
@@ -106,10 +101,11 @@ static void pack_rows(const Layer *job, const int8_t *padding, Rows *rows) {
       }
     }
   }
+  vi lowest = {0};
   for (int64_t i = 0; rows->is_few && i < count; i++) {
     memset(rows->codes + i * stride + depth, 0, stride - depth);
-    for (int64_t k = 0; HAS_SYMMETRIC_DOT && k < stride; k += BYTES)
-      lowest |= is_lowest(*(vi *)(rows->codes + i * stride + k));
+    for (int64_t k = 0; SATURATES && k < stride; k += BYTES)
+      lowest |= (vi)(*(vbytes *)(rows->codes + i * stride + k) == -128);
   }
-  rows->is_symmetric = HAS_SYMMETRIC_DOT && !max_lane((lowest != 0) & 1);
+  rows->is_symmetric = !max_lane((lowest != 0) & 1);
 }

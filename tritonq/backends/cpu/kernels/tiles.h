@@ -1,6 +1,6 @@
 // The inner loops: exact int32 products of codes with weights [n, depth], which are read as they are stored.
 #pragma once
-#include "vector.h"
+#include "dot.h"
 
 // A task multiplies a panel of rows by this many columns at a time, then applies the epilogue to them.
 #define COLUMNS 96
@@ -8,17 +8,16 @@
 // The accumulators of a tile, and its operands, must fit the vector registers.
 #if LANES == 16 || defined(__ARM_FEATURE_DOTPROD)
 #define PANEL_VECTORS 4
-#define TILE_COLUMNS 6
 #define TILE_ROWS 4
 #else
 #define PANEL_VECTORS 2
-#define TILE_COLUMNS (BIAS ? 6 : 4)
 #define TILE_ROWS 2
 #endif
+#define TILE_COLUMNS 6
 #define PANEL (PANEL_VECTORS * LANES)
 
 // Up to this many rows, a vector holds a stretch of one row. Beyond it, a vector holds four codes each of LANES rows.
-#define FEW_ROWS (LANES / 2)
+#define FEW_ROWS (SATURATES ? LANES - 1 : LANES / 2)
 
 // Memory delivers one sequential stream fastest, so the weights are prefetched in order, this many bytes ahead.
 #define AHEAD 4096
@@ -37,15 +36,13 @@ INLINE void stream_tile(int rows, int symmetric, int32_t *acc, const int8_t *x, 
   const int together = rows <= 2 ? 1 : 4;
   const int8_t *next = weight + AHEAD + (together > 1) * together * depth;
   vi sums[TILE_ROWS][4] = {0};
-#define STEP(count)                                                                                           \
-  UNROLL for (int j = first; j < first + together; j++) {                                                     \
-    const vi codes = load_bytes(weight + MIN(j, columns - 1) * depth + k, count);                             \
-    __builtin_prefetch(next, 0, STREAMED);                                                                    \
-    next += count;                                                                                            \
-    UNROLL for (int i = 0; i < rows; i++) {                                                                   \
-      const vi input = *(const vi *)(x + i * stride + k);                                                     \
-      sums[i][j] = BIAS ? dot(sums[i][j], codes ^ FLIP, input, 0) : dot(sums[i][j], input, codes, symmetric); \
-    }                                                                                                         \
+#define STEP(count)                                                                            \
+  UNROLL for (int j = first; j < first + together; j++) {                                      \
+    const vi codes = load_bytes(weight + MIN(j, columns - 1) * depth + k, count);              \
+    __builtin_prefetch(next, 0, STREAMED);                                                     \
+    next += count;                                                                             \
+    UNROLL for (int i = 0; i < rows; i++)                                                      \
+      sums[i][j] = exact_dot(sums[i][j], codes, *(const vi *)(x + i * stride + k), symmetric); \
   }
   UNROLL for (int first = 0; first < 4; first += together) {
     int64_t k = 0;
@@ -73,11 +70,20 @@ INLINE void stream_columns(int symmetric, int32_t *acc, const int8_t *x, int64_t
     }
 }
 
+// `symmetric` promises that the input has no -128.
+static __attribute__((noinline)) void multiply_few(int32_t *acc, const int8_t *x, int64_t rows, const int8_t *weight,
+                                                   int64_t depth, int64_t columns, int symmetric) {
+  if (SATURATES && symmetric)
+    stream_columns(1, acc, x, rows, weight, depth, columns);
+  else
+    stream_columns(0, acc, x, rows, weight, depth, columns);
+}
+
 // Many rows. Four codes of a weight row are broadcast to all lanes, so the weights need no packed copy: only the input
 // is packed. It takes four codes from every `step`, so `panel` is [depth / step, vectors], with FLIP in it.
-// `acc` is [COLUMNS, PANEL], and lacks the correction for BIAS.
-INLINE void panel_tile(int vectors, int width, int symmetric, int32_t *acc, const vi *panel, const int8_t *weight,
-                       int64_t depth, int64_t step, int64_t columns) {
+// `acc` is [COLUMNS, PANEL], and lacks both of the corrections in corrections.h.
+INLINE void panel_tile(int vectors, int width, int32_t *acc, const vi *panel, const int8_t *weight, int64_t depth,
+                       int64_t step, int64_t columns) {
   vi sums[2 * TILE_COLUMNS][PANEL_VECTORS] = {0};
   const int8_t *w[2 * TILE_COLUMNS], *next = weight + width * depth;
   UNROLL for (int j = 0; j < width; j++)
@@ -87,36 +93,19 @@ INLINE void panel_tile(int vectors, int width, int symmetric, int32_t *acc, cons
     UNROLL for (int j = 0; j < width; j++) {
       const vi four = splat_int(load_quad(w[j] + k));
       UNROLL for (int i = 0; i < vectors; i++)
-        sums[j][i] = dot(sums[j][i], panel[i], four, symmetric);
+        sums[j][i] = dot(sums[j][i], panel[i], four);
     }
   }
   UNROLL for (int j = 0; j < width; j++) UNROLL
     for (int i = 0; i < vectors; i++) *(vi *)(acc + j * PANEL + i * LANES) = sums[j][i];
 }
 
-INLINE void panel_columns(int symmetric, int32_t *acc, const vi *panel, int64_t rows, const int8_t *weight,
-                          int64_t depth, int64_t step, int64_t columns) {
+static __attribute__((noinline)) void multiply_panel(int32_t *acc, const vi *panel, int64_t rows, const int8_t *weight,
+                                                     int64_t depth, int64_t step, int64_t columns) {
   UNROLL for (int vectors = 1; vectors <= PANEL_VECTORS; vectors++) {
     const int width = vectors == 1 ? 8 : TILE_COLUMNS;  // with fewer accumulators, each dot would wait for the last
     if (vectors == CDIV(rows, LANES))
       for (int64_t j = 0; j < columns; j += width)
-        panel_tile(vectors, width, symmetric, acc + j * PANEL, panel, weight + j * depth, depth, step, columns - j);
+        panel_tile(vectors, width, acc + j * PANEL, panel, weight + j * depth, depth, step, columns - j);
   }
-}
-
-// `symmetric` promises that the input has no -128.
-static __attribute__((noinline)) void multiply_few(int32_t *acc, const int8_t *x, int64_t rows, const int8_t *weight,
-                                                   int64_t depth, int64_t columns, int symmetric) {
-  if (HAS_SYMMETRIC_DOT && symmetric)
-    stream_columns(1, acc, x, rows, weight, depth, columns);
-  else
-    stream_columns(0, acc, x, rows, weight, depth, columns);
-}
-
-static __attribute__((noinline)) void multiply_panel(int32_t *acc, const vi *panel, int64_t rows, const int8_t *weight,
-                                                     int64_t depth, int64_t step, int64_t columns, int symmetric) {
-  if (HAS_SYMMETRIC_DOT && symmetric)
-    panel_columns(1, acc, panel, rows, weight, depth, step, columns);
-  else
-    panel_columns(0, acc, panel, rows, weight, depth, step, columns);
 }

@@ -1,4 +1,4 @@
-// Vectors of the width of the instruction set, and all that differs between instruction sets.
+// Vectors of the width of the instruction set.
 #pragma once
 #include <stdint.h>
 #include <string.h>
@@ -17,7 +17,7 @@
 #endif
 
 #define FOUR(F, s, i) F(s, i), F(s, i + 1), F(s, i + 2), F(s, i + 3)
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 #define LANES 16
 #define EACH_LANE(F, s) FOUR(F, s, 0), FOUR(F, s, 4), FOUR(F, s, 8), FOUR(F, s, 12)
 #elif defined(__AVX2__)
@@ -124,59 +124,6 @@ INLINE int32_t sum_int_lanes(vi v) {
 INLINE int32_t max_lane(vi v) {
   FOLD(v, 1, max_int);
   return v[0];
-}
-
-// Sums of codes may wrap on the way to a result that fits, so the library is compiled with -fwrapv.
-//
-// `dot` adds four products of bytes to each lane, exactly. VNNI takes its first operand as unsigned, so that one must
-// have FLIP xored in, and the caller takes BIAS times the sum of the second operand away again.
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-#define BIAS 128
-#else
-#define BIAS 0
-#endif
-#define FLIP ((int32_t)(BIAS * 0x01010101u))
-
-// Plain AVX2 has a quicker way when the first operand has no -128.
-#if defined(__AVX2__) && !BIAS
-#define HAS_SYMMETRIC_DOT 1
-#else
-#define HAS_SYMMETRIC_DOT 0
-#endif
-
-INLINE vi dot(vi acc, vi a, vi b, int a_is_symmetric) {
-#if defined(__AVX512VNNI__)
-  return (vi)_mm512_dpbusd_epi32((__m512i)acc, (__m512i)a, (__m512i)b);
-#elif defined(__AVXVNNI__)
-  return (vi)_mm256_dpbusd_avx_epi32((__m256i)acc, (__m256i)a, (__m256i)b);
-#elif defined(__ARM_FEATURE_DOTPROD)
-  return (vi)vdotq_s32((int32x4_t)acc, (int8x16_t)a, (int8x16_t)b);
-#else
-  vpairs a_even = ((vpairs)a << 8) >> 8, a_odd = (vpairs)a >> 8, b_even = ((vpairs)b << 8) >> 8, b_odd = (vpairs)b >> 8;
-#if defined(__AVX2__)
-  if (a_is_symmetric) {  // two products fit int16: 2 * 128 * 127 < 2**15
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)b), _mm256_sign_epi8((__m256i)a, (__m256i)b));
-    return acc + (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-  }
-  return acc + (vi)_mm256_madd_epi16((__m256i)a_even, (__m256i)b_even) +
-         (vi)_mm256_madd_epi16((__m256i)a_odd, (__m256i)b_odd);
-#else
-  vi even = (vi)(a_even * b_even), odd = (vi)(a_odd * b_odd);
-  return acc + ((even << 16) >> 16) + (even >> 16) + ((odd << 16) >> 16) + (odd >> 16);
-#endif
-#endif
-}
-
-INLINE int32_t sum_codes(const int8_t *codes, int64_t count) {
-  const vi ones = splat_int(0x01010101);
-  vi even = {0}, odd = {0};
-  int64_t i = 0;
-  for (; i + 2 * BYTES <= count; i += 2 * BYTES) {
-    even = dot(even, ones, *(const vi *)(codes + i), 1);
-    odd = dot(odd, ones, *(const vi *)(codes + i + BYTES), 1);
-  }
-  for (; i < count; i += BYTES) even = dot(even, ones, load_bytes(codes + i, count - i), 1);
-  return sum_int_lanes(even + odd);
 }
 
 INLINE vf from_float16(vhalves bits) {
