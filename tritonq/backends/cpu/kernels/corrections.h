@@ -39,7 +39,7 @@ INLINE void correct_panel(int32_t *acc, const vi *panel, int64_t rows, const int
   const int64_t vectors = CDIV(rows, LANES);
   for (const Place *at = places; at < places + count; at++) {
     const vi four = splat_int(load_quad(weight + at->column * depth + at->k)), even = four & 0x00ff00ff;
-    const vi *input = panel + (step == 4 ? at->k / 4 : at->k / step) * vectors;
+    const vi *input = panel + (step == 4 ? at->k / 4 : at->k / step) * vectors;  // the usual step needs no division
     vi *sums = (vi *)(acc + at->column * PANEL);
     for (int i = 0; i < MIN(vectors, PANEL_VECTORS); i++)
       sums[i] = dot(dot(sums[i], input[i], even), input[i], four ^ even) - dot((vi){0}, input[i], four);

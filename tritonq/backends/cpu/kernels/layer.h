@@ -29,7 +29,7 @@ static void multiply_span(const void *job, int64_t number, void *scratch) {
   const int64_t end = MIN(start + product->span, layer->n), count = block->count;
   Rows *rows = scratch;
   if (rows->block != block) {
-    rows->block = block, rows->is_few = count <= FEW_ROWS && column_stride(layer) == 1;
+    rows->block = block, rows->is_few = are_few(layer, count);
     locate_rows(layer, product->slots, block, rows);
     if (!layer->accumulators) pack_rows(layer, product->padding, rows);
   }
@@ -95,7 +95,7 @@ static int multiply(const Layer *layer) {
   const int64_t streams = total <= FEW_ROWS ? CDIV(count * n * depth, threads * LEAST_STREAM) : TASKS_PER_THREAD;
   const int64_t wanted = threads == 1 || !count ? 1 : CDIV(MIN(streams, TASKS_PER_THREAD) * threads, count);
   const int64_t span = ROUND_UP(CDIV(n, wanted), total <= FEW_ROWS ? 32 : COLUMNS), spans = CDIV(n, span);
-  const int is_few = total <= FEW_ROWS && column_stride(layer) == 1;
+  const int is_few = are_few(layer, total);
   const int64_t packed = (is_few ? total : ROUND_UP(MIN(step, total), LANES)) * ROUND_UP(depth, BYTES);
   const int64_t places = SATURATES && !is_few ? (MIN(n, COLUMNS) * depth / 4 + 1) * sizeof(Place) : 0;
   const Product product = {layer, blocks, layer->index ? slots : NULL, padding, span, spans, packed};

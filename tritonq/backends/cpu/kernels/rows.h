@@ -31,6 +31,8 @@ INLINE int64_t column_stride(const Layer *layer) {
   return layer->out_channels_first ? layer->out_height * layer->out_width : 1;
 }
 
+INLINE int are_few(const Layer *layer, int64_t rows) { return rows <= FEW_ROWS && column_stride(layer) == 1; }
+
 // An image's stem has so few channels that only the first four codes of each tap count. The rest meet zero weights.
 INLINE int64_t quad_stride(const Layer *layer) { return layer->images && layer->k <= 4 ? layer->width : 4; }
 
