@@ -86,7 +86,8 @@ static void pack_rows(const Layer *job, const int8_t *padding, Rows *rows) {
       for (int i = 0; layer->weight_zero_point && i < MIN(LANES, count - first); i++)
         rows->sum[first + i] += sum_codes(from[i], width) - rows->zero_point[first + i] * width;
       if (is_few) {
-        for (int i = 0; i < count; i++) memcpy(rows->codes + i * stride + tap * width, from[i], width);
+        for (int i = 0; i < MIN(count - first, LANES); i++)
+          memcpy(rows->codes + (first + i) * stride + tap * width, from[i], width);
       } else if (quad_stride(layer) > 4) {
 #define QUAD(s, i) load_quad(from[i])
         panel[tap * vectors] = (vi){EACH_LANE(QUAD, 0)} ^ FLIP;

@@ -17,7 +17,8 @@
 #define PANEL (PANEL_VECTORS * LANES)
 
 // Up to this many rows, a vector holds a stretch of one row. Beyond it, a vector holds four codes each of LANES rows.
-#define FEW_ROWS (SATURATES ? LANES - 1 : LANES / 2)
+// A panel's corrections cost more where a dot SATURATES, so it takes more rows to pay for them.
+#define FEW_ROWS (SATURATES ? 15 : LANES / 2)
 
 // Memory delivers one sequential stream fastest, so the weights are prefetched in order, this many bytes ahead.
 #define AHEAD 4096
