@@ -50,9 +50,6 @@ INSTRUCTION_SETS = {
     "portable": InstructionSet("portable"),
 }
 
-_ENTRY_POINTS = {"run_layer": "Layer", "quantize": "Layer", "requantize": "Requantize"}
-_ENTRY_POINTS |= {"attend": "Attention", "run_block": "Attention"}
-
 # Products must wrap, and a fused multiply-add would round once where the reference rounds twice.
 _FLAGS = ("-O2", "-g0", "-w", "-fPIC", "-fwrapv", "-ffp-contract=off", "-fno-math-errno")
 
@@ -90,7 +87,8 @@ def load(name: str) -> ctypes.CDLL:
         library = _cached_or_built(INSTRUCTION_SETS[name].features + ("sse4a",) * is_amd)
     except OSError as error:
         raise BackendError(str(error)) from error
-    for function, job in _ENTRY_POINTS.items():
+    sources = "\n".join(path.read_text("utf-8") for path in SOURCES.iterdir())
+    for function, job in re.findall(r"^int (\w+)\(const (\w+) \*\w+\)", sources, re.MULTILINE):  # the entry points
         getattr(library, function).argtypes = [ctypes.POINTER(job_type(job))]
     ctypes.c_void_p.in_dll(library, "run_on_team").value = team()
     return library
