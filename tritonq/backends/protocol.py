@@ -1,13 +1,17 @@
 """What a back end offers."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tritonq.backends.triton.tiling.gpu import Gpu
 from tritonq.core import reference
+from tritonq.core.attention import Attention, CacheView, Positions, attend
 from tritonq.core.config import Epilogue, Quantizer, QuantParams
+from tritonq.core.decoder import Half
 from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight
 
@@ -15,6 +19,14 @@ from tritonq.core.weight import QuantizedWeight
 #: It keeps the memory that its weights had when it was made, and sees writes to that, but not new tensors.
 Call = Callable[..., Tensor]
 Bind = Callable[[LayerSpec, QuantizedWeight, NormWeights], Call]
+
+Context = tuple[CacheView, Positions]
+#: `call(x, contexts)`, for `x` [batch, tokens, features] and a context for each attention in it. `x` is not empty.
+DecoderCall = Callable[[Tensor, Sequence[Context]], Tensor]
+
+
+def _reference_attention(spec: Attention) -> DecoderCall:
+    return lambda qkv, contexts: attend(spec, qkv, *contexts[0])
 
 
 class Backend(NamedTuple):
@@ -33,8 +45,11 @@ class Backend(NamedTuple):
     activation: Callable[[Tensor, QuantParams, QuantParams, str | None, float, Tensor | None], Tensor]
     softmax: Callable[[Tensor, QuantParams, QuantParams], Tensor]
 
-    attend: Callable[..., Call] | None = None  # self-attention, if it has its own: see `cpu.attention`
-    attends_prompts: bool = False  # whether that is also faster than PyTorch's for many tokens
+    attention: Callable[[Attention], DecoderCall] = _reference_attention  # `core.attention` defines it
+    attention_tokens: float = 0  # up to so many new tokens in a sequence, that is faster than PyTorch's
+    stack: Callable[[Sequence[Half], int, torch.dtype], DecoderCall] | None = None  # halves in turn, as one call
+    stack_rows: float = math.inf  # up to so many rows, that is faster than its linear layers one by one
+
     gpu: Gpu | None = None  # what tuning results are filed under
     sums: Callable[..., Tensor] = reference.sums  # of codes, for zero points
     setbacks: Callable[[], list[str]] = list  # what has been found not to work since it was chosen

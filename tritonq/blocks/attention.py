@@ -1,153 +1,95 @@
-"""Self-attention: two int8 calls around the model's own rotary embedding, cache and attention function."""
+"""Self-attention: two int8 calls around the attention op, or around the model's own rotary embedding and function."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritonq import backends
-from tritonq.blocks.native_attention import NativeAttention, Request
-from tritonq.blocks.planner import NotFusableError, Planner
+from tritonq.blocks import int8_cache
+from tritonq.blocks.layouts import Arguments, SelfAttention, layout_of
+from tritonq.blocks.native import Native, NativeAttention, Shape
+from tritonq.blocks.planner import Planner
 from tritonq.integrations import attention_functions, bodies, kv_cache
-
-
-class Family(NamedTuple):
-    """How one body of attention differs from Llama's."""
-
-    inputs: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    output: str | None = "o_proj"
-    head_size: str = "head_dim"
-    rotary: bool = True
-    head_norms: bool = False
-    dropout: Callable[[Any], float] = lambda module: module.attention_dropout
-    options: Callable[[Any], dict[str, Any]] = lambda module: {"scaling": module.scaling}  # for the attention function
-
-
-def _config_window(module: Any) -> dict[str, Any]:
-    return {"scaling": module.scaling, "sliding_window": getattr(module.config, "sliding_window", None)}
-
-
-def _own_window(module: Any) -> dict[str, Any]:
-    return {"scaling": module.scaling, "sliding_window": module.sliding_window}
-
-
-_BERT = Family(("query", "key", "value"), None, "attention_head_size", False, dropout=lambda module: module.dropout.p)
-_GPT2 = Family(("c_attn",), "c_proj", rotary=False, dropout=lambda module: module.attn_dropout.p)
-
-FAMILIES = {
-    "LlamaAttention": Family(),
-    "MistralAttention": Family(options=_config_window),
-    "Qwen2Attention": Family(options=_own_window),
-    "Qwen3Attention": Family(head_norms=True, options=_own_window),
-    "Gemma2Attention": Family(options=lambda module: _own_window(module) | {"softcap": module.attn_logit_softcapping}),
-    "Gemma3Attention": Family(head_norms=True, options=_own_window),
-    "Phi3Attention": Family(("qkv_proj",), options=_config_window),
-    "GPT2Attention": _GPT2,
-    "GPT2Attention 5.0": _GPT2._replace(options=lambda module: {}),
-    "BertSelfAttention": _BERT,
-    "ViTAttention": Family(rotary=False),
-    "ViTSelfAttention 5.0": _BERT._replace(
-        dropout=lambda module: module.dropout_prob,
-        options=lambda module: {"scaling": module.scaling, "is_causal": module.is_causal},
-    ),
-}
 
 
 class Attention:
     """It does not hold the module, which may be the one that keeps it."""
 
-    def __init__(self, module: Any, body: str, planner: Planner, norm: Any = None, residual: bool = False) -> None:
-        self._family = family = FAMILIES[body]
-        self.signature = bodies.signature_of(module)
-        self._is_gpt2 = body.startswith("GPT2")
-        if self._is_gpt2:
-            planner.skip(module.resid_dropout)
-            if module.reorder_and_upcast_attn or module.is_cross_attention:
-                raise NotFusableError(module, "is a cross-attention, or upcasts its scores")
-        layers = [getattr(module, name) for name in family.inputs]
-        self._project = planner.step(*layers, norm=norm)
-        self._output = (
-            None if family.output is None else planner.step(getattr(module, family.output), residual=residual)
-        )
-        self._size, self._sizes = getattr(module, family.head_size), self._project.sizes
-        if len(layers) == 1:
-            query = module.split_size if self._is_gpt2 else module.config.num_attention_heads * self._size
-            self._sizes = [query, (self._sizes[0] - query) // 2, (self._sizes[0] - query) // 2]
-        head_norms = (module.q_norm, module.k_norm) if family.head_norms else ()
-        self._head_norms = [planner.norm(own, self._size, layers[0]) for own in head_norms]
-        self._native: NativeAttention | None = None
-        self._feed_forward: Callable[..., Tensor] | None = None
-        if not torch.compiler.is_compiling() and layers[0].compute_device.type == "cpu":
-            self._plan_native(module, backends.select(layers[0].compute_device), planner)
+    def __init__(
+        self, module: Any, layout: SelfAttention, planner: Planner, norm: Any = None, residual: bool = False
+    ) -> None:
+        self._layout, self.signature, first = layout, bodies.signature_of(module), layout.inputs[0]
+        planner.inspected += module.children()
+        if layout.after is not None:
+            planner.skip(layout.after)
+        self.project = planner.step(*layout.inputs, norm=norm)
+        self.output = None if layout.output is None else planner.step(layout.output, residual=residual)
+        self._sizes = sizes = layout.split(self.project.sizes)
+        widths = [layout.size] * 2 if layout.norms_each_head else sizes
+        norms = [planner.norm(own, widths[i], first) for i, own in enumerate(layout.norms)]
+        self.native: NativeAttention | None = None
+        self._op: Native | None = None
+        if (backend := planner.backend(first)) is not None and backend.attention_tokens:
+            self.native = planner.attempt(lambda: NativeAttention(module, layout, sizes, norms, planner))
+            if self.native is not None:
+                self._op = Native(
+                    backend, Shape(sum(sizes), first.float_dtype, first.compute_device), (), [self.native]
+                )
 
-    def _plan_native(self, module: Any, backend: backends.Backend, planner: Planner) -> None:
-        (query, key, value), size, family = self._sizes, self._size, self._family
-        if backend.attend is None or (module.training and family.dropout(module)):
-            return
-        if key != value or key % size or query % key or any(own.kind != "rms" for own in self._head_norms):
-            return
-        home = bodies.namespace(self.signature.namespace)
-        if (unknown := attention_functions.unknown_function(home if family.rotary else None)) is not None:
-            planner.obstacles.append((module, f"uses PyTorch's attention, as tritonq does not know this {unknown}"))
-            return
-        self._native = NativeAttention(backend, query // size, key // size, size, self._head_norms)
-        if attention_functions.is_plain(attention_functions.function_of(module, home), family.options(module)):
-            planner.remarks.append("attention is one native call, where the cache and the mask allow")
-
-    def continue_with(self, feed_forward: Callable[..., Tensor], planner: Planner) -> None:
-        """From now on a call also runs `feed_forward(h, h)` on its result, and so gives a whole decoder block's."""
-        self._feed_forward = feed_forward
-        if self._native is not None and self._native.take_block(planner.steps) and planner.remarks:
-            planner.remarks.append("for a decode step, that call takes in the whole block")
+    def can_take(self, arguments: Arguments) -> bool:
+        """Whether the module's forward would take the branch that is written out here."""
+        if self._layout.has_rotary:
+            return arguments.get("position_embeddings") is not None
+        return not hasattr(arguments.get(self.signature.cache), "self_attention_cache")
 
     def __call__(
-        self, module: Any, x: Tensor, residual: Tensor | None, arguments: dict[str, Any]
+        self, module: Any, x: Tensor, residual: Tensor | None, arguments: Arguments, wants_weights: bool = False
     ) -> tuple[Tensor, Any]:
-        """`arguments` has all those of the module's forward but the input, by name. It is used up."""
-        family, signature, home = self._family, self.signature, bodies.namespace(self.signature.namespace)
-        named = {name: arguments.pop(name, None) for name in signature.names[1:]}
-        mask, cache = named.get("attention_mask"), named.get(signature.cache)
-        rotary = named["position_embeddings"] if family.rotary else None
-        options, function = family.options(module) | arguments, attention_functions.function_of(module, home)
-        native = self._native if self._native is not None and attention_functions.is_plain(function, options) else None
-        request = Request(module, home, rotary, mask, cache, options)
-        if native is not None and (out := native.whole_block(x, request)) is not None:
-            return out, None
-        qkv, weights = self._project(x), None
-        out = None if native is None else native.attention(qkv, request)
+        """The output, and the weights if the model's own function has run and given any."""
+        qkv, weights = self.project(x), None
+        is_native = self._op is not None and not (wants_weights and self._op.attentions[0].is_eager)
+        out = self._op(qkv, [arguments]) if is_native else None  # type: ignore[misc]
         if out is None:
-            query, key, value = self._heads(module, home, qkv, rotary)
-            if cache is not None:
-                key, value = kv_cache.update(cache, key, value, module.layer_idx, named, arguments)
-            dropout = family.dropout(module) if module.training else 0.0
-            out, weights = function(module, query, key, value, mask, dropout=dropout, **options)
+            out, weights = self._in_pytorch(module, qkv, arguments)
             out = out.reshape(*x.shape[:-1], -1)
-        out = out.contiguous() if self._output is None else self._output(out, residual)
-        return out if self._feed_forward is None else self._feed_forward(out, out), weights
+        return out.contiguous() if self.output is None else self.output(out, residual), weights
 
-    def _heads(self, module: Any, home: Any, qkv: Tensor, rotary: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def _in_pytorch(self, module: Any, qkv: Tensor, arguments: Arguments) -> tuple[Tensor, Any]:
+        layout, signature, home = self._layout, self.signature, bodies.namespace(self.signature.namespace)
+        others = dict(arguments)
+        named = {name: others.pop(name, None) for name in signature.names[1:]}
+        query, key, value = self._heads(home, qkv, named["position_embeddings"] if layout.has_rotary else None)
+        options = layout.options(module) | others
+        if layout.query_scale is not None:
+            query = query * layout.query_scale(module, named["position_ids"])[:, None, :, None].to(query.dtype)
+            options["position_ids"] = named["position_ids"]
+        if (cache := named.get(signature.cache)) is not None:
+            int8_cache.prepare(module, cache)
+            key, value = kv_cache.update(cache, key, value, module.layer_idx, named, others)
+        function, dropout = attention_functions.function_of(module.config, home), layout.dropout * module.training
+        return function(module, query, key, value, named.get("attention_mask"), dropout=dropout, **options)
+
+    def _heads(self, home: Any, qkv: Tensor, rotary: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The query and the key, both turned, and the value: each [batch, heads, tokens, size]."""
-        counts = [size // self._size for size in self._sizes]
-        heads = qkv.view(*qkv.shape[:-1], -1, self._size).transpose(1, 2)
-        if rotary is not None and not self._family.head_norms and attention_functions.has_usual_rotary(home):
+        layout = self._layout
+        counts = [size // layout.size for size in self._sizes]
+        heads = qkv.view(*qkv.shape[:-1], -1, layout.size).transpose(1, 2)
+        if rotary is not None and not layout.norms and attention_functions.has_usual_rotary(home, rotary[0], qkv):
             both, value = heads.split_with_sizes([counts[0] + counts[1], counts[2]], 1)
             query, key = _turned(both, *rotary).split_with_sizes(counts[:2], 1)
             return query, key, value
         query, key, value = heads.split_with_sizes(counts, 1)
-        if self._family.head_norms:
-            query, key = module.q_norm(query), module.k_norm(key)
+        if layout.norms:
+            query, key = self._normalized(query, layout.norms[0]), self._normalized(key, layout.norms[1])
         if rotary is not None:
             query, key = home.apply_rotary_pos_emb(query, key, *rotary)
         return query, key, value
 
-    def can_take(self, arguments: dict[str, Any]) -> bool:
-        """Whether the module's forward would take the branch that is written out here."""
-        if self._family.rotary:
-            return arguments.get("position_embeddings") is not None
-        cache = arguments.get(self.signature.cache)
-        is_crossing = self._is_gpt2 and arguments.get("encoder_hidden_states") is not None
-        return not is_crossing and not hasattr(cache, "self_attention_cache")
+    def _normalized(self, heads: Tensor, norm: Any) -> Tensor:
+        if self._layout.norms_each_head:
+            return norm(heads)
+        return norm(heads.transpose(1, 2).flatten(2)).unflatten(2, (-1, self._layout.size)).transpose(1, 2)
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -161,15 +103,14 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def plan(module: Any, body: str, planner: Planner) -> Callable[..., Any]:
-    attention = Attention(module, body, planner)
+    attention = Attention(module, layout_of(module), planner)
+    if attention.native is not None and not attention.native.is_eager:
+        planner.remarks.append("attention is one native call")
 
     def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = attention.signature.bind(args, kwargs)
-        if arguments is None or not attention.can_take(arguments):
+        if arguments is None or arguments.get("encoder_hidden_states") is not None or not attention.can_take(arguments):
             return NotImplemented
-        return attention(module, arguments.pop("hidden_states"), None, arguments)
+        return attention(module, arguments.pop("hidden_states"), None, arguments, wants_weights=True)
 
     return forward
-
-
-PLANS = dict.fromkeys(FAMILIES, plan)

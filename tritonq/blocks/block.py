@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tritonq import backends
-from tritonq.blocks import attention, decoder, encoder, mlp, sequential
+from tritonq.blocks import attention, decoder, encoder, int8_cache, layouts, mlp, sequential, stack
 from tritonq.blocks.planner import UNKNOWN, Planner, is_int8
 from tritonq.blocks.step import Step
 from tritonq.core.errors import InputError
@@ -24,7 +24,13 @@ Plan = TypeVar("Plan", bound=Callable[..., Callable[..., Any]])
 
 #: By the name of a body: `plan(block, body, planner)` gives a forward, or None if there is nothing to fuse. The forward
 #: may answer NotImplemented, before it has done anything, for the block's own to run.
-_PLANS: dict[str, Any] = attention.PLANS | decoder.PLANS | encoder.PLANS | mlp.PLANS | sequential.PLANS
+_PLANS: dict[str, Any] = encoder.PLANS | sequential.PLANS
+#: The same by the kind of a body's layout.
+_PLANS_BY_KIND: dict[Any, Any] = {
+    layouts.Block: decoder.plan,
+    layouts.SelfAttention: attention.plan,
+    layouts.Mlp: mlp.plan,
+}
 
 #: The forwards that users have registered, each with its plan.
 _registered: list[tuple[Any, Any]] = []
@@ -56,7 +62,9 @@ def _plan_of(block: nn.Module) -> Any:
     for forward, plan in _registered:
         if getattr(bodies.own_class(block), "forward", None) is forward:
             return plan
-    return _PLANS.get(bodies.name_of(block))
+    if body := bodies.name_of(block):
+        return _PLANS.get(body) or _PLANS_BY_KIND.get(layouts.kind_of(block))
+    return stack.plan if torch.compiler.is_compiling() or stack.is_stack(block) else None
 
 
 def _planned(block: nn.Module, ignore_hooks: bool = False) -> tuple[Any, Planner]:
@@ -67,9 +75,9 @@ def _planned(block: nn.Module, ignore_hooks: bool = False) -> tuple[Any, Planner
     return planner.attempt(lambda: plan(block, bodies.name_of(block), planner)), planner
 
 
-def _for_keeping(block: nn.Module) -> tuple[tuple[Any, list[Any]], list[nn.Module]]:
+def _for_keeping(block: nn.Module) -> plans.Made[tuple[Any, list[Any]]]:
     forward, planner = _planned(block)
-    return (forward, planner.recorders), planner.inspected
+    return (forward, planner.recorders), planner.inspected, list(planner.facts.values())
 
 
 @functools.cache
@@ -78,12 +86,14 @@ def fused_class(base: Any) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (hooks.watches_every_call() or is_transformed()):
             if torch.compiler.is_compiling():
-                (ours, recorders), _ = _for_keeping(self)
+                (ours, recorders), _, _ = _for_keeping(self)
             else:
                 ours, recorders = plans.plan_for(self, backends.requested(), _for_keeping)
             if ours is not None and not (recorders and any(is_recording() for is_recording in recorders)):
                 if (out := ours(self, *args, **kwargs)) is not NotImplemented:
                     return out
+        if int8_cache.is_wanted(self):
+            int8_cache.prepare(self, bodies.signature_of(self).cache_in(args, kwargs))
         return base.forward(self, *args, **kwargs)
 
     def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -126,7 +136,10 @@ def fuse(model: nn.Module, wanted: bool) -> None:
     for module in model.modules():
         plans.forget(module)
         base = bodies.own_class(module)
-        is_block = wanted and _plan_of(module) is not None and any(map(is_int8, module.modules()))
+        if not wanted:
+            int8_cache.forget(module)
+        is_block = wanted and _plan_of(module) is not None
+        is_block = is_block and (int8_cache.is_wanted(module) or any(map(is_int8, module.modules())))
         if is_block and bodies.name_of(module) == "Sequential":  # most only hold other blocks
             is_block = bool((planner := _planned(module)[1]).steps or planner.obstacles)
         if type(module) is not (kind := fused_class(base) if is_block else base):
@@ -150,8 +163,9 @@ class Fusions(NamedTuple):
 
 
 def fusions_in(model: nn.Module) -> Iterator[Fusions]:
-    """For the blocks that are called, and for the other modules that call several int8 layers themselves."""
+    """For the blocks that are called, and for the unknown ones: modules in a list, or with several int8 children."""
     inlined: set[int] = set()
+    listed = {id(module) for own in model.modules() if isinstance(own, nn.ModuleList) for module in own}
     for path, module in model.named_modules():
         if id(module) in inlined:
             continue
@@ -161,5 +175,13 @@ def fusions_in(model: nn.Module) -> Iterator[Fusions]:
                 used = {id(layer) for step in planner.steps for layer in step.members.layers}
                 inlined |= {id(own) for own in planner.inspected if any(id(inner) in used for inner in own.modules())}
             yield Fusions(path, module, planner.steps, planner.remarks * (forward is not None), planner.obstacles)
-        elif _plan_of(module) is None and sum(map(is_int8, module.children())) > 1:
-            yield Fusions(path, module, [], [], [(module, UNKNOWN)])
+        elif _plan_of(module) is None and layouts.kind_of(module) is None:
+            if sum(map(is_int8, module.modules() if id(module) in listed else module.children())) > 1:
+                yield Fusions(path, module, [], [], [(module, UNKNOWN)])
+
+
+def changed_classes(model: nn.Module) -> list[str]:
+    """Those of transformers that belong to a family that we know, and have a forward that we do not."""
+    kinds = {bodies.own_class(module) for module in model.modules() if not bodies.name_of(module)}
+    names = (kind.__name__ for kind in kinds if kind.__module__.startswith("transformers.models."))
+    return sorted(layouts.EXPECTED.intersection(names))

@@ -1,62 +1,155 @@
-"""Pre-norm decoder blocks: Llama's and its relatives', and GPT-2's. Each is four int8 calls around its attention."""
+"""A transformer block as two halves, each of which fuses on its own.
+
+A half runs in the first of three ways that can take its input: as one native call; as int8 calls around its
+attention; or through its own modules.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
-from tritonq.blocks import mlp
-from tritonq.blocks.attention import FAMILIES, Attention
+from torch import Tensor
+
+from tritonq.blocks import mixture, mlp
+from tritonq.blocks.attention import Attention
+from tritonq.blocks.layouts import (
+    Arguments,
+    Block,
+    Branch,
+    Mixture,
+    Mlp,
+    SelfAttention,
+    call_mixer,
+    call_mlp,
+    kind_of,
+    layout_of,
+)
+from tritonq.blocks.native import Native, Shape
 from tritonq.blocks.planner import UNKNOWN, NotFusableError, Planner
+from tritonq.blocks.step import Step
+from tritonq.core.decoder import Half
 from tritonq.integrations import bodies
-
-_ROTARY = [name for name, family in FAMILIES.items() if family.rotary]
-
-
-def _attention(block: Any, module: Any, known: list[str], planner: Planner, norm: Any, residual: bool) -> Attention:
-    attention = Attention(module, planner.inline(module, *known), planner, norm, residual)
-    if attention.signature.cache != bodies.signature_of(block).cache:  # they are of different versions
-        raise NotFusableError(module, UNKNOWN)
-    return attention
+from tritonq.nn.layer import Int8Layer
 
 
-def llama(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
-    """Gemma 2 and 3 also normalise each half's output, so their residuals cannot be fused."""
-    signature, module, is_gemma = bodies.signature_of(block), block.self_attn, body == "Gemma2DecoderLayer"
-    if body == "Phi3DecoderLayer":
-        planner.skip(block.resid_attn_dropout)
-        planner.skip(block.resid_mlp_dropout)
-    attention = _attention(block, module, _ROTARY, planner, block.input_layernorm, not is_gemma)
-    norm = block.pre_feedforward_layernorm if is_gemma else block.post_attention_layernorm
-    feed_forward = mlp.second_half(block.mlp, norm, planner, not is_gemma)
-    if not is_gemma:
-        attention.continue_with(feed_forward, planner)
+class FusedHalf:
+    def __init__(self, branch: Branch, scale: float, planner: Planner, cache_name: str | None) -> None:
+        """Only a token mixer has a `cache_name`, which is that of its block's argument."""
+        if branch.dropout is not None:
+            planner.skip(branch.dropout)
+        self._branch, self._scale, self._adds_itself = branch, scale, branch.after is None and scale == 1
+        self._call = branch.call or (call_mlp if cache_name is None else call_mixer)
+        self.attention: Attention | None = None
+        self._steps: tuple[Step, ...] = ()
+        self.native: Native | None = None
+        self._norm: Native | None = None
+        is_mixture = cache_name is None and kind_of(branch.module) is Mixture
+        if not is_mixture:
+            planner.attempt(lambda: self._plan_steps(planner, cache_name))
+        layer = next((own for own in branch.module.modules() if isinstance(own, Int8Layer)), None)
+        if layer is None or (backend := planner.backend(layer)) is None or backend.stack is None:
+            planner.obstacles += [(branch.module, "routes in PyTorch on this back end")] * is_mixture
+            return
+        if is_mixture or (self._steps and (self.attention is None or self.attention.native is not None)):
+            self.native = planner.attempt(lambda: self._plan_native(planner, layer))
+        if self.native is None and not self._steps and branch.before is not None:
+            self._norm = lone_norm(branch.before, layer, planner)
 
-    def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
-        if (arguments := signature.bind(args, kwargs)) is None or not attention.can_take(arguments):
+    def _plan_steps(self, planner: Planner, cache_name: str | None) -> None:
+        module, before = self._branch.module, self._branch.before
+        if cache_name is None:
+            self._steps = mlp.steps(planner.read(module, Mlp), planner, before, self._adds_itself)
+            return
+        attention = Attention(module, planner.read(module, SelfAttention), planner, before, self._adds_itself)
+        if attention.signature.cache != cache_name or attention.output is None:  # of another version or family
+            raise NotFusableError(module, UNKNOWN)
+        self.attention, self._steps = attention, (attention.project, attention.output)
+
+    def _plan_native(self, planner: Planner, layer: Any) -> Native:
+        module, before, after, _, _ = self._branch
+        attentions: Any = [] if self.attention is None else [self.attention.native]
+        if self._steps:
+            first, second = map(planner.projection, self._steps)
+            half, before = Half(first, second, attentions[0].spec if attentions else None), None
+        else:
+            half = mixture.half_of(module, planner)
+        features = half.projections[0].inputs
+        before, after = (None if own is None else planner.norm(own, features, layer) for own in (before, after))
+        kinds = {(own.spec.out_dtype, own.weight.codes.device) for own in half.projections}
+        is_alike = kinds == {(layer.float_dtype, layer.compute_device)}
+        if not (is_alike and isinstance(self._scale, int | float) and half.fits(features)):
+            raise NotFusableError(module, "has layers whose sizes, dtypes or devices do not fit each other")
+        half = half._replace(before=before, after=after, scale=self._scale)
+        return _native(half, Shape(features, *kinds.pop()), planner.backend(layer), attentions)
+
+    def __call__(self, x: Tensor, arguments: Arguments) -> Tensor:
+        if self.native is not None and (out := self.native(x, [arguments])) is not None:
+            return out
+        module, before, after, _, _ = self._branch
+        residual = x if self._adds_itself else None
+        if self.attention is not None:
+            y, _ = self.attention(module, x, residual, arguments)
+        elif self._steps:
+            y = self._steps[1](self._steps[0](x), residual)
+        else:
+            normed = None if self._norm is None else self._norm(x)
+            y = self._call(module, (x if before is None else before(x)) if normed is None else normed, arguments)
+        if self._steps and self._adds_itself:
+            return y
+        y = y if after is None else after(y)
+        return x + (y if self._scale == 1 else y * self._scale)
+
+
+def _native(half: Half, shape: Shape, backend: Any, attentions: Any = ()) -> Native:
+    return Native(backend, shape, [half], attentions)
+
+
+def lone_norm(module: Any, layer: Any, planner: Planner) -> Native | None:
+    """A norm as a native call of its own, for inputs like those of `layer`."""
+    weight = getattr(module, "weight", None)
+    width = weight.shape[0] if isinstance(weight, Tensor) and weight.dim() else 0
+    if (norm := planner.attempt(lambda: planner.norm(module, width, layer))) is None:
+        return None
+    return _native(Half(before=norm), Shape(width, layer.float_dtype, layer.compute_device), planner.backend(layer))
+
+
+class Decoder:
+    """It does not hold the block."""
+
+    def __init__(self, block: Any, layout: Block, planner: Planner) -> None:
+        self._signature, self.returns_tuple = bodies.signature_of(block), layout.returns_tuple
+        self.mixer = FusedHalf(layout.mixer, layout.scale, planner, self._signature.cache)
+        self.mlp = FusedHalf(layout.mlp, layout.scale, planner, None)
+        self.native = Native.joined([self.mixer.native, self.mlp.native])
+        attention = None if self.mixer.attention is None else self.mixer.attention.native
+        self.kind = (type(block), attention and attention.kind)  # blocks of one kind bind a call alike
+
+    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
+        """None for a call that takes a branch of the block's forward which is not written out here."""
+        if (arguments := self._signature.bind(args, kwargs)) is None:
+            return None
+        is_other = arguments.get("encoder_hidden_states") is not None
+        is_other |= self.returns_tuple and bool(arguments.get("output_attentions"))
+        attention = self.mixer.attention
+        return None if is_other or not (attention is None or attention.can_take(arguments)) else arguments
+
+    def __call__(self, block: Any, *args: Any, **kwargs: Any) -> Any:
+        if (arguments := self.bind(args, kwargs)) is None:
             return NotImplemented
         x = arguments.pop("hidden_states")
-        if is_gemma:
-            x = x + block.post_attention_layernorm(attention(module, x, None, arguments)[0])
-            return x + block.post_feedforward_layernorm(feed_forward(x))
-        return attention(module, x, x, arguments)[0]
-
-    return forward
+        out = None if self.native is None else self.native(x, [arguments])
+        out = self.mlp(self.mixer(x, arguments), arguments) if out is None else out
+        return (out,) if self.returns_tuple else out
 
 
-def gpt2(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
-    signature, module = bodies.signature_of(block), block.attn
-    attention = _attention(block, module, ["GPT2Attention", "GPT2Attention 5.0"], planner, block.ln_1, True)
-    attention.continue_with(mlp.second_half(block.mlp, block.ln_2, planner), planner)
-
-    def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(args, kwargs)
-        if arguments is None or not attention.can_take(arguments):
-            return NotImplemented
-        x, wants_weights = arguments.pop("hidden_states"), arguments.get("output_attentions")
-        x, weights = attention(module, x, x, arguments)
-        return x if body == "GPT2Block" else (x, weights) if wants_weights else (x,)
-
-    return forward
-
-
-PLANS = dict.fromkeys(("LlamaDecoderLayer", "Phi3DecoderLayer", "Gemma2DecoderLayer"), llama)
-PLANS |= dict.fromkeys(("GPT2Block", "GPT2Block 5.0"), gpt2)
+def plan(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
+    decoder = Decoder(block, layout_of(block), planner)
+    mixer, attention = decoder.mixer, decoder.mixer.attention
+    if decoder.native is not None:
+        planner.remarks.append(f"the whole block is one native call{decoder.native.limits()}")
+    elif mixer.native is not None:
+        planner.remarks.append(f"the attention half is one native call{mixer.native.limits()}")
+    elif attention is not None and attention.native is not None:
+        planner.remarks.append("attention is one native call")
+    if decoder.native is None and decoder.mlp.native is not None:
+        planner.remarks.append(f"the feed-forward half is one native call{decoder.mlp.native.limits()}")
+    return decoder

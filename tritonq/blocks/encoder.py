@@ -1,12 +1,11 @@
-"""BERT-style and ViT encoders. BERT's norms follow the residual and feed the next one, so they cannot be fused."""
+"""BERT-style encoders. BERT's norms follow the residual and feed the next one, so they cannot be fused."""
 
 from collections.abc import Callable
 from typing import Any
 
-from tritonq.blocks import mlp
 from tritonq.blocks.attention import Attention
+from tritonq.blocks.layouts import SelfAttention
 from tritonq.blocks.planner import Planner
-from tritonq.integrations import bodies
 
 
 def bert_intermediate(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
@@ -20,31 +19,15 @@ def bert_output(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
     return lambda block, hidden_states, input_tensor: block.LayerNorm(step(hidden_states, input_tensor))
 
 
-def vit(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
-    signature, module = bodies.signature_of(block), block.attention
-    planner.skip(block.dropout)
-    attention = Attention(module, planner.inline(module, "ViTAttention"), planner, block.layernorm_before, True)
-    feed_forward = mlp.second_half(block.mlp, block.layernorm_after, planner)
-
-    def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
-        if (arguments := signature.bind(args, kwargs)) is None:
-            return NotImplemented
-        x = arguments.pop("hidden_states")
-        x, _ = attention(module, x, x, arguments)
-        return feed_forward(x, x)
-
-    return forward
-
-
 def early_vit(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
     """Early in transformers 5, ViT's block is divided as BERT's is."""
     outer, intermediate, output = block.attention, block.intermediate, block.output
-    planner.inline(outer, "ViTAttention 5.0")
+    planner.inline(outer, "ViTAttention-5.0")
     module = outer.attention
-    attention = Attention(module, planner.inline(module, "ViTSelfAttention 5.0"), planner, block.layernorm_before)
-    planner.inline(outer.output, "ViTSelfOutput 5.0")
+    attention = Attention(module, planner.read(module, SelfAttention), planner, block.layernorm_before)
+    planner.inline(outer.output, "ViTSelfOutput-5.0")
     planner.inline(intermediate, "BertIntermediate")
-    planner.inline(output, "ViTOutput 5.0")
+    planner.inline(output, "ViTOutput-5.0")
     planner.skip(outer.output.dropout)
     planner.skip(output.dropout)
     project = planner.step(outer.output.dense, residual=True)
@@ -58,4 +41,4 @@ def early_vit(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
     return forward
 
 
-PLANS = {"BertIntermediate": bert_intermediate, "BertOutput": bert_output, "ViTLayer": vit, "ViTLayer 5.0": early_vit}
+PLANS = {"BertIntermediate": bert_intermediate, "BertOutput": bert_output, "ViTLayer-5.0": early_vit}

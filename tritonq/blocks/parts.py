@@ -1,11 +1,12 @@
 """Recognise the small modules that can run inside a layer's call, and read their settings."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
+from tritonq.core.spec import Norm
 from tritonq.integrations import bodies
 
 _ACTIVATIONS = {
@@ -17,14 +18,6 @@ _ACTIVATIONS = {
     "SiLUActivation": "silu",
     "NewGELUActivation": "gelu_tanh",
 }
-
-
-class Norm(NamedTuple):
-    kind: str  # "rms" or "layer"
-    eps: float
-    weight: Tensor | None
-    bias: Tensor | None = None
-    offset: float = 0.0  # added to the weight
 
 
 def activation_in(module: Any) -> tuple[str, float] | None:
@@ -50,15 +43,15 @@ def activation_in(module: Any) -> tuple[str, float] | None:
 
 def norm_in(module: Any, width: int) -> Norm | None:
     """If it normalises the last dimension alone, of that width."""
-    body = bodies.name_of(module)
-    if body == "LlamaRMSNorm":
-        norm = Norm("rms", module.variance_epsilon, module.weight)
-    elif body == "GemmaRMSNorm" and bodies.method_name(module, "_norm") == "GemmaRMSNorm._norm":
-        norm = Norm("rms", module.eps, module.weight, offset=1.0)
+    body, inner = bodies.name_of(module), bodies.method_name(module, "_norm")
+    if body == "LlamaRMSNorm" or (body, inner) == ("Llama4TextRMSNorm", "Llama4TextRMSNorm._norm"):
+        norm = Norm("rms", width, module.variance_epsilon, module.weight)
+    elif body in ("GemmaRMSNorm", "Llama4TextRMSNorm") and inner == "GemmaRMSNorm._norm":
+        norm = Norm("rms", width, module.eps, module.weight, offset=float(body == "GemmaRMSNorm"))
     elif body == "LayerNorm" and tuple(module.normalized_shape) == (width,):
-        norm = Norm("layer", module.eps, module.weight, module.bias)
+        norm = Norm("layer", width, module.eps, module.weight, module.bias)
     elif body == "RMSNorm" and tuple(module.normalized_shape) == (width,) and module.eps is not None:
-        norm = Norm("rms", module.eps, module.weight)
+        norm = Norm("rms", width, module.eps, module.weight)
     else:
         return None
     fits = all(vector is None or vector.shape == (width,) for vector in (norm.weight, norm.bias))

@@ -6,11 +6,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tritonq.blocks import parts
+from tritonq import backends
+from tritonq.blocks import layouts, parts
 from tritonq.blocks.step import Members, Step
+from tritonq.core.config import FLOAT_DTYPES
+from tritonq.core.decoder import Projection
 from tritonq.core.errors import InputError
-from tritonq.core.spec import NormWeights
+from tritonq.core.spec import Norm, NormWeights
 from tritonq.integrations import bodies, hooks
+from tritonq.nn import plans
 from tritonq.nn.conv import Int8Conv2d
 from tritonq.nn.linear import Int8Linear
 
@@ -39,9 +43,10 @@ class Planner:
     """It notes all the modules that a plan rests on, so that the plan is made anew when one of them changes."""
 
     def __init__(self, ignore_hooks: bool = False) -> None:
-        self._ignores_hooks = ignore_hooks
+        self.ignores_hooks = ignore_hooks
         self.steps: list[Step] = []
         self.inspected: list[nn.Module] = []
+        self.facts: dict[Any, plans.Fact] = {}
         self.obstacles: list[tuple[Any, str]] = []  # to the parts of the block that run unfused
         self.recorders: list[Callable[[], bool]] = []  # whether a hook of transformers' is collecting outputs now
         self.remarks: list[str] = []  # what else is fused
@@ -51,7 +56,7 @@ class Planner:
         if not isinstance(module, nn.Module):
             raise NotFusableError(module, "is not a module")
         self.inspected.append(module)
-        recorders = [] if self._ignores_hooks else hooks.recorders_on(module)
+        recorders = [] if self.ignores_hooks else hooks.recorders_on(module)
         if recorders is None:
             raise NotFusableError(module, "is hooked, patched or offloaded")
         self.recorders += recorders
@@ -62,6 +67,28 @@ class Planner:
         if (body := bodies.name_of(module)) not in known:
             raise NotFusableError(module, UNKNOWN)
         return body
+
+    def read(self, module: Any, kind: type) -> Any:
+        """The same for a module with a layout, which it returns."""
+        self.bypass(module)
+        if layouts.kind_of(module) is not kind:
+            raise NotFusableError(module, UNKNOWN)
+        return layouts.layout_of(module)
+
+    def rely_on(self, function: Callable[..., Result], *args: Any) -> Result:
+        """`function(*args)`, for something outside the modules that the plan rests on."""
+        self.facts[function, *map(id, args)] = plans.Fact(function, args, result := function(*args))
+        return result
+
+    def rest_on(self, other: "Planner") -> None:
+        self.inspected += other.inspected
+        self.recorders += other.recorders
+        self.facts |= other.facts
+
+    def backend(self, layer: Any) -> backends.Backend | None:
+        """The one that would get native calls. A traced call makes none."""
+        is_eager = not (torch.compiler.is_compiling() or self.ignores_hooks)
+        return backends.select(layer.compute_device) if is_eager and layer.compute_device.type == "cpu" else None
 
     def skip(self, module: Any) -> None:
         """For a dropout that the plan leaves out."""
@@ -107,13 +134,13 @@ class Planner:
             spec = spec._replace(norm=norm.kind, eps=float(norm.eps), offset=norm.offset)
             tensors |= {"weight": norm.weight, "bias": norm.bias}
         if members.gate is not None:
-            name, param = self._activation(members.gate)
+            name, param = self.activation(members.gate)
             spec = spec._replace(gate=name, gate_param=param)
         if members.batch_norm is not None:
             tensors |= self._batch_norm(members.batch_norm, first)
             spec = spec._replace(batch_eps=float(members.batch_norm.eps))  # type: ignore[arg-type]
         if members.activation is not None:
-            name, param = self._activation(members.activation)
+            name, param = self.activation(members.activation)
             spec = spec._replace(activation=name, activation_param=param)
         if takes_codes:
             spec = spec._replace(x_scale=first.input_params().scale)
@@ -123,12 +150,26 @@ class Planner:
         self.steps.append(step := Step(members, spec, NormWeights(**tensors)))
         return step
 
-    def norm(self, module: Any, width: int, layer: Any) -> parts.Norm:
+    def norm(self, module: Any, width: int, layer: Any) -> Norm:
         self.bypass(module)
         if (norm := parts.norm_in(module, width)) is None:
             raise NotFusableError(module, "is not a norm that tritonq knows")
         _check_vectors(module, [norm.weight, norm.bias], layer)
         return norm
+
+    def tensor(self, module: Any, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Any:
+        """One of the module's own floats, or None, for a back end to read where it lies."""
+        if tensor is not None:
+            _check_stored(module, [tensor])
+            is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.shape == shape
+            if not (is_plain and tensor.dtype in (FLOAT_DTYPES if dtype is None else (dtype,))):
+                raise NotFusableError(module, "has a tensor of an unexpected kind, shape or device")
+        return tensor
+
+    def projection(self, step: Step) -> Projection:
+        if (projection := step.as_one_layer()) is None:
+            raise NotFusableError(step.members.layers[0], "has its weights apart from those of the layers beside it")
+        return projection
 
     def _check_layers(self, members: Members) -> None:
         first = members.layers[0]
@@ -144,7 +185,7 @@ class Planner:
             if _input_settings(layer) != _input_settings(first):
                 raise NotFusableError(layer, "quantizes its input in another way than the layers beside it")
 
-    def _activation(self, module: Any) -> tuple[str, float]:
+    def activation(self, module: Any) -> tuple[str, float]:
         self.bypass(module)
         if (found := parts.activation_in(module)) is None:
             raise NotFusableError(module, "is not an activation that tritonq knows")
@@ -175,6 +216,10 @@ def _check_vectors(module: nn.Module, vectors: list[Tensor | None], layer: Any) 
     for vector in vectors:
         if vector is not None and (vector.dtype, vector.device) != (layer.float_dtype, layer.compute_device):
             raise NotFusableError(module, "has another dtype or device than its layer")
+    _check_stored(module, vectors)
+
+
+def _check_stored(module: nn.Module, vectors: list[Tensor | None]) -> None:
     stored = [*module._parameters.values(), *module._buffers.values()]
     if not all(vector is None or any(vector is own for own in stored) for vector in vectors):
         raise NotFusableError(module, "is reparametrized")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tritonq import backends
+from tritonq.core.decoder import Projection
 from tritonq.core.spec import LayerSpec, NormWeights
-from tritonq.core.weight import QuantizedWeight, concatenated
+from tritonq.core.weight import concatenated
 from tritonq.ops import fused
 from tritonq.ops.checks import needs_dispatcher
 
@@ -74,10 +75,10 @@ class Step:
             call = self._calls[spec] = self._calls.get(spec) or fused.bind(spec, self._weights(), self._norms)
         return functools.partial(_on_one_row, call) if isinstance(self._conv, nn.Conv1d) else call, out_shape
 
-    def as_one_layer(self) -> tuple[LayerSpec, QuantizedWeight, NormWeights] | None:
+    def as_one_layer(self) -> Projection | None:
         """What a back end is handed for it, unless the layers' weights lie apart."""
         weight = concatenated(self._weights())
-        return None if weight is None else (self.spec, weight, self._norms)
+        return None if weight is None else Projection(self.spec, weight, self._norms)
 
     def _can_add(self, residual: Any, shape: tuple[int, ...]) -> bool:
         if not isinstance(residual, Tensor) or residual.is_nested:

@@ -47,3 +47,14 @@ class NormWeights(NamedTuple):
 
 
 NO_NORMS = NormWeights()
+
+
+class Norm(NamedTuple):
+    """A norm over runs of `width` values."""
+
+    kind: str  # "rms" or "layer"
+    width: int
+    eps: float
+    weight: Tensor | None
+    bias: Tensor | None = None
+    offset: float = 0.0  # added to the weight

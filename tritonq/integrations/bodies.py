@@ -1,8 +1,9 @@
 """Recognise the functions that we have read, by their syntax trees.
 
-A name tells nothing: many classes share one body, and a class may change its body in any release. `bodies.json` lists
-the fingerprints of each body that we know, under the name of a class that has it. Names, annotations, docstrings,
-comments and layout do not count. Any other function is unknown, and runs as it is.
+A name tells nothing: many classes share one body, and a class may change its body in any release. So each body that we
+know has fingerprints, filed under the name of a class that has it: those of a family in its file in `blocks/families`,
+and the rest in `bodies.json`. Names, annotations, docstrings, comments and layout do not count. Any other function is
+unknown, and runs as it is.
 """
 
 import ast
@@ -12,6 +13,7 @@ import inspect
 import json
 import sys
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +31,9 @@ _HARMLESS_WRAPPERS = (
     "deprecate_kwarg.<locals>.wrapper.<locals>.wrapped_func",
     "use_kernelized_func.<locals>.decorator.<locals>.new_forward",
     "GradientCheckpointingLayer.__init_subclass__.<locals>.forward_with_checkpointing",
+    # These two stand only on the forward of a whole model, which we call and never write out.
+    "merge_with_config_defaults.<locals>.wrapper",
+    "capture_outputs.<locals>.wrapped_fn.<locals>.wrapper",
 )
 _CACHE_NAMES = ("cache", "past_key_values")
 _IGNORED_FIELDS = ("annotation", "returns", "decorator_list", "type_comment", "type_params", "ctx", "kind")
@@ -52,7 +57,7 @@ def name_of(module: Any) -> str:
 
 
 def method_name(value: Any, method: str) -> str:
-    return "" if method in value.__dict__ else _method_name(type(value), method)
+    return "" if method in getattr(value, "__dict__", ()) else _method_name(type(value), method)
 
 
 @_constant_when_traced
@@ -101,6 +106,11 @@ def _known() -> dict[str, str]:
     return {own: name for name, fingerprints in table.items() for own in fingerprints}
 
 
+def add(name: str, fingerprints: Iterable[str]) -> None:
+    _known().update(dict.fromkeys(fingerprints, name))
+    function_name.cache_clear()
+
+
 class Signature(NamedTuple):
     """Of a known forward."""
 
@@ -109,6 +119,10 @@ class Signature(NamedTuple):
     takes_others: bool  # it has **kwargs
     cache: str  # the name of its argument for the KV cache, or ""
     namespace: str  # the Python module that defines it
+
+    def cache_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = dict(zip(self.names, args, strict=False)) | kwargs
+        return next((given[name] for name in _CACHE_NAMES if given.get(name) is not None), None)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """Every argument by name. None for a call that the forward itself has to refuse, or to warn of."""

@@ -39,9 +39,9 @@ def linear_around(weight: Tensor, training: bool = False) -> nn.Linear:
     return layer
 
 
-def _bind(layer: "Int8Linear", x: Tensor) -> tuple[backends.Call, tuple[()]]:
+def _bind(layer: "Int8Linear", x: Tensor) -> plans.Made[backends.Call]:
     spec = layer.spec(layer._out_dtype(x, layer.codes))
-    return backends.select(x.device).linear(spec, layer.quantized_weight(), NO_NORMS), ()
+    return backends.select(x.device).linear(spec, layer.quantized_weight(), NO_NORMS), (), ()
 
 
 class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):

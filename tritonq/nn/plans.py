@@ -5,9 +5,9 @@ class and tensor of the modules that it was made from is compared with what it w
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter, call, getitem, is_
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,22 +21,32 @@ _GROWING = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _FORWARD, _BYTES, _VERSION = attrgetter("forward"), attrgetter("nbytes"), attrgetter("_version")
 
 
-def plan_for(
-    module: nn.Module, key: Hashable, make: Callable[..., tuple[Value, Iterable[nn.Module]]], *args: Any
-) -> Value:
-    """`make(module, *args)` gives the value, which must not hold `module`, and the other modules that it rests on."""
+class Fact(NamedTuple):
+    """`function(*args)` was `result`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    result: Any
+
+
+#: A value, which must not hold its module; and the other modules and the facts that it rests on.
+Made = tuple[Value, Iterable[nn.Module], Sequence[Fact]]
+
+
+def plan_for(module: nn.Module, key: Hashable, make: Callable[..., Made[Value]], *args: Any) -> Value:
+    """The value of `make(module, *args)`."""
     if torch._C._is_torch_function_mode_enabled():  # a tracer would take our look at a tensor for a use of it
         with torch._C.DisableTorchFunction():
             return plan_for(module, key, make, *args)
     kept = module.__dict__.get(_KEY)
     if type(kept) is _Plan and kept.key == key and kept.is_current(module):
         return kept.value
-    value, others = make(module, *args)
+    value, others, facts = make(module, *args)
     modules = [module, *dict.fromkeys(other for other in others if other is not module)]
     # An offloaded module has new tensors for each call, which a plan must not keep alive. So only a second call with
     # the same ones makes a plan.
     if type(kept) is _FirstCall and all(storage() is not None for storage in kept.storages):
-        module.__dict__[_KEY] = _Plan(key, value, modules)
+        module.__dict__[_KEY] = _Plan(key, value, modules, facts)
     else:
         module.__dict__[_KEY] = _FirstCall(modules)
     return value
@@ -95,7 +105,8 @@ class _FirstCall(_Transient):
 class _Plan(_Transient):
     """Decoding pushes all this out of the CPU's caches between calls, so its cost is the objects that it touches."""
 
-    def __init__(self, key: Hashable, value: Any, modules: list[nn.Module]) -> None:
+    def __init__(self, key: Hashable, value: Any, modules: list[nn.Module], facts: Sequence[Fact]) -> None:
+        self._facts = facts
         self.key, self.value, self._owner, self._others = key, value, weakref.ref(modules[0]), modules[1:]
         self._own_names = _settings(modules[0])  # to hold its dict, as for the others, would make a cycle
         self._own_values, self._own_count = list(map(vars(modules[0]).get, self._own_names)), len(vars(modules[0]))
@@ -128,6 +139,7 @@ class _Plan(_Transient):
                 and self._bytes == list(map(_BYTES, self._tensors))
                 and self._versions == list(map(_VERSION, self._watched))
                 and all(map(Tensor.is_contiguous, self._tensors))  # or a back end is reading a copy
+                and (not self._facts or all(function(*args) is result for function, args, result in self._facts))
             )
         except KeyError:
             return False

@@ -1,6 +1,7 @@
 """Put the CPU back end together, and prove it on a hard input before it is used."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonq.backends.cpu import attention, layers, library, steps
+from tritonq.backends.cpu import decoder, layers, library, steps
+from tritonq.backends.cpu.proof import first_wrong_step
 from tritonq.backends.protocol import Backend
 from tritonq.core.config import Epilogue
 from tritonq.core.errors import BackendError
+
+#: With up to this many new tokens, attention's time goes to reading the cache.
+_FEW_TOKENS = 8
 
 
 def backend() -> Backend:
@@ -26,18 +31,22 @@ def backend() -> Backend:
     if library.team() is None:
         detail += "; on one thread, as this torch has no OpenMP team to share"
     # With AMX or on Arm, PyTorch's attention over many tokens has matrix units or a library that ours lacks.
-    attends_prompts = product is None and name.startswith("avx")
+    tokens = math.inf if product is None and name.startswith("avx") else _FEW_TOKENS
+    rows = math.inf if product is None else layers.MANY_ROWS - 1
     functions: dict[str, Any] = {
         "conv": layers.conv,
         "experts": layers.experts,
         "bmm": steps.matmul,
-        "attend": attention.attend,
+        "attention": decoder.attention,
+        "stack": decoder.stack,
     }
     functions |= {step.__name__: step for step in (steps.quantize, steps.matmul, steps.activation, steps.softmax)}
     bound: dict[str, Any] = {field: functools.partial(function, kernels) for field, function in functions.items()}
-    return Backend(
-        "cpu", detail, functools.partial(layers.linear, kernels, product), **bound, attends_prompts=attends_prompts
-    )
+    linear = functools.partial(layers.linear, kernels, product)
+    made = Backend("cpu", detail, linear, **bound, attention_tokens=tokens, stack_rows=rows)
+    if (step := first_wrong_step(made)) is not None:
+        raise BackendError(f"the {detail} get {step} wrong")
+    return made
 
 
 def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ FLOATS_OR_CODES = (*FLOAT_DTYPES, torch.int8)
 class Job:
     """A struct of jobs.h, in `fields`. It keeps what it points to alive."""
 
-    def __init__(self, kind: str, **numbers: float) -> None:
+    def __init__(self, kind: str, /, **numbers: float) -> None:
         self.fields: Any = job_type(kind)(**numbers)
         self._kept: list[Any] = []
 
@@ -43,15 +43,24 @@ class Job:
                 name, tensor.float() if mixed and tensor is not None else tensor, count, FLOAT_DTYPES, dtype_field
             )
 
-    def refer_to(self, **jobs: "Job") -> None:
+    def refer_to(self, **jobs: "Job | None") -> None:
         for name, job in jobs.items():
             self._kept.append(job)
-            setattr(self.fields, name, ctypes.addressof(job.fields))
+            setattr(self.fields, name, None if job is None else ctypes.addressof(job.fields))
+
+    def refer_to_array(self, name: str, jobs: Sequence["Job"]) -> None:
+        structs = (type(jobs[0].fields) * len(jobs))(*(job.fields for job in jobs))
+        self._kept += (jobs, structs)
+        setattr(self.fields, name, ctypes.addressof(structs))
 
     def run(self, function: Any) -> None:
-        self.fields.threads = torch.get_num_threads()
-        if function(self.fields):
-            raise out_of_memory()
+        run(function, self.fields)
+
+
+def run(function: Any, fields: Any) -> None:
+    fields.threads = torch.get_num_threads()
+    if function(fields):
+        raise out_of_memory()
 
 
 def misfit(name: str, tensor: Tensor, wanted: str) -> InputError:

@@ -70,10 +70,8 @@ static void activate(float *line, int64_t count, int activation, float param) {
 static float exponentiate(float *line, int64_t count) {
   for (int64_t i = count; i % LANES; i++) line[i] = -__builtin_inff();
   vf peak = AT(line, 0), sum = {0};
-#define LARGER(a, b) choose((a) > (b), a, b)
-  EACH_VECTOR(i, count) peak = LARGER(AT(line, i), peak);
-  FOLD(peak, 1, LARGER);
-#undef LARGER
+  EACH_VECTOR(i, count) peak = larger(AT(line, i), peak);
+  FOLD(peak, 1, larger);
   EACH_VECTOR(i, count) sum += AT(line, i) = exponential(AT(line, i) - peak);
   return sum_lanes(sum);
 }

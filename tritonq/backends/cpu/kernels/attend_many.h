@@ -1,22 +1,23 @@
-// Many new tokens. A task takes a block of queries of one head through the keys, a stretch at a time, and keeps a
-// running maximum and sum, as FlashAttention does (Dao et al., 2022). The lanes of every vector are queries, so the
-// softmax needs no shuffles, and the keys and values are only broadcast.
+// Sequences with many new tokens. A task takes a block of the queries of one key head through the keys, a stretch at a
+// time, and keeps a running maximum and sum, as FlashAttention does (Dao et al., 2022). The lanes of every vector are
+// queries, so the softmax needs no shuffles, and the keys and values are only broadcast.
 #pragma once
-#include "heads.h"
+#include "attend_few.h"
 #include "tiles.h"
 
-#define KEYS 48  // of one stretch
+#define KEYS 96  // of one stretch
 #define TILE 6
 
 typedef vf Queries[PANEL_VECTORS];
 
-// out[j] += sum over k of scalars[j * across + k * along] * in[k], for j below `count`, rounded up to whole tiles.
-INLINE void accumulate_vectors(int vectors, Queries *out, const float *scalars, int64_t across, int64_t along,
-                               const Queries *in, int64_t count, int64_t depth) {
+// out[j] = out[j] * decay + sum over k of scalars[j * across + k * along] * in[k], for j below `count`, rounded up to
+// whole tiles. Without `decay`, it starts from zeros.
+INLINE void accumulate_vectors(int vectors, Queries *out, const vf *decay, const float *scalars, int64_t across,
+                               int64_t along, const Queries *in, int64_t count, int64_t depth) {
   for (int64_t first = 0; first < count; first += TILE, out += TILE, scalars += TILE * across) {
     vf sums[TILE][PANEL_VECTORS];
     UNROLL for (int j = 0; j < TILE; j++) UNROLL
-      for (int i = 0; i < vectors; i++) sums[j][i] = out[j][i];
+      for (int i = 0; i < vectors; i++) sums[j][i] = decay ? out[j][i] * decay[i] : splat(0);
     for (int64_t k = 0; k < depth; k++) UNROLL
       for (int j = 0; j < TILE; j++) UNROLL
         for (int i = 0; i < vectors; i++)
@@ -26,103 +27,119 @@ INLINE void accumulate_vectors(int vectors, Queries *out, const float *scalars, 
   }
 }
 
-static void accumulate(int vectors, Queries *out, const float *scalars, int64_t across, int64_t along,
+static void accumulate(int vectors, Queries *out, const vf *decay, const float *scalars, int64_t across, int64_t along,
                        const Queries *in, int64_t count, int64_t depth) {
   UNROLL for (int n = 1; n <= PANEL_VECTORS; n++)
-    if (n == vectors) accumulate_vectors(n, out, scalars, across, along, in, count, depth);
+    if (n == vectors) accumulate_vectors(n, out, decay, scalars, across, along, in, count, depth);
 }
 
-// Starts the scores at what the mask adds. Returns whether any of these queries may see any of these keys.
-static int start_scores(const Attention *job, int64_t sequence, int64_t query, int64_t queries, int64_t key,
-                        int64_t keys, Queries *scores) {
-  vi is_seen = {0};
-  EACH_VECTOR(i, queries) {
-    EACH_VECTOR(first, ROUND_UP(keys, TILE)) {
-      vi square[LANES] = {0};
-      if (job->mask && first < keys) {
-        for (int n = 0; n < LANES; n++)
-          square[n] = (vi)mask_at(job, sequence, query + MIN(i + n, queries - 1), key + first, keys - first);
-        transpose(square);
-      }
-      UNROLL for (int n = 0; n < LANES; n++) {
-        vf start = (vf)square[n];
-        if (job->is_causal)
-          start = choose(LANE < (int32_t)(key + first + n - job->length - query - i), splat(HIDDEN), start);
-        scores[first + n][i / LANES] = start;
-        if (first + n < keys) is_seen |= start != HIDDEN;
-      }
+// What a task knows of each of its queries. Lanes past the last query repeat it.
+typedef struct {
+  ALIGNED int32_t row[PANEL], first[PANEL], end[PANEL];
+  float shift[PANEL], peak[PANEL], sum[PANEL];
+  Span any, all;  // the keys that some of them see, and those that all do
+} Lanes;
+
+// Turns the products of one vector of queries with the keys from `key` on into their scores.
+static void finish_scores(const Heads *job, const Lanes *lanes, int i, Queries *scores, int64_t key, int64_t keys) {
+  const vi first = *(const vi *)(lanes->first + i * LANES), end = *(const vi *)(lanes->end + i * LANES);
+  EACH_VECTOR(at, keys) {
+    vi added[LANES] = {0};
+    if (lanes->any.is_masked) {
+      for (int n = 0; n < LANES; n++) added[n] = (vi)mask_at(job, lanes->row[i * LANES + n], key + at);
+      transpose(added);
+    }
+    for (int32_t n = 0, position = key + at; n < MIN(keys - at, LANES); n++, position++) {
+      const vf own = capped(scores[at + n][i] + AT(lanes->shift, i * LANES), job->spec.soft_cap) + (vf)added[n];
+      scores[at + n][i] = choose((position >= first) & (position < end), own, splat(HIDDEN));
     }
   }
-  return max_lane(is_seen & 1);
+}
+
+static void read_entries(const Heads *job, float *lines, int64_t width, Entries entries, int64_t first, int64_t count) {
+  const int64_t size = job->spec.size, dtype = job->storage.dtype;
+  for (float *line = lines; count--; line += width) {
+    const char *from = entry(entries, first++);
+    read_line(SET, line, from, dtype, size);
+    if (dtype == INT8) EACH_VECTOR(i, size) AT(line, i) *= scale_of(from, size);
+  }
 }
 
 // Each line has room for a tile that reaches past the last channel.
-INLINE int64_t line_width(const Attention *job) { return ROUND_UP(job->size + TILE, LANES); }
+INLINE int64_t line_width(const Heads *job) { return ROUND_UP(job->spec.size + TILE, LANES); }
+
+typedef struct {
+  const Heads *job;
+  int64_t blocks;  // the most that a key head of a sequence has
+} QueryBlocks;
 
 static void attend_queries(const void *context, int64_t number, void *scratch) {
-  const Attention *job = context;
-  const int64_t blocks = CDIV(job->tokens, PANEL), head = number / blocks % job->heads,
-                sequence = number / blocks / job->heads;
-  const int64_t query = (blocks - 1 - number % blocks) * PANEL,
-                count = MIN(job->tokens - query, PANEL);  // longest first
-  const int64_t size = job->size, width = line_width(job), kv_head = head / (job->heads / job->kv_heads);
-  const int vectors = CDIV(count, LANES), dtype = job->dtype;
-  Queries *queries = scratch, *mixed = queries + width, *scores = mixed + width, peak, sum;
+  const Heads *job = ((const QueryBlocks *)context)->job;
+  const int64_t blocks = ((const QueryBlocks *)context)->blocks, kv_head = number / blocks % job->spec.kv_heads;
+  const Sequence sequence = sequence_of(job, number / blocks / job->spec.kv_heads);
+  const int64_t group = job->group, size = job->spec.size, width = line_width(job);
+  const int64_t query = (blocks - 1 - number % blocks) * PANEL;  // those that see the most keys come first
+  const int64_t count = MIN(sequence.tokens * group - query, PANEL), vectors = CDIV(count, LANES);
+  if (has_few(sequence) || count <= 0) return;
+  Queries *queries = scratch, *mixed = queries + width, *scores = mixed + width, decay;
   float *lines = (float *)(scores + KEYS), *spare = lines + KEYS * width;
   memset(mixed, 0, width * sizeof(Queries));
   memset(lines, 0, KEYS * width * sizeof(float));
 
+  Lanes lanes = {.any = {INT32_MAX, 0}, .all = {0, INT32_MAX}};
   vi square[LANES];
   for (int i = 0; i < vectors; i++) {
-    for (int n = 0; n < LANES; n++)
-      read_turned(job, sequence, query + MIN(i * LANES + n, count - 1), head, lines + n * width, spare);
+    for (int n = 0, lane = i * LANES; n < LANES; n++, lane++) {
+      const int64_t own = query + MIN(lane, count - 1), row = sequence.row + own / group, head = kv_head * group + own % group;
+      const Span span = job->spans[row];
+      lanes.row[lane] = row, lanes.first[lane] = span.first, lanes.end[lane] = span.end;
+      lanes.shift[lane] = read_query(job, row, head, lines + n * width, spare);
+      lanes.peak[lane] = MAX(sink_of(job, head), -__FLT_MAX__), lanes.sum[lane] = sink_of(job, head) != HIDDEN;
+      lanes.any = (Span){MIN(lanes.any.first, span.first), MAX(lanes.any.end, span.end), lanes.any.is_masked | span.is_masked};
+      lanes.all = (Span){MAX(lanes.all.first, span.first), MIN(lanes.all.end, span.end)};
+    }
     EACH_VECTOR(channel, size) {
       UNROLL for (int n = 0; n < LANES; n++)
-        square[n] = (vi)(AT(lines, n * width + channel) * (float)job->scale);
+        square[n] = (vi)AT(lines, n * width + channel);
       transpose(square);
       UNROLL for (int n = 0; n < LANES; n++)
         queries[channel + n][i] = (vf)square[n];
     }
-    peak[i] = splat(-__FLT_MAX__), sum[i] = splat(0);
   }
 
-  const int64_t end = job->length + (job->is_causal ? query + count : job->tokens);
-  for (int64_t key = 0; key < end; key += KEYS) {
-    const int64_t keys = MIN(end - key, KEYS);
-    if (!start_scores(job, sequence, query, count, key, keys, scores)) continue;
-    for (int64_t j = 0; j < keys; j++)
-      read_line(SET, lines + j * width, cached(job, 0, sequence, kv_head, key + j), dtype, size);
-    accumulate(vectors, scores, lines, width, 1, queries, keys, size);
+  const int is_plain = !lanes.any.is_masked && !job->spec.soft_cap && !job->storage.key_offset;
+  for (int64_t key = lanes.any.first; key < lanes.any.end; key += KEYS) {
+    const int64_t keys = MIN(lanes.any.end - key, KEYS);
+    read_entries(job, lines, width, entries_of(job, job->storage.keys, sequence, kv_head), key, keys);
+    accumulate(vectors, scores, NULL, lines, width, 1, queries, keys, size);
     for (int i = 0; i < vectors; i++) {
-      vf higher = peak[i];
-      for (int64_t j = 0; j < keys; j++) higher = choose(scores[j][i] > higher, scores[j][i], higher);
-      const vf decay = exponential(peak[i] - higher);
-      vf total = sum[i] * decay;
-      for (int64_t j = 0; j < keys; j++) total += scores[j][i] = exponential(scores[j][i] - higher);
-      for (int64_t channel = 0; key && channel < size; channel++) mixed[channel][i] *= decay;
-      peak[i] = higher, sum[i] = total;
+      if (!is_plain || key < lanes.all.first || key + keys > lanes.all.end) finish_scores(job, &lanes, i, scores, key, keys);
+      vf peak = AT(lanes.peak, i * LANES);
+      for (int64_t j = 0; j < keys; j++) peak = larger(scores[j][i], peak);
+      vf sum = AT(lanes.sum, i * LANES) * (decay[i] = exponential(AT(lanes.peak, i * LANES) - peak));
+      for (int64_t j = 0; j < keys; j++) sum += scores[j][i] = exponential(scores[j][i] - peak);
+      AT(lanes.peak, i * LANES) = peak, AT(lanes.sum, i * LANES) = sum;
     }
-    for (int64_t j = 0; j < keys; j++)
-      read_line(SET, lines + j * width, cached(job, 1, sequence, kv_head, key + j), dtype, size);
-    accumulate(vectors, mixed, lines, 1, width, scores, size, keys);
+    read_entries(job, lines, width, entries_of(job, job->storage.values, sequence, kv_head), key, keys);
+    accumulate(vectors, mixed, decay, lines, 1, width, scores, size, keys);
   }
 
   for (int i = 0; i < vectors; i++) {
-    const vf inverse = choose(sum[i] == 0, splat(0), 1.0f / sum[i]);  // a query that sees nothing gives zeros
     EACH_VECTOR(channel, size) {
       UNROLL for (int n = 0; n < LANES; n++)
-        square[n] = (vi)(mixed[channel + n][i] * inverse);
+        square[n] = (vi)mixed[channel + n][i];
       transpose(square);
       UNROLL for (int n = 0; n < LANES; n++)
         AT(lines, n * width + channel) = (vf)square[n];
     }
-    for (int n = 0; n < MIN(count - i * LANES, LANES); n++)
-      write_floats(output_of(job, sequence, query + i * LANES + n, head), dtype, lines + n * width, size);
+    for (int n = 0, lane = i * LANES; n < LANES && lane < count; n++, lane++)
+      write_output(job, lanes.row[lane], kv_head * group + (query + lane) % group, lines + n * width, lanes.sum[lane]);
   }
 }
 
-static int attend_many(const Attention *job, int64_t threads) {
-  const int64_t width = line_width(job),
-                bytes = (2 * width + KEYS) * sizeof(Queries) + (KEYS + 2) * width * sizeof(float);
-  return run_tasks(attend_queries, job, job->batch * job->heads * CDIV(job->tokens, PANEL), bytes, threads);
+static int attend_many(const Heads *job, int64_t most_tokens, int64_t threads) {
+  const QueryBlocks blocks = {job, CDIV(most_tokens * job->group, PANEL)};
+  const int64_t width = line_width(job);
+  const int64_t bytes = (2 * width + KEYS) * sizeof(Queries) + (KEYS + 2) * width * sizeof(float);
+  return run_tasks(attend_queries, &blocks, job->sequences * job->spec.kv_heads * blocks.blocks, bytes, threads);
 }

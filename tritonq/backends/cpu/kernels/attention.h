@@ -1,29 +1,74 @@
-// Self-attention in fp32: turn the new queries and keys, append the keys and values to the cache, and attend.
+// Self-attention: turn the new queries and keys, append the keys and values to the cache, and attend.
 #pragma once
-#include "attend_one.h"
+#include "attend_few.h"
 #include "attend_many.h"
 
-// The keys and values of a shorter cache, summed over the heads, are read before a second thread has started.
-#define LEAST_SHARED_VALUES 16384
+// Causality, a window and the usual masks all come down to a span of keys, within which no mask need be read.
+static Span span_of(const Heads *job, int64_t row, int64_t position, int64_t seen) {
+  const Positions *positions = &job->positions;
+  Span span = {job->spec.window ? MAX(position + 1 - job->spec.window, 0) : 0,
+               positions->is_causal ? position + 1 : positions->mask ? positions->mask_width : seen};
+  if (!positions->mask) return span;
+  // transformers hides a key by adding the lowest number of the dtype.
+  const float lowest = positions->mask_dtype == FLOAT16 ? -65504 : -3e38f;
+  int64_t first = span.end, end = 0, zeros = 0;
+  for (int64_t i = span.first; i < span.end; i += LANES) {
+    const vf added = choose(LANE < (int32_t)(span.end - i), mask_at(job, row, i), splat(HIDDEN));
+    const uint32_t shown = lane_bits(~(added <= lowest));
+    if (!shown) continue;
+    first = MIN(first, i + __builtin_ctz(shown)), end = i + 32 - __builtin_clz(shown);
+    zeros += __builtin_popcount(lane_bits(added == 0));
+  }
+  return end ? (Span){first, end, zeros < end - first} : (Span){span.first, span.end, 1};
+}
+
+INLINE int64_t appended_per_task(const Heads *job) { return rows_per_task(2 * job->spec.kv_heads * job->spec.size); }
 
 static void append(const void *context, int64_t number, void *scratch) {
-  const Attention *job = context;
-  const int64_t sequence = number / job->kv_heads, head = number % job->kv_heads;
+  const Heads *job = context;
+  const int64_t size = job->spec.size, heads = job->spec.heads, kv_heads = job->spec.kv_heads;
+  const int64_t step = appended_per_task(job), first = number / job->sequences * step;
+  const Sequence sequence = sequence_of(job, number % job->sequences);
+  const float *offset = job->storage.key_offset;
   float *line = scratch;
-  for (int64_t token = 0; token < job->tokens; token++) {
-    read_turned(job, sequence, token, job->heads + head, line, line + ROUND_UP(job->size, LANES));
-    write_floats(cached(job, 0, sequence, head, job->length + token), job->dtype, line, job->size);
-    memcpy(cached(job, 1, sequence, head, job->length + token),
-           projected(job, sequence, token, job->heads + job->kv_heads + head), job->size * size_of(job->dtype));
+  for (int64_t token = first; token < MIN(first + step, sequence.tokens); token++) {
+    const int64_t row = sequence.row + token, position = sequence.length + token;
+    job->spans[row] = span_of(job, row, position, sequence.length + sequence.tokens);
+    for (int64_t head = 0; head < kv_heads; head++) {
+      read_turned(job, row, heads + head, line, line + job->width);
+      if (offset) EACH_VECTOR(i, size) AT(line, i) -= load_some(FLOAT32, offset + head * size + i, size - i);
+      write_entry(job, entry(entries_of(job, job->storage.keys, sequence, head), position), line);
+      read_line(SET, line, projected(job, row, heads + kv_heads + head), job->dtype, size);
+      write_entry(job, entry(entries_of(job, job->storage.values, sequence, head), position), line);
+    }
   }
 }
 
-int attend(const Attention *job) {
-  if (!job->out || !job->qkv || !job->store) return 1;
-  const int64_t pairs = job->batch * job->kv_heads, seen = job->length + job->tokens;
-  const int64_t threads =
-      job->batch * job->heads * job->tokens * seen * job->size < LEAST_SHARED_VALUES ? 1 : job->threads;
-  const int64_t scratch = 3 * ROUND_UP(job->size, LANES) * sizeof(float);
-  if (run_tasks(append, job, pairs, scratch, pairs * job->tokens * job->size < TASK_VALUES ? 1 : threads)) return 1;
-  return job->tokens == 1 ? attend_one(job, threads) : attend_many(job, threads);
+static int run_attention(const Call *call, const Attention *spec, const Context *context, const void *qkv, void *out) {
+  const int64_t rows = call->batch * call->tokens, sequences = context->pages ? context->pages->sequences : call->batch;
+  const Heads job = {*spec,
+                     *context->storage,
+                     *context->positions,
+                     context->pages,
+                     context->start,
+                     context->length,
+                     sequences,
+                     call->tokens,
+                     call->dtype,
+                     spec->heads / spec->kv_heads,
+                     ROUND_UP(spec->size, LANES),
+                     qkv,
+                     out,
+                     malloc(rows * sizeof(Span))};
+  int64_t most = 0;
+  for (int64_t i = 0; i < sequences; i++) most = MAX(most, sequence_of(&job, i).tokens);
+  const int64_t tasks = sequences * CDIV(most, appended_per_task(&job));
+  const int failed = !job.spans || run_tasks(append, &job, tasks, 3 * job.width * sizeof(float), call->threads) ||
+                     attend_few(&job, call->threads) || (most > FEW_TOKENS && attend_many(&job, most, call->threads));
+  free(job.spans);
+  return failed;
+}
+
+int attend(const Call *call) {
+  return !call->out || !call->x || run_attention(call, call->attention, call->contexts, call->x, call->out);
 }

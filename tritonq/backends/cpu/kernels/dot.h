@@ -68,12 +68,7 @@ INLINE vi exact_dot(vi acc, vi weights, vi input, int symmetric) {
 INLINE uint64_t large_lanes(vi weights) {
 #if SATURATES
   const vi sums = X86(abs_epi16, (vraw)X86(maddubs_epi16, (vraw)splat_int(0x01010101), (vraw)weights));
-  const vi large = (vi)((vpairs)sums > 128);
-#if LANES == 16
-  return _mm512_test_epi32_mask((vraw)large, (vraw)large);
-#else
-  return _mm256_movemask_ps((vf)(large != 0));
-#endif
+  return lane_bits((vi)((vpairs)sums > 128) != 0);
 #else
   return 0;
 #endif

@@ -106,43 +106,115 @@ typedef struct {
   int8_t *out;
 } Requantize;
 
-// Self-attention for the new tokens of each sequence. See `attention.py` for the shapes.
+// The structs below are the records of the same names in `core/`, which say what their fields mean.
+
+typedef struct {
+  int64_t kind;
+  const void *weight;
+  const void *bias;
+  int64_t dtype;
+  int64_t width;
+  double eps;
+  double offset;
+} Norm;
+
+typedef struct {
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t size;
+  double scale;
+  int64_t turns_pairs;
+  int64_t window;
+  double soft_cap;
+  const Norm *query_norm;
+  const Norm *key_norm;
+  const void *sinks;
+  int64_t sinks_dtype;
+} Attention;
+
+typedef struct {
+  void *keys;
+  void *values;
+  int64_t dtype;
+  int64_t sequence_stride;
+  int64_t head_stride;
+  int64_t slot_stride;
+  const float *key_offset;
+} Storage;
+
+typedef struct {
+  const void *cos;
+  const void *sin;
+  int64_t rotary_dtype;
+  int64_t rotary_rows;  // after so many tokens, the tables start again
+  int64_t turned;       // the channels of a head that they turn
+  const float *query_scale;
+  const void *mask;
+  int64_t mask_dtype;
+  int64_t mask_width;
+  int64_t mask_stride;
+  int64_t mask_token_stride;
+  int64_t is_causal;
+} Positions;
+
+typedef struct {
+  int64_t sequences;
+  const int64_t *query_starts;
+  const int64_t *key_starts;
+  const int64_t *slots;
+} Pages;
+
+// A cache view with its positions. Python writes an array of these as plain integers, in this order.
+typedef struct {
+  const Storage *storage;
+  int64_t start;
+  int64_t length;
+  const Pages *pages;
+  const Positions *positions;
+} Context;
+
+typedef struct {
+  const void *weight;
+  const void *bias;
+  int64_t dtype;
+  int64_t top_k;
+  int64_t is_sigmoid;
+  int64_t normalizes;
+  double scale;
+  const void *choice_bias;
+  int64_t choice_dtype;
+  int64_t groups;
+  int64_t top_groups;
+  int64_t weighs_input;
+  double gate_limit;
+  double gate_slope;
+  const Layer *shared_up;
+  const Layer *shared_down;
+  const void *shared_gate;
+  int64_t shared_dtype;
+} Router;
+
+typedef struct {
+  const Norm *before;
+  const Layer *first;
+  const Attention *attention;
+  const Router *router;
+  const Layer *second;
+  const Norm *after;
+  double scale;
+} Half;
+
+// One call on `x` [batch, tokens, features]: of `count` halves in turn, or of one attention alone.
 typedef struct {
   int64_t threads;
   int64_t dtype;
   int64_t batch;
   int64_t tokens;
-  int64_t heads;
-  int64_t kv_heads;
-  int64_t size;
-  int64_t has_norms;  // an RMS norm on each query head and each key head
-  const void *query_weight;
-  int64_t query_dtype;
-  double query_eps;
-  double query_offset;
-  const void *key_weight;
-  int64_t key_dtype;
-  double key_eps;
-  double key_offset;
-  const void *qkv;
-  void *store;
-  int64_t room;
-  int64_t length;  // of the cache before these tokens
-  double scale;
-  const void *cos;
-  const void *sin;
-  int64_t turned;  // the channels of a head that the rotary embedding turns
-  int64_t rotary_stride;
-  const void *mask;
-  int64_t mask_dtype;
-  int64_t mask_stride;
-  int64_t mask_token_stride;
-  int64_t is_causal;
+  int64_t features;
+  const void *x;
   void *out;
-
-  // For a whole decoder block, its four layers. Then `qkv` is the block's input, and `out` its output.
-  const Layer *project;
-  const Layer *output;
-  const Layer *up;
-  const Layer *down;
-} Attention;
+  const Half *halves;
+  int64_t count;
+  const Attention *attention;
+  const Context *contexts;  // one for each attention
+} Call;

@@ -2,5 +2,5 @@
 // FLOAT32, RMS and RELU, are defined on the command line by `library.py`.
 //
 // Each entry point returns 0, or 1 if it has no memory: for its scratch, or because its output is a fake tensor.
-#include "block.h"
 #include "requantize.h"
+#include "stack.h"

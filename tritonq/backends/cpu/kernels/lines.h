@@ -9,6 +9,8 @@
   (dtype == FLOAT32    ? BODY(FLOAT32, __VA_ARGS__)  \
    : dtype == BFLOAT16 ? BODY(BFLOAT16, __VA_ARGS__) \
                        : BODY(FLOAT16, __VA_ARGS__))
+#define WITH_CACHE_DTYPE(dtype, BODY, ...) \
+  (dtype == INT8 ? BODY(INT8, __VA_ARGS__) : WITH_FLOAT_DTYPE(dtype, BODY, __VA_ARGS__))
 
 INLINE int64_t size_of(int dtype) { return dtype == INT8 ? 1 : dtype == FLOAT32 || dtype == INT32 ? 4 : 2; }
 INLINE void *element(const void *base, int dtype, int64_t index) { return (char *)base + index * size_of(dtype); }

@@ -13,34 +13,48 @@
 #define BLOCK 64
 #define WIDE_BLOCK 256
 
-typedef struct {
-  int kind;
-  const void *weight, *bias;
-  int dtype;
-  float eps, offset;
-} Norm;
+// Multiplies `count` values by `factor` and by the norm's weights, which are read from `first` on.
+INLINE void weigh_line(float *line, int64_t count, float factor, const Norm *norm, int64_t first) {
+  const void *weight = norm->weight;
+  const int dtype = norm->dtype;
+  const float offset = norm->offset;
+  EACH_VECTOR(i, count) {
+    AT(line, i) *= factor;
+    if (weight) AT(line, i) *= load_some(dtype, element(weight, dtype, first + i), count - i) + offset;
+  }
+}
 
-// `line` must have zeros after its `k` values.
-static void normalize(float *line, int64_t k, Norm norm) {
+// `line` must have zeros after its values.
+static void normalize(float *line, const Norm *norm) {
+  const int64_t k = norm->width;
   vf mean = {0}, squares = {0};
-  if (norm.kind == LAYER) {
+  if (norm->kind == LAYER) {
     EACH_VECTOR(i, k) mean += AT(line, i);
     mean = splat(sum_lanes(mean) / k);
     EACH_VECTOR(i, k) AT(line, i) = choose(LANE < (int32_t)(k - i), AT(line, i) - mean, splat(0));
   }
   EACH_VECTOR(i, k) squares = multiply_add(AT(line, i), AT(line, i), squares);
-  const float factor = 1 / __builtin_sqrtf(sum_lanes(squares) / k + norm.eps);
-  EACH_VECTOR(i, k) {
-    AT(line, i) *= factor;
-    if (norm.weight) AT(line, i) *= load_some(norm.dtype, element(norm.weight, norm.dtype, i), k - i) + norm.offset;
-  }
-  if (norm.bias) read_line(ADD_TO, line, norm.bias, norm.dtype, k);
+  weigh_line(line, k, 1 / __builtin_sqrtf(sum_lanes(squares) / k + (float)norm->eps), norm, 0);
+  if (norm->bias) read_line(ADD_TO, line, norm->bias, norm->dtype, k);
 }
 
 // The signs that a convolution gives its channels before it rotates them: `reference.flip`.
 INLINE vi flipped_signs(int first_channel) {
   vi at = LANE + first_channel, pairs = at & at >> 1;
   return (pairs ^ pairs >> 2 ^ pairs >> 4) << 31;
+}
+
+// The stages of a rotation of `block` channels that stay within one vector.
+INLINE vf butterflies(vf v, int64_t block) {
+#define BUTTERFLY(distance)                 \
+  if (distance < LANES && distance < block) \
+  v = multiply_add(v, choose((LANE & distance) != 0, splat(-1), splat(1)), SWAP_LANES(v, distance))
+  BUTTERFLY(1);
+  BUTTERFLY(2);
+  BUTTERFLY(4);
+  BUTTERFLY(8);
+#undef BUTTERFLY
+  return v;
 }
 
 // The last two stages of a wide rotation, which mix four rotated blocks. Returns what `transform` does.
@@ -72,14 +86,7 @@ INLINE vi transform(const Layer *layer, float *line, const float *multiplier) {
     vf v[BLOCK / LANES];
     UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
       v[i] = (vf)((vi)AT(block, i * LANES) ^ (flipped_signs(i * LANES) & (int32_t)flips));
-#define BUTTERFLY(distance) \
-  if (distance < LANES)     \
-  v[i] = multiply_add(v[i], choose((LANE & distance) != 0, splat(-1), splat(1)), SWAP_LANES(v[i], distance))
-      BUTTERFLY(1);
-      BUTTERFLY(2);
-      BUTTERFLY(4);
-      BUTTERFLY(8);
-#undef BUTTERFLY
+      v[i] = butterflies(v[i], BLOCK);
     }
     UNROLL for (int distance = 1; distance < BLOCK / LANES; distance *= 2) {
       UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
@@ -95,10 +102,10 @@ INLINE vi transform(const Layer *layer, float *line, const float *multiplier) {
 }
 
 // Codes cannot hold NaN or infinity, so a row that has one carries it in its scale.
-INLINE float scale_for(const Layer *layer, int32_t peak_bits) {
+INLINE float scale_for(const float *fixed, int32_t peak_bits) {
   float peak;
   memcpy(&peak, &peak_bits, 4);
-  return (layer->input_scale ? *layer->input_scale : MAX(peak * (1 / 127.0f), 0x1p-100f)) + 0 * peak;
+  return (fixed ? *fixed : MAX(peak * (1 / 127.0f), 0x1p-100f)) + 0 * peak;
 }
 
 INLINE void encode(const Layer *layer, int64_t row, const float *line, float scale) {
@@ -116,14 +123,14 @@ static void quantize_rows(const void *job, int64_t number, void *scratch) {
       activate(line, k, layer->gate, layer->gate_param);
       read_line(MULTIPLY_BY, line, element(layer->up, dtype, row * layer->up_stride), dtype, k);
     } else if (layer->norm) {
-      normalize(
-          line, k,
-          (Norm){layer->norm, layer->norm_weight, layer->norm_bias, layer->norm_dtype, layer->eps, layer->offset});
+      const Norm norm = {layer->norm, layer->norm_weight, layer->norm_bias, layer->norm_dtype, k,
+                         layer->eps,  layer->offset};
+      normalize(line, &norm);
     }
     const float *multiplier = layer->multiplier;
     if (layer->multiplier_stride)
       multiplier += MAX(MIN(layer->index[row], layer->items - 1), 0) * layer->multiplier_stride;
-    encode(layer, row, line, layer->x_scales[row] = scale_for(layer, max_lane(transform(layer, line, multiplier))));
+    encode(layer, row, line, layer->x_scales[row] = scale_for(layer->input_scale, max_lane(transform(layer, line, multiplier))));
   }
 }
 
@@ -155,7 +162,7 @@ static void quantize_pixels(const void *job, int64_t number, void *scratch) {
   const int64_t end = MIN(start + pixels->step, area), stride = ROUND_UP(layer->width, LANES), group = plane % groups;
   const float *multiplier = layer->multiplier ? layer->multiplier + group * k : NULL;
   const float shared_scale =
-      scale_for(layer, pixels->peaks && pixels->encodes && !layer->input_scale ? pixels->peaks[plane] : 0);
+      scale_for(layer->input_scale, pixels->peaks && pixels->encodes && !layer->input_scale ? pixels->peaks[plane] : 0);
   const int64_t first_row = (plane / groups * area) * groups + group;  // if the channels are last
   vi peaks = {0};
   for (int64_t pixel = start; pixel < end; pixel++) {
@@ -179,7 +186,7 @@ static void quantize_pixels(const void *job, int64_t number, void *scratch) {
     const vi own = transform(layer, line, multiplier);
     peaks = max_int(peaks, own);
     if (!pixels->peaks)
-      encode(layer, row, line, layer->x_scales[row] = scale_for(layer, max_lane(own)));
+      encode(layer, row, line, layer->x_scales[row] = scale_for(layer->input_scale, max_lane(own)));
     else if (pixels->encodes)
       encode(layer, row, line, shared_scale);
   }
@@ -198,7 +205,7 @@ static int quantize_images(const Layer *layer) {
     failed = run_tasks(quantize_pixels, &pixels, tasks, scratch, layer->threads);
   pixels.encodes = 1;
   failed = failed || run_tasks(quantize_pixels, &pixels, tasks, scratch, layer->threads);
-  for (int64_t i = 0; pixels.peaks && i < planes; i++) layer->x_scales[i] = scale_for(layer, pixels.peaks[i]);
+  for (int64_t i = 0; pixels.peaks && i < planes; i++) layer->x_scales[i] = scale_for(layer->input_scale, pixels.peaks[i]);
   free(pixels.peaks);
   return failed;
 }

@@ -56,6 +56,19 @@ INLINE vf clamp(vf v, float low, float high) {  // NaN stays
 INLINE vi magnitude(vf v) { return (vi)v & 0x7fffffff; }
 INLINE vi max_int(vi a, vi b) { return choose_int(a > b, a, b); }
 
+INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
+
+// A bit for each lane in which a comparison holds.
+INLINE uint32_t lane_bits(vi mask) {
+#if LANES == 16
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif LANES == 8
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
+}
+
 INLINE vf multiply_add(vf a, vf b, vf c) {
 #if LANES == 16
   return _mm512_fmadd_ps(a, b, c);

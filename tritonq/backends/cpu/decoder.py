@@ -1,0 +1,193 @@
+"""Attention, and any number of halves of decoder blocks, each in one native call."""
+
+import array
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritonq.backends.cpu.jobs import FLOAT32, FLOATS_OR_CODES, Job, misfit, run
+from tritonq.backends.cpu.layers import layer_job
+from tritonq.backends.cpu.library import DTYPES, FUNCTIONS
+from tritonq.backends.protocol import Context, DecoderCall
+from tritonq.core.attention import SCALE_BYTES, Attention, Pages, Positions, Storage
+from tritonq.core.config import FLOAT_DTYPES
+from tritonq.core.decoder import Half, Projection, Router
+from tritonq.core.errors import InputError
+from tritonq.core.spec import Norm
+
+
+def attention(library: Any, spec: Attention) -> DecoderCall:
+    job = Job("Call", features=spec.inputs)
+    job.refer_to(attention=_attention_job(spec))
+    return _bind(library.attend, job, [spec], FLOAT_DTYPES, spec.heads * spec.size)
+
+
+def stack(library: Any, halves: Sequence[Half], features: int, dtype: torch.dtype) -> DecoderCall:
+    specs = [projection.spec for half in halves for projection in half.projections]
+    is_float = dtype in FLOAT_DTYPES and all(spec.out_dtype == dtype and spec.x_scale is None for spec in specs)
+    if not (halves and is_float and all(half.fits(features) for half in halves)):
+        raise InputError("the sizes or dtypes of a decoder block's layers do not fit each other")
+    job = Job("Call", features=features, count=len(halves))
+    job.refer_to_array("halves", list(map(_half_job, halves)))
+    attentions = [half.attention for half in halves if half.attention is not None]
+    return _bind(library.run_stack, job, attentions, (dtype,), features)
+
+
+def _bind(function: Any, job: Job, specs: list[Attention], dtypes: Sequence[torch.dtype], outputs: int) -> DecoderCall:
+    features, heads = job.fields.features, [(spec.kv_heads, spec.size) for spec in specs]
+
+    def call(x: Tensor, contexts: Sequence[Context]) -> Tensor:
+        x = x.contiguous()
+        if not (x.dim() == 3 and x.shape[2] == features and x.dtype in dtypes and x.is_cpu and x.data_ptr()):
+            raise misfit("input", x, f"{features} values of {' or '.join(map(str, dtypes))} for each token")
+        batch, tokens, _ = x.shape
+        words, kept = _context_words(contexts, heads, batch, tokens)  # noqa: RUF059
+        fields, out = type(job.fields).from_buffer_copy(job.fields), x.new_empty((batch, tokens, outputs))
+        fields.batch, fields.tokens, fields.dtype = batch, tokens, DTYPES[x.dtype]
+        fields.x, fields.out, fields.contexts = x.data_ptr(), out.data_ptr(), words.buffer_info()[0]
+        run(function, fields)
+        return out
+
+    return call
+
+
+class _Checked(NamedTuple):
+    """The job of a storage, of positions or of pages, with the two facts that a call has to compare."""
+
+    address: int
+    shape: Any
+    extent: int
+    job: Job
+
+
+def _checked(job: Job, shape: Any, extent: int) -> _Checked:
+    return _Checked(ctypes.addressof(job.fields), shape, extent, job)
+
+
+def _context_words(
+    contexts: Sequence[Context], heads: list[tuple[int, int]], batch: int, tokens: int
+) -> tuple["array.array[int]", Any]:
+    """An array of `Context` structs, and the jobs that it points to. Layers share their positions and their pages."""
+    words: list[int] = []
+    kept: dict[int, _Checked] = {}
+    for ((storage, start, length, pages), positions), (kv_heads, size) in zip(contexts, heads, strict=True):
+        storage_at, shape, slots, _ = storage.checked or _check_storage(storage)
+        if id(positions) not in kept:
+            kept[id(positions)] = _check_positions(positions, batch, tokens)
+        positions_at, turned, width, _ = kept[id(positions)]
+        if pages is None:
+            pages_at, fits = 0, start >= 0 <= length and length + tokens <= (width or slots - start) <= slots - start
+        else:
+            if id(pages) not in kept:
+                kept[id(pages)] = _check_pages(pages)
+            pages_at, rows, used, _ = kept[id(pages)]
+            fits = rows == (batch, tokens) and used <= slots and not width
+        if not (fits and turned <= size and shape == (batch, kv_heads, size)):
+            wanted = f"{kv_heads} heads of {size} for all the tokens of its {batch} sequences, and of their mask"
+            raise misfit("cache", storage.keys, wanted)
+        words += (storage_at, start, length, pages_at, positions_at)
+    return array.array("q", words), kept
+
+
+def _check_storage(storage: Storage) -> _Checked:
+    keys, values, dtype = storage.keys, storage.values, storage.keys.dtype
+    is_alike = (keys.shape, keys.stride(), dtype) == (values.shape, values.stride(), values.dtype)
+    if not (is_alike and keys.dim() == 4 and keys.stride(3) == 1 and dtype in FLOATS_OR_CODES):
+        raise misfit("cache", keys, "keys and values of one layout")
+    if not (keys.is_cpu and values.is_cpu and keys.data_ptr() and values.data_ptr()):
+        raise misfit("cache", keys, "keys and values")
+    sequences, heads, slots, size = keys.shape
+    size -= SCALE_BYTES * (dtype == torch.int8)
+    job = Job("Storage", keys=keys.data_ptr(), values=values.data_ptr(), dtype=DTYPES[dtype])
+    job.fields.sequence_stride, job.fields.head_stride, job.fields.slot_stride, _ = keys.stride()
+    job.point("key_offset", storage.key_offset if dtype == torch.int8 else None, heads * size, FLOAT32)
+    storage.checked = _checked(job, (sequences, heads, size), slots)
+    return storage.checked
+
+
+def _check_positions(positions: Positions, batch: int, tokens: int) -> _Checked:
+    cos, sin, query_scale, mask, is_causal = positions
+    job = Job("Positions", is_causal=is_causal)
+    fields = job.fields
+    if cos is not None:
+        *rows, fields.turned = cos.shape
+        if rows not in ([1, tokens], [batch, tokens]) or fields.turned % 2 or sin is None:
+            raise misfit("rotary embedding", cos, f"{tokens} positions for each sequence")
+        job.point("cos", cos, cos.numel(), FLOAT_DTYPES, "rotary_dtype")
+        job.point("sin", sin, cos.numel(), (cos.dtype,))
+        fields.rotary_rows = rows[0] * tokens
+    job.point("query_scale", query_scale, batch * tokens, FLOAT32)
+    if mask is not None:
+        if not (mask.dim() == 4 and len(mask) in (1, batch) and mask.shape[1:3] in ((1, 1), (1, tokens))):
+            raise misfit("attention mask", mask, f"a row for each of {tokens} tokens")
+        mask = mask[:1] if mask.stride(0) == 0 else mask  # so that no copy is made for each sequence
+        job.point("mask", mask, mask.numel(), (torch.bool, *FLOAT_DTYPES), "mask_dtype")
+        sequences, _, queries, fields.mask_width = mask.shape
+        fields.mask_stride = queries * fields.mask_width * (sequences > 1)
+        fields.mask_token_stride = fields.mask_width * (queries > 1)
+    return _checked(job, fields.turned, fields.mask_width)
+
+
+def _check_pages(pages: Pages) -> _Checked:
+    job, count = Job("Pages", sequences=len(pages.query_starts) - 1), len(pages.query_starts)
+    for name, tensor in pages._asdict().items():
+        job.point(name, tensor, len(tensor) if name == "slots" else count, (torch.int64,))
+    rows, keys, slots = (tensor.numpy() for tensor in pages)
+    new, seen = rows[1:] - rows[:-1], keys[1:] - keys[:-1]
+    if rows[0] or min(keys[0], slots.min(), len(slots) - keys[-1]) < 0 or (new < 0).any() or (seen < new).any():
+        raise misfit("pages", pages.slots, "a slot for each token of each sequence")
+    return _checked(job, (1, rows[-1]), slots.max() + 1)
+
+
+def _numbers(record: Any) -> dict[str, float]:
+    """The structs name their fields as the records do."""
+    return {name: value for name, value in record._asdict().items() if isinstance(value, int | float)}
+
+
+def _norm_job(norm: Norm | None) -> Job | None:
+    if norm is None:
+        return None
+    job = Job("Norm", kind=FUNCTIONS[norm.kind], **_numbers(norm))
+    job.point_alike({"weight": norm.weight, "bias": norm.bias}, norm.width, "dtype")
+    return job
+
+
+def _attention_job(spec: Attention) -> Job:
+    if not spec.is_sound():
+        raise InputError(
+            f"{spec.heads} query heads and their norms do not fit {spec.kv_heads} key heads of {spec.size}"
+        )
+    job = Job("Attention", **_numbers(spec))
+    job.refer_to(query_norm=_norm_job(spec.query_norm), key_norm=_norm_job(spec.key_norm))
+    job.point("sinks", spec.sinks, spec.heads, FLOAT_DTYPES, "sinks_dtype")
+    return job
+
+
+def _projection_job(projection: Projection | None, codes_dims: int = 2) -> Job | None:
+    return None if projection is None else layer_job(*projection, codes_dims)
+
+
+def _router_job(router: Router) -> Job:
+    job, (experts, features) = Job("Router", **_numbers(router)), router.weight.shape
+    job.point("weight", router.weight, experts * features, FLOAT_DTYPES, "dtype")
+    job.point("bias", router.bias, experts, (router.weight.dtype,))
+    job.point("choice_bias", router.choice_bias, experts, FLOAT_DTYPES, "choice_dtype")
+    job.point("shared_gate", router.shared_gate, features, FLOAT_DTYPES, "shared_dtype")
+    job.refer_to(**dict(zip(("shared_up", "shared_down"), map(_projection_job, router.shared), strict=False)))
+    return job
+
+
+def _half_job(half: Half) -> Job:
+    job, codes_dims = Job("Half", scale=half.scale), 2 if half.router is None else 3
+    job.refer_to(
+        before=_norm_job(half.before),
+        first=_projection_job(half.first, codes_dims),
+        attention=None if half.attention is None else _attention_job(half.attention),
+        router=None if half.router is None else _router_job(half.router),
+        second=_projection_job(half.second, codes_dims),
+        after=_norm_job(half.after),
+    )
+    return job

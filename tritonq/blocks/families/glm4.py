@@ -1,0 +1,17 @@
+"""GLM-4. It has Llama's attention, with a rotary embedding that turns pairs, and Phi-3's MLP."""
+
+from typing import Any
+
+from tritonq.blocks.layouts import (
+    Block,
+    Branch,
+    layout,
+)
+
+
+@layout(Block, "Glm4DecoderLayer", {"fe7e3a31fab87135": "5.17", "3e5b21f82fbce6cb": "5.27"})
+def block(own: Any) -> Block:
+    return Block(
+        Branch(own.self_attn, own.input_layernorm, own.post_self_attn_layernorm),
+        Branch(own.mlp, own.post_attention_layernorm, own.post_mlp_layernorm),
+    )

@@ -1,0 +1,84 @@
+"""Make a model's attention modules keep their keys and values in int8."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.blocks.layouts import SelfAttention, kind_of, layout_of
+from tritonq.blocks.planner import NotFusableError
+from tritonq.core.errors import InputError
+from tritonq.integrations import attention_functions, bodies, kv_cache
+
+#: The attribute of an attention module that asks for it. Pickles hold it.
+_SETTING = "tritonq_kv_cache"
+_CACHE_ARGUMENTS = {"cache", "past_key_values", "past_key_value", "layer_past", "cache_params"}
+#: A channel counts as standing still if the rotary embedding turns it by less than a radian in so many tokens.
+_STILL_FOR = 4096
+
+
+def is_wanted(module: nn.Module) -> bool:
+    return _SETTING in module.__dict__
+
+
+def attentions_of(model: nn.Module) -> list[nn.Module]:
+    """All the modules that write to a cache. Raises InputError unless there are some, and we know each."""
+    takers = {name: module for name, module in model.named_modules() if _takes_a_cache(module)}
+    writers = {name: own for name, own in takers.items() if sum(map(_takes_a_cache, own.modules())) == 1}
+    for name, module in writers.items():
+        if not _is_known(module):
+            raise InputError(
+                f"kv_cache='int8' needs a decoder's attention that tritonq knows, and {name or 'the model'} "
+                f"({type(module).__name__}) is none; leave the option out"
+            )
+    if not writers:
+        raise InputError(f"kv_cache='int8' needs a model with a KV cache, and {type(model).__name__} has none")
+    return list(writers.values())
+
+
+def _takes_a_cache(module: nn.Module) -> bool:
+    return not _CACHE_ARGUMENTS.isdisjoint(inspect.signature(type(module).forward).parameters)
+
+
+def _is_known(module: nn.Module) -> bool:
+    try:
+        return kind_of(module) is SelfAttention and layout_of(module).is_decoder
+    except NotFusableError:
+        return False
+
+
+def ask_for_it(model: nn.Module) -> None:
+    for module in attentions_of(model):
+        vars(module)[_SETTING] = "int8"
+
+
+def forget(module: nn.Module) -> None:
+    vars(module).pop(_SETTING, None)
+
+
+def prepare(module: Any, cache: Any) -> None:
+    """Before an attention module writes to `cache`."""
+    if cache is not None and is_wanted(module):
+        layer = kv_cache.layer_for_int8(cache, module.layer_idx)
+        if not layer.is_int8:
+            layer.make_int8(_key_offset(module))
+
+
+def _key_offset(module: Any) -> Tensor | None:
+    """The part of the keys' bias that is the same at every position. Left in, a large one would use up the codes."""
+    layout: SelfAttention = layout_of(module)
+    bias, size = getattr(layout.inputs[len(layout.inputs) // 2], "bias", None), layout.size
+    if bias is None or bias.is_meta or layout.norms:
+        return None
+    bias = bias.detach().float() if layout.queries == 0 else bias.detach().float().split(layout.split([len(bias)]))[1]
+    is_still = torch.ones(size, dtype=torch.bool, device=bias.device)
+    if layout.has_rotary:
+        rope = getattr(module.config, "rope_parameters", None) or {}
+        rotary = attention_functions.rotary_of(bodies.namespace(bodies.signature_of(module).namespace))
+        if rotary is None or "rope_theta" not in rope:
+            return None
+        pairs = int(size * rope.get("partial_rotary_factor", 1)) // 2
+        is_slow = rope["rope_theta"] ** (torch.arange(pairs, device=bias.device) / pairs) > _STILL_FOR
+        is_still[: 2 * pairs] = is_slow.repeat_interleave(2) if rotary.turns_pairs else is_slow.repeat(2)
+    return bias.view(-1, size) * is_still

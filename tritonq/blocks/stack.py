@@ -1,0 +1,149 @@
+"""All the blocks of a model, and its last norm, as one check and one native call.
+
+The model's own forward still makes the masks and the rotary embedding. It runs on a stand-in for the model, whose
+blocks only note their arguments, and whose norm then runs them all.
+"""
+
+import ast
+import functools
+import inspect
+import re
+import textwrap
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.blocks.decoder import Decoder, lone_norm
+from tritonq.blocks.layouts import Arguments, Block, kind_of
+from tritonq.blocks.native import Native
+from tritonq.blocks.planner import Planner, is_int8
+from tritonq.integrations import bodies, hooks
+
+#: A longer prompt goes block by block, which is as fast, and can be interrupted.
+_MOST_ROWS = 64
+
+#: A loop that hands each block's output to the next and does nothing else, and a norm straight after it. It may have one
+#: more step that an optional argument turns on.
+_LOOP = re.compile(
+    r"\n    for (?:\w+, )?(?P<block>\w+) in (?:enumerate\()?self\.(?P<blocks>\w+)(?:\[:self\.config\.\w+\])?\)?:"
+    r"\n        (?P<out>\w+) = (?P=block)\((?P<x>\w+), (?P<arguments>.*)\)"
+    r"(?P<renames>\n        (?P=x) = (?P=out))?"
+    r"(?:\n        if (?P<unless>\w+) is not None and .*:(?:\n            .*)+)?"
+    r"\n    (?P=x) = self\.(?P<norm>\w+)\((?P=x)\)\n"
+)
+
+
+class _Loop(NamedTuple):
+    blocks: str
+    norm: str
+    unless: str | None  # the argument of the forward that must be None
+
+
+@functools.cache
+def _loop_in(forward: Any) -> _Loop | None:
+    if not (
+        inspect.isfunction(forward := bodies.unwrapped(forward)) and forward.__module__.startswith("transformers.")
+    ):
+        return None
+    try:
+        source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(forward.__code__))))
+    except OSError:
+        return None
+    if (found := _LOOP.search(source)) is None or bool(found["renames"]) == (found["out"] == found["x"]):
+        return None
+    loop = _Loop(found["blocks"], found["norm"], found["unless"])
+    is_pure = not re.search(rf"\w\(|\b({found['x']}|{found['out']}|{found['block']})\b", found["arguments"])
+    is_alone = all(len(re.findall(rf"\bself\.{name}\b", source)) == 1 for name in loop[:2])
+    is_argument = loop.unless is None or (f"{loop.unless}=None" in source and f"{loop.unless} = " not in source)
+    return loop if is_pure and is_alone and is_argument else None
+
+
+def is_stack(module: nn.Module) -> bool:
+    """Whether its forward is such a loop over blocks that we know."""
+    lists = [own for own in module.children() if type(own) is nn.ModuleList]
+    if not any(len(own) and all(kind_of(block) is Block for block in own) for own in lists):
+        return False
+    loop = _loop_in(bodies.own_class(module).forward)
+    return loop is not None and any(own is getattr(module, loop.blocks, None) for own in lists)
+
+
+@functools.cache
+def _stand_in_class(base: Any, loop: _Loop) -> Any:
+    """transformers tells by a class's name what it can record."""
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base)(base.__name__, (base,), names | {"__slots__": loop[:2]})
+
+
+class _Stack:
+    def __init__(self, loop: _Loop, decoders: list[Decoder], native: Native, has_norm: bool, planner: Planner) -> None:
+        self._loop, self._decoders, self._native, self._has_norm = loop, decoders, native, has_norm
+        self._recorders = planner.recorders
+
+    def __call__(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        base, loop, calls = bodies.own_class(model), self._loop, []
+        if loop.unless is not None and (len(args) > 1 or kwargs.get(loop.unless) is not None):
+            return NotImplemented
+
+        def note(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            calls.append((args, kwargs))
+            return x
+
+        stand_in = object.__new__(_stand_in_class(base, loop))
+        object.__setattr__(stand_in, "__dict__", model.__dict__)
+        object.__setattr__(stand_in, loop.blocks, [note] * len(self._decoders))
+        object.__setattr__(stand_in, loop.norm, functools.partial(self._run, model, calls))
+        return base.forward(stand_in, *args, **kwargs)
+
+    def _run(self, model: Any, calls: list[Any], x: Tensor) -> Tensor:
+        is_watched = hooks.watches_every_call() or any(is_recording() for is_recording in self._recorders)
+        is_short = len(calls) == len(self._decoders) and x.shape[:-1].numel() <= _MOST_ROWS
+        bound = self._bound(x, calls) if is_short and not is_watched else None
+        if (out := None if bound is None else self._native(x, bound)) is not None:
+            return out if self._has_norm else getattr(model, self._loop.norm)(out)
+        for block, (args, kwargs) in zip(getattr(model, self._loop.blocks), calls, strict=False):
+            x = block(x, *args, **kwargs)
+        return getattr(model, self._loop.norm)(x)
+
+    def _bound(self, x: Tensor, calls: list[Any]) -> list[Arguments] | None:
+        """The arguments of each block by name. Blocks of one kind that were called alike get the same dict."""
+        found: dict[Any, Any] = {}
+        bound = []
+        for decoder, (args, kwargs) in zip(self._decoders, calls, strict=True):
+            key = (decoder.kind, *map(id, args), *map(id, kwargs.values()))
+            if (arguments := found.get(key)) is None:
+                if (arguments := decoder.bind((x, *args), kwargs)) is None:
+                    return None
+                del arguments["hidden_states"]
+                found[key] = arguments
+            bound.append(arguments)
+        return bound
+
+
+def plan(model: Any, body: str, planner: Planner) -> Callable[..., Any] | None:
+    if torch.compiler.is_compiling() or planner.ignores_hooks:
+        return None
+    loop: Any = _loop_in(bodies.own_class(model).forward)
+    blocks, decoders = getattr(model, loop.blocks), []
+    planner.inspected.append(blocks)
+    planners = [Planner() for _ in range(len(blocks) + 1)]
+    for block, own in zip(blocks, planners, strict=False):
+        decoder = own.attempt(functools.partial(_decoder, block, own))
+        if decoder is None or decoder.native is None or decoder.returns_tuple:
+            planner.rest_on(own)  # no change to another block could help
+            return None
+        decoders.append(decoder)
+    natives = [decoder.native for decoder in decoders]
+    norm = lone_norm(getattr(model, loop.norm), next(filter(is_int8, blocks.modules())), planners[-1])
+    for own in planners:
+        planner.rest_on(own)
+    with_norm = Native.joined([*natives, norm])
+    if (native := with_norm or Native.joined(natives)) is None:
+        return None
+    planner.remarks.append(f"for a step of a few tokens, all {len(blocks)} blocks are one native call")
+    return _Stack(loop, decoders, native, with_norm is not None, planner)
+
+
+def _decoder(block: Any, planner: Planner) -> Decoder:
+    return Decoder(block, planner.read(block, Block), planner)
