@@ -1,8 +1,10 @@
 """The blocks of transformers' models. A new release that changes a body which we match fails here."""
 
+import contextlib
 import copy
 import importlib
 import inspect
+import unittest.mock
 
 import pytest
 import torch
@@ -13,17 +15,50 @@ from bench import sweep
 from tests import models
 from tests.blocks.support import assert_same, both, kinds
 from tests.support import kernels
+from tritonq.backends.cpu import decoder
+from tritonq.blocks import layouts
 from tritonq.integrations import bodies
 
 DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
-MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "phimoe")
+NEWER = (
+    "smollm3",
+    "ministral3",
+    "granite",
+    "glm4",
+    "olmo2",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "granitemoe",
+    "gpt_oss",
+)
+OWN_MIXERS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "llama4_text", "deepseek_v3")
+IS_EARLY = transformers.__version__.startswith("5.0.")
+needs_newer = pytest.mark.skipif(IS_EARLY, reason="these bodies are known from transformers 5.17 on")
 GREEDY = {"do_sample": False, "pad_token_id": 0, "max_new_tokens": 6, "min_new_tokens": 6}
 
 
 def build(kind, **options):
     """With weights large enough for attention to matter."""
     sizes = {"head_dim": 16, "pad_token_id": 0, "initializer_range": 0.08, "num_local_experts": 4}
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 8}
+    sizes |= {
+        "smollm3": {"no_rope_layer_interval": 2},
+        "ministral3": {"rope_parameters": rope | {"llama_4_scaling_beta": 0.7}},
+        "granite": {"residual_multiplier": 0.4, "attention_multiplier": 0.2},
+        "granitemoe": {"residual_multiplier": 0.4, "attention_multiplier": 0.2},
+        "gemma2": {"attn_logit_softcapping": 0.5, "sliding_window": 6},
+        "gpt_oss": {"sliding_window": 6, "swiglu_limit": 0.7},
+    }.get(kind, {})
     return models.causal(kind, **sizes | options)
+
+
+@contextlib.contextmanager
+def native_calls():
+    """The number of halves in each call of the CPU kernels' stack, and 0 for each of attention alone."""
+    counts, run = [], decoder.run
+    with unittest.mock.patch.object(decoder, "run", lambda *args: counts.append(args[1].count) or run(*args)):
+        yield counts
 
 
 def logits(model, ids, **options):
@@ -46,24 +81,62 @@ def assert_nothing_is_unknown(model, but=()):
     assert not [line for line in lines if not any(name in line for name in but)], f"read these: {unknown}"
 
 
-@pytest.mark.parametrize("kind", DECODERS + MIXTURES)
+@pytest.mark.parametrize("kind", [*DECODERS, *(pytest.param(kind, marks=needs_newer) for kind in NEWER)])
 def test_a_decoder_is_known_and_computes_the_same(kind):
     (fused, plain), ids = both(build(kind)), models.tokens(3, 20)
-    assert_nothing_is_unknown(fused, but=[" mlp ", "MoeBlock"] * (kind in MIXTURES))
-    found = kinds(fused)
-    assert "norm" in found["qkv_proj" if kind == "phi3" else "v_proj"]
-    assert found["o_proj"] == ("" if kind in ("gemma2", "gemma3_text") else "residual")
-    assert kind in MIXTURES or found["down_proj"].startswith("gate")
-    native = sum("attention is one native call" in line for line in tritonq.report(fused).fusions)
-    assert native == (0 if kind == "gemma2" else 2)  # Gemma 2 caps its scores, which the native kernel does not do
-    is_whole = any("whole block" in line for line in tritonq.report(fused).fusions)
-    assert is_whole == (kind not in (*MIXTURES, "gemma2", "gemma3_text"))
+    assert_nothing_is_unknown(fused)
+    assert ("norm" in kinds(fused)["qkv_proj" if kind == "phi3" else "v_proj"]) == (kind != "olmo2")
+    if not IS_EARLY:
+        assert "all 2 blocks are one native call" in tritonq.report(fused).fusions[0]
+        with native_calls() as counts:
+            logits(fused, ids[:, :4], cache_implementation="dynamic")
+        assert counts == [5] * 6
     assert_same(fused(ids).logits, plain(ids).logits)
     assert_same(logits(fused, ids), logits(plain, ids))
     assert_same(logits(fused, ids, **padded(ids)), logits(plain, ids, **padded(ids)))
     assert fused.state_dict().keys() == plain.state_dict().keys()
     assert repr(fused) == repr(plain)
     assert not tritonq.report(plain).fusions
+
+
+@needs_newer
+@pytest.mark.parametrize("kind", OWN_MIXERS)
+def test_a_block_with_its_own_mixer_fuses_the_rest(kind):
+    model, ids = sweep.small_model(kind, transformers.AutoModelForCausalLM, 4), models.tokens(2, 9)
+    fused, plain = both(model)
+    assert_nothing_is_unknown(fused, but=["self_attn", "linear_attn"])
+    with native_calls() as counts:
+        fused(ids)
+    assert counts == [1] * 8  # a norm and a feed-forward half for each block
+    assert_same(logits(fused, ids), logits(plain, ids), least=30)
+
+
+@needs_newer
+def test_the_text_model_of_qwen3_vl_is_one_call_except_where_it_adds_the_features_of_an_image():
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 96}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    config = transformers.Qwen3VLTextConfig(num_attention_heads=4, num_key_value_heads=2, rope_parameters=rope, **sizes)
+    (fused, plain), ids = both(transformers.Qwen3VLTextModel(config).eval()), models.tokens(1, 6)
+    image = {"visual_pos_masks": torch.arange(6)[None] < 2, "deepstack_visual_embeds": [torch.randn(2, 64)]}
+    for options, expected in (({}, [5]), (image, [2, 2])):
+        with native_calls() as counts:
+            assert_same(fused(ids, **options)[0], plain(ids, **options)[0])
+        assert counts == expected
+
+
+@needs_newer
+def test_every_class_that_a_family_names_has_a_known_body_and_a_changed_one_is_warned_of(monkeypatch):
+    found = {}
+    for family in (*DECODERS, *NEWER, *OWN_MIXERS, "qwen3_vl", "gpt2", "vit", "bert"):
+        family = family.removesuffix("_text")
+        found |= vars(importlib.import_module(f"transformers.models.{family}.modeling_{family}"))
+    names = [name for name in layouts.EXPECTED if not name.endswith("-5.0")]
+    assert not [name for name in names if bodies.function_name(found[name].forward) not in layouts.LAYOUTS]
+    forward = found["GraniteDecoderLayer"].forward
+    monkeypatch.setattr(found["GraniteDecoderLayer"], "forward", lambda *args, **kwargs: forward(*args, **kwargs))
+    with pytest.warns(tritonq.TritonqWarning, match="GraniteDecoderLayer"):
+        model = tritonq.convert(build("granite"))
+    assert "not fused: model.layers.*: GraniteDecoderLayer has a forward that" in str(tritonq.report(model))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -85,7 +158,7 @@ def test_a_llama_block_takes_eight_launches_with_its_residuals(kernel_device, to
 
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_on_the_cpu_a_llama_block_leaves_torch_no_arithmetic(tokens):
-    if tokens > 1 and not tritonq.backends.select(torch.device("cpu")).attends_prompts:
+    if tokens > tritonq.backends.select(torch.device("cpu")).attention_tokens:
         pytest.skip("prompts take PyTorch's attention on this CPU")
     model, profiler = tritonq.convert(build("llama")), torch.profiler.profile()
     cache = model(models.tokens()).past_key_values
@@ -118,6 +191,8 @@ def test_on_the_cpu_a_llama_block_leaves_torch_no_arithmetic(tokens):
         ("mistral", {"sliding_window": 4}, {}),
         ("mistral", {"sliding_window": 4}, {"cache_implementation": "static"}),
         ("gemma2", {"attn_implementation": "eager", "attn_logit_softcapping": 0.5, "sliding_window": 4}, {}),
+        ("gemma3_text", {"sliding_window": 4}, {"max_new_tokens": 45, "min_new_tokens": 45}),
+        ("mistral", {"sliding_window": 22}, {"cache_implementation": "static"}),
         ("phi3", {"partial_rotary_factor": 0.5}, {}),
     ],
 )
@@ -127,17 +202,17 @@ def test_caches_windows_and_soft_caps(kind, config, options):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
-def test_a_whole_block_in_one_call_is_its_steps_bit_for_bit_on_any_number_of_threads(threads):
+def test_a_stack_in_one_call_is_its_blocks_bit_for_bit_on_any_number_of_threads(threads):
     model, ids = (
         tritonq.convert(build("qwen3", hidden_size=320, intermediate_size=700, head_dim=64)),
-        models.tokens(17, 40),
+        models.tokens(65, 12),
     )
-    usual = torch.get_num_threads()  # 17 sequences are too many for one call
+    usual = torch.get_num_threads()  # 65 sequences are too many for one call
     torch.set_num_threads(threads)
     try:
         hidden = [
             model.model(ids[:count, -1:], past_key_values=model(ids[:count]).past_key_values)[0]
-            for count in (17, 16, 1)
+            for count in (65, 16, 1)
         ]
     finally:
         torch.set_num_threads(usual)

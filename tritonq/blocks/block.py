@@ -163,7 +163,7 @@ class Fusions(NamedTuple):
 
 
 def fusions_in(model: nn.Module) -> Iterator[Fusions]:
-    """For the blocks that are called, and for the unknown ones: modules in a list, or with several int8 children."""
+    """For the blocks that are called, and for the unknown modules that could fuse several int8 layers."""
     inlined: set[int] = set()
     listed = {id(module) for own in model.modules() if isinstance(own, nn.ModuleList) for module in own}
     for path, module in model.named_modules():
@@ -176,7 +176,8 @@ def fusions_in(model: nn.Module) -> Iterator[Fusions]:
                 inlined |= {id(own) for own in planner.inspected if any(id(inner) in used for inner in own.modules())}
             yield Fusions(path, module, planner.steps, planner.remarks * (forward is not None), planner.obstacles)
         elif _plan_of(module) is None and layouts.kind_of(module) is None:
-            if sum(map(is_int8, module.modules() if id(module) in listed else module.children())) > 1:
+            is_block = id(module) in listed and any("Norm" in type(own).__name__ for own in module.children())
+            if sum(map(is_int8, module.modules() if is_block else module.children())) > 1:
                 yield Fusions(path, module, [], [], [(module, UNKNOWN)])
 
 

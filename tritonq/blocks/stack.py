@@ -24,8 +24,8 @@ from tritonq.integrations import bodies, hooks
 #: A longer prompt goes block by block, which is as fast, and can be interrupted.
 _MOST_ROWS = 64
 
-#: A loop that hands each block's output to the next and does nothing else, and a norm straight after it. It may have one
-#: more step that an optional argument turns on.
+#: A loop that hands each block's output to the next and does nothing else, and a norm straight after it. It may have
+#: one more step that an optional argument turns on.
 _LOOP = re.compile(
     r"\n    for (?:\w+, )?(?P<block>\w+) in (?:enumerate\()?self\.(?P<blocks>\w+)(?:\[:self\.config\.\w+\])?\)?:"
     r"\n        (?P<out>\w+) = (?P=block)\((?P<x>\w+), (?P<arguments>.*)\)"

@@ -146,7 +146,7 @@ def _turned(heads: Tensor, positions: Positions, turns_pairs: bool) -> Tensor:
 def _sequences(
     view: CacheView, batch: int, tokens: int, mask: Tensor | None
 ) -> Iterator[tuple[int, slice, int, Tensor]]:
-    """For each: its index in the storage, its rows of the input, its number of old tokens, and the slots of its keys."""
+    """For each: its index in the storage, its rows of the input, its count of old tokens, and its keys' slots."""
     if (pages := view.pages) is None:
         count = view.length + tokens if mask is None else mask.shape[-1]
         slots = torch.arange(view.start, view.start + count, device=view.storage.keys.device)

@@ -4,6 +4,7 @@ A layer gets a subclass of its own class. A call first reserves room in it, whic
 then lets the op write there, and then commits the new tokens.
 """
 
+import abc
 import dataclasses
 import functools
 import operator
@@ -82,7 +83,7 @@ def layer_for_int8(cache: Any, index: int) -> "Adapter":
     return layer
 
 
-class Adapter:
+class Adapter(abc.ABC):
     """It comes before one of transformers' classes of layer. An int8 layer's tensors hold what `encode` makes."""
 
     _layer_type = None  # or transformers would register the subclass in the place of its own
@@ -92,12 +93,13 @@ class Adapter:
     values: Any
     is_initialized: bool
 
+    @abc.abstractmethod
     def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
         """With the number of keys that `update` would return. None if the layer holds another kind of heads."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def commit(self, view: CacheView, tokens: int) -> None:
-        raise NotImplementedError
+        """Once the op has written so many tokens."""
 
     def make_int8(self, key_offset: Tensor | None) -> None:
         if self.is_initialized and self.keys.dim() != 4:  # it has only been told its dtype

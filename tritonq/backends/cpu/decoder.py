@@ -157,9 +157,7 @@ def _norm_job(norm: Norm | None) -> Job | None:
 
 def _attention_job(spec: Attention) -> Job:
     if not spec.is_sound():
-        raise InputError(
-            f"{spec.heads} query heads and their norms do not fit {spec.kv_heads} key heads of {spec.size}"
-        )
+        raise InputError(f"{spec.heads} query heads, {spec.kv_heads} key heads and their norms do not fit each other")
     job = Job("Attention", **_numbers(spec))
     job.refer_to(query_norm=_norm_job(spec.query_norm), key_norm=_norm_job(spec.key_norm))
     job.point("sinks", spec.sinks, spec.heads, FLOAT_DTYPES, "sinks_dtype")
