@@ -168,7 +168,7 @@ def test_on_the_cpu_a_llama_block_leaves_torch_no_arithmetic(tokens):
     seen = {event.name for event in profiler.events()}
     assert "aten::new_empty" in seen
     assert seen - {"detach"} <= {
-        f"aten::{name}" for name in ("new_empty", "empty", "as_strided", "expand", "set_", "detach")
+        f"aten::{name}" for name in ("new_empty", "empty", "as_strided", "expand", "set_", "detach", "slice", "is_set_to")
     }
 
 
@@ -207,6 +207,7 @@ def test_a_stack_in_one_call_is_its_blocks_bit_for_bit_on_any_number_of_threads(
         tritonq.convert(build("qwen3", hidden_size=320, intermediate_size=700, head_dim=64)),
         models.tokens(65, 12),
     )
+    model.model.norm = torch.nn.Identity()  # outside the stack it is PyTorch's
     usual = torch.get_num_threads()  # 65 sequences are too many for one call
     torch.set_num_threads(threads)
     try:

@@ -59,12 +59,12 @@ def register_block(block_class: type[nn.Module]) -> Callable[[Plan], Plan]:
 
 
 def _plan_of(block: nn.Module) -> Any:
+    if not torch.compiler.is_compiling() and stack.has_loop(bodies.own_class(block)):
+        return stack.plan if stack.has_known_blocks(block) else None
     for forward, plan in _registered:
         if getattr(bodies.own_class(block), "forward", None) is forward:
             return plan
-    if body := bodies.name_of(block):
-        return _PLANS.get(body) or _PLANS_BY_KIND.get(layouts.kind_of(block))
-    return stack.plan if torch.compiler.is_compiling() or stack.is_stack(block) else None
+    return _PLANS.get(bodies.name_of(block)) or _PLANS_BY_KIND.get(layouts.kind_of(block))
 
 
 def _planned(block: nn.Module, ignore_hooks: bool = False) -> tuple[Any, Planner]:
@@ -80,18 +80,28 @@ def _for_keeping(block: nn.Module) -> plans.Made[tuple[Any, list[Any]]]:
     return (forward, planner.recorders), planner.inspected, list(planner.facts.values())
 
 
+def _current_plan(block: nn.Module) -> Any:
+    """None if the block's own forward has to run now."""
+    if torch.compiler.is_compiling():
+        (ours, recorders), _, _ = _for_keeping(block)
+    else:
+        ours, recorders = plans.plan_for(block, backends.requested(), _for_keeping)
+    return None if recorders and any(is_recording() for is_recording in recorders) else ours
+
+
 @functools.cache
 def fused_class(base: Any) -> Any:
+    has_loop = stack.has_loop(base)
+
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (hooks.watches_every_call() or is_transformed()):
-            if torch.compiler.is_compiling():
-                (ours, recorders), _, _ = _for_keeping(self)
+            if has_loop:
+                out = stack.forward(self, _current_plan, args, kwargs)
             else:
-                ours, recorders = plans.plan_for(self, backends.requested(), _for_keeping)
-            if ours is not None and not (recorders and any(is_recording() for is_recording in recorders)):
-                if (out := ours(self, *args, **kwargs)) is not NotImplemented:
-                    return out
+                out = NotImplemented if (ours := _current_plan(self)) is None else ours(self, *args, **kwargs)
+            if out is not NotImplemented:
+                return out
         if int8_cache.is_wanted(self):
             int8_cache.prepare(self, bodies.signature_of(self).cache_in(args, kwargs))
         return base.forward(self, *args, **kwargs)

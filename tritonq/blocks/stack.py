@@ -19,7 +19,7 @@ from tritonq.blocks.decoder import Decoder, lone_norm
 from tritonq.blocks.layouts import Arguments, Block, kind_of
 from tritonq.blocks.native import Native
 from tritonq.blocks.planner import Planner, is_int8
-from tritonq.integrations import bodies, hooks
+from tritonq.integrations import bodies
 
 #: A longer prompt goes block by block, which is as fast, and can be interrupted.
 _MOST_ROWS = 64
@@ -49,24 +49,29 @@ def _loop_in(forward: Any) -> _Loop | None:
         return None
     try:
         source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(forward.__code__))))
-    except OSError:
+    except (OSError, SyntaxError):
         return None
     if (found := _LOOP.search(source)) is None or bool(found["renames"]) == (found["out"] == found["x"]):
         return None
     loop = _Loop(found["blocks"], found["norm"], found["unless"])
     is_pure = not re.search(rf"\w\(|\b({found['x']}|{found['out']}|{found['block']})\b", found["arguments"])
     is_alone = all(len(re.findall(rf"\bself\.{name}\b", source)) == 1 for name in loop[:2])
-    is_argument = loop.unless is None or (f"{loop.unless}=None" in source and f"{loop.unless} = " not in source)
+    is_argument = loop.unless is None or (loop.unless in _optional(forward) and f"{loop.unless} = " not in source)
     return loop if is_pure and is_alone and is_argument else None
 
 
-def is_stack(module: nn.Module) -> bool:
-    """Whether its forward is such a loop over blocks that we know."""
-    lists = [own for own in module.children() if type(own) is nn.ModuleList]
-    if not any(len(own) and all(kind_of(block) is Block for block in own) for own in lists):
-        return False
-    loop = _loop_in(bodies.own_class(module).forward)
-    return loop is not None and any(own is getattr(module, loop.blocks, None) for own in lists)
+def _optional(function: Any) -> list[str]:
+    return [name for name, parameter in inspect.signature(function).parameters.items() if parameter.default is None]
+
+
+def has_loop(kind: type) -> bool:
+    return _loop_in(getattr(kind, "forward", None)) is not None
+
+
+def has_known_blocks(model: Any) -> bool:
+    loop: Any = _loop_in(bodies.own_class(model).forward)
+    blocks = getattr(model, loop.blocks, None)
+    return type(blocks) is nn.ModuleList and {kind_of(block) for block in blocks} == {Block}
 
 
 @functools.cache
@@ -76,35 +81,40 @@ def _stand_in_class(base: Any, loop: _Loop) -> Any:
     return type(base)(base.__name__, (base,), names | {"__slots__": loop[:2]})
 
 
-class _Stack:
-    def __init__(self, loop: _Loop, decoders: list[Decoder], native: Native, has_norm: bool, planner: Planner) -> None:
-        self._loop, self._decoders, self._native, self._has_norm = loop, decoders, native, has_norm
-        self._recorders = planner.recorders
+def forward(model: Any, current_plan: Callable[[Any], Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    """The plan is checked only when the blocks are due, since transformers may hook them on the way there."""
+    base, calls = bodies.own_class(model), []
+    if torch.compiler.is_compiling() or (loop := _loop_in(base.forward)) is None:
+        return NotImplemented
+    if loop.unless is not None and (len(args) > 1 or kwargs.get(loop.unless) is not None):
+        return NotImplemented
+    blocks = getattr(model, loop.blocks)
 
-    def __call__(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        base, loop, calls = bodies.own_class(model), self._loop, []
-        if loop.unless is not None and (len(args) > 1 or kwargs.get(loop.unless) is not None):
-            return NotImplemented
+    def note(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        calls.append((args, kwargs))
+        return x
 
-        def note(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            calls.append((args, kwargs))
-            return x
-
-        stand_in = object.__new__(_stand_in_class(base, loop))
-        object.__setattr__(stand_in, "__dict__", model.__dict__)
-        object.__setattr__(stand_in, loop.blocks, [note] * len(self._decoders))
-        object.__setattr__(stand_in, loop.norm, functools.partial(self._run, model, calls))
-        return base.forward(stand_in, *args, **kwargs)
-
-    def _run(self, model: Any, calls: list[Any], x: Tensor) -> Tensor:
-        is_watched = hooks.watches_every_call() or any(is_recording() for is_recording in self._recorders)
-        is_short = len(calls) == len(self._decoders) and x.shape[:-1].numel() <= _MOST_ROWS
-        bound = self._bound(x, calls) if is_short and not is_watched else None
-        if (out := None if bound is None else self._native(x, bound)) is not None:
-            return out if self._has_norm else getattr(model, self._loop.norm)(out)
-        for block, (args, kwargs) in zip(getattr(model, self._loop.blocks), calls, strict=False):
+    def run(x: Tensor) -> Tensor:
+        stack = current_plan(model) if x.shape[:-1].numel() <= _MOST_ROWS else None
+        if (out := None if stack is None else stack(x, calls)) is not None:
+            return out if stack.has_norm else getattr(model, loop.norm)(out)
+        for block, (args, kwargs) in zip(blocks, calls, strict=False):
             x = block(x, *args, **kwargs)
-        return getattr(model, self._loop.norm)(x)
+        return getattr(model, loop.norm)(x)
+
+    stand_in = object.__new__(_stand_in_class(base, loop))
+    for name, value in (("__dict__", model.__dict__), (loop.blocks, [note] * len(blocks)), (loop.norm, run)):
+        object.__setattr__(stand_in, name, value)
+    return base.forward(stand_in, *args, **kwargs)
+
+
+class _Stack:
+    def __init__(self, decoders: list[Decoder], native: Native, has_norm: bool) -> None:
+        self._decoders, self._native, self.has_norm = decoders, native, has_norm
+
+    def __call__(self, x: Tensor, calls: list[Any]) -> Tensor | None:
+        bound = self._bound(x, calls) if len(calls) == len(self._decoders) else None
+        return None if bound is None else self._native(x, bound)
 
     def _bound(self, x: Tensor, calls: list[Any]) -> list[Arguments] | None:
         """The arguments of each block by name. Blocks of one kind that were called alike get the same dict."""
@@ -122,7 +132,7 @@ class _Stack:
 
 
 def plan(model: Any, body: str, planner: Planner) -> Callable[..., Any] | None:
-    if torch.compiler.is_compiling() or planner.ignores_hooks:
+    if planner.ignores_hooks:
         return None
     loop: Any = _loop_in(bodies.own_class(model).forward)
     blocks, decoders = getattr(model, loop.blocks), []
@@ -142,7 +152,7 @@ def plan(model: Any, body: str, planner: Planner) -> Callable[..., Any] | None:
     if (native := with_norm or Native.joined(natives)) is None:
         return None
     planner.remarks.append(f"for a step of a few tokens, all {len(blocks)} blocks are one native call")
-    return _Stack(loop, decoders, native, with_norm is not None, planner)
+    return _Stack(decoders, native, with_norm is not None)
 
 
 def _decoder(block: Any, planner: Planner) -> Decoder:

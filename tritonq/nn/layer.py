@@ -143,7 +143,7 @@ class Int8Layer(nn.Module):
         return [own for own in map(self._buffers.get, names) if type(own) is Tensor and not own.is_meta]
 
     def follow_edits(self) -> None:
-        """Notice buffers that have been swapped or edited in place. PyTorch keeps no record of a write to `.data`."""
+        """Notice buffers that have been swapped or edited in place."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():
             return
         stamp = vars(self).get("_stamp")

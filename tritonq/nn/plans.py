@@ -4,6 +4,8 @@ A plan may hold the addresses of weights and the values of settings. So before e
 class and tensor of the modules that it was made from is compared with what it was, in a few calls into C.
 """
 
+import ctypes
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter, call, getitem, is_
@@ -83,18 +85,31 @@ class _Transient:
 
 
 class Stamp(_Transient):
-    """Which tensors these are, and how often each has been written. One made in inference mode has no such count."""
+    """Which tensors these are, and what they hold.
+
+    PyTorch counts writes, but not those through `.data` or in inference mode. So the bytes of scales and other small
+    tensors on the CPU are compared too. To read those on another device would wait for it.
+    """
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors, self._versions = list(map(weakref.ref, tensors)), list(map(_VERSION, _counted(tensors)))
+        small = [own for own in tensors if own.is_cpu and own.dtype != torch.int8 and own.is_contiguous()]
+        self._tensors, self._memory = list(map(weakref.ref, tensors)), [own.untyped_storage() for own in small]
+        self._views = [(ctypes.c_char * own.nbytes).from_address(own.data_ptr()) for own in small]
+        self._addresses, self._bytes = list(map(Tensor.data_ptr, tensors)), b"".join(self._views)
+        self._counts = [not own.is_inference() for own in tensors]
+        self._versions = list(map(_VERSION, itertools.compress(tensors, self._counts)))
 
     def matches(self, tensors: list[Tensor]) -> bool:
         are_same = len(tensors) == len(self._tensors) and all(map(is_, tensors, map(call, self._tensors)))
-        return are_same and self._versions == list(map(_VERSION, _counted(tensors)))
+        return are_same and self.is_current(tensors)
 
-
-def _counted(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if not tensor.is_inference()]
+    def is_current(self, tensors: list[Tensor]) -> bool:
+        """For the tensors that it was made from."""
+        return (
+            self._addresses == list(map(Tensor.data_ptr, tensors))  # or the views may have no memory
+            and self._versions == list(map(_VERSION, itertools.compress(tensors, self._counts)))
+            and self._bytes == b"".join(self._views)
+        )
 
 
 class _FirstCall(_Transient):
@@ -122,8 +137,8 @@ class _Plan(_Transient):
         self._addresses, self._bytes = list(map(Tensor.data_ptr, self._tensors)), list(map(_BYTES, self._tensors))
         self._memory = [tensor.untyped_storage() for tensor in self._tensors]  # so that no address is used again
         layers: list[Any] = [module for module in modules if "input_key" in vars(module)]
-        self._watched = _counted(tensor for layer in layers for tensor in layer.watched())
-        self._versions = list(map(_VERSION, self._watched))
+        self._watched = [tensor for layer in layers for tensor in layer.watched()]
+        self._stamp = Stamp(self._watched)
 
     def is_current(self, module: nn.Module) -> bool:
         try:
@@ -137,7 +152,7 @@ class _Plan(_Transient):
                 and self._forwards == list(map(_FORWARD, self._classes))
                 and self._addresses == list(map(Tensor.data_ptr, self._tensors))
                 and self._bytes == list(map(_BYTES, self._tensors))
-                and self._versions == list(map(_VERSION, self._watched))
+                and self._stamp.is_current(self._watched)
                 and all(map(Tensor.is_contiguous, self._tensors))  # or a back end is reading a copy
                 and (not self._facts or all(function(*args) is result for function, args, result in self._facts))
             )

@@ -59,6 +59,7 @@ class SingleLayer(Int8Layer):
 
     def input_params(self) -> QuantParams | None:
         """The scale and zero point with which another layer can hand this one its input as codes, if there are any."""
+        self.follow_edits()
         return None if self.is_rotated or self._buffers["multiplier"] is not None else self._static_params
 
     def _layer_problem(self, n: int, k: int) -> LayerProblem:
