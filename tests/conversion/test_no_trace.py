@@ -121,6 +121,43 @@ def test_two_threads_that_convert_change_no_switch_of_the_process():
     assert all(own == before for own in [*seen, switches()])
 
 
+class Sampling(nn.Module):
+    def forward(self, x):
+        x = x + torch.randn_like(x) * torch.rand(()) + torch.empty_like(x).uniform_()
+        return nn.functional.dropout(x, 0.25, training=True)
+
+
+def test_another_threads_random_numbers_never_repeat():
+    model, drawn = models.llama(), []
+
+    def draw(*_):
+        with ThreadPoolExecutor(1) as pool:
+            drawn.append(pool.submit(torch.rand, ()).result())
+
+    model.register_forward_pre_hook(draw)
+    batches = [models.tokens()]
+    torch.manual_seed(5)
+    tritonq.convert(model, calibration=batches, activations="static")
+    draw()
+    torch.manual_seed(5)
+    assert len(drawn) > 3
+    assert drawn == [torch.rand(()) for _ in drawn]
+
+
+def test_a_model_that_samples_draws_from_generators_of_our_own():
+    model, x, seen = nn.Sequential(Sampling(), nn.Linear(64, 64)), torch.randn(64, 64), []
+    twin, state = copy.deepcopy(model), torch.get_rng_state()
+    model[1].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    tritonq.convert(model, calibration=[x, x], activations="static")
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not torch.equal(seen[0], seen[1])
+    assert float((seen[0] == 0).float().mean()) == pytest.approx(0.25, abs=0.03)
+    assert float(seen[0].mean()) == pytest.approx(0.5, abs=0.1)
+    torch.manual_seed(1)
+    tritonq.convert(twin, calibration=[x, x], activations="static")
+    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_trial_silences_only_its_own_threads_warnings():
     with warnings.catch_warnings(record=True, action="always") as caught, twin_of(models.mlp()):
         warnings.warn("the trial's", stacklevel=1)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.backends.choice import uninterpreted
+from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.core.errors import InputError
 
 
@@ -32,8 +33,11 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
-def call(model: nn.Module, batch: Any, label: str) -> Any:
-    """Run `model` on a copy of `batch` on its device. An offloaded model has none, and moves its inputs itself."""
+def call(model: nn.Module, batch: Any, label: str, generators: PrivateGenerators | None = None) -> Any:
+    """Run `model` on a copy of `batch` on its device. An offloaded model has none, and moves its inputs itself.
+
+    A model that samples gets the same random numbers in every call, unless the calls share their `generators`.
+    """
     if not isinstance(batch, Tensor | Mapping | list | tuple):
         raise InputError(
             f"{label} is a {type(batch).__name__}, not a tensor, tuple or dict; "
@@ -43,7 +47,8 @@ def call(model: nn.Module, batch: Any, label: str) -> Any:
     batch = map_tensors(lambda tensor: tensor.to(tensor.device if device.type == "meta" else device, copy=True), batch)
     args, kwargs = ((), batch) if isinstance(batch, Mapping) else ((batch,) if isinstance(batch, Tensor) else batch, {})
     try:
-        return model(*args, **kwargs)
+        with generators or PrivateGenerators():
+            return model(*args, **kwargs)
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -52,14 +57,13 @@ def call(model: nn.Module, batch: Any, label: str) -> Any:
 
 @contextmanager
 def temporary_eval_mode(model: nn.Module) -> Iterator[None]:
-    """No gradients, dropout or running statistics. The modules' modes and the random state are put back afterwards."""
+    """No gradients, dropout or running statistics. The modules' modes are put back afterwards."""
     modes = [(module, module.training) for module in model.modules()]
-    gpus = sorted({tensor.device.index for tensor in model.parameters() if tensor.is_cuda})
     encoders = [module for module in model.modules() if getattr(module, "use_nested_tensor", None) is True]
     try:
         model.eval()
         with _overridden([(encoder, "use_nested_tensor", False) for encoder in encoders]), uncompiled(model):
-            with torch.no_grad(), torch.random.fork_rng(gpus, device_type="cuda"), uninterpreted():
+            with torch.no_grad(), uninterpreted():
                 yield
     finally:
         for module, training in modes:

@@ -14,6 +14,7 @@ from tritonq.calibration.batches import call, temporary_eval_mode
 from tritonq.calibration.channels import Channels
 from tritonq.calibration.heap import trim
 from tritonq.calibration.padding import Padding
+from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.calibration.sample import Sample
 from tritonq.calibration.source import Input, Source
 from tritonq.core.errors import InputError
@@ -48,6 +49,7 @@ def tapped(
 ) -> Iterator[Callable[[Any, str], None]]:
     """Gives a function that runs a batch, with a label for its errors, and shows `tap` every input on the way."""
     padding: Padding | None = None  # between batches, when making the next one may run the model too
+    generators = PrivateGenerators()
 
     def hook(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if padding is None:
@@ -60,7 +62,7 @@ def tapped(
     def run(batch: Any, label: str) -> None:
         nonlocal padding
         padding = Padding(batch)
-        call(model, batch, label)
+        call(model, batch, label, generators)
         padding = None
 
     with ExitStack() as stack:
