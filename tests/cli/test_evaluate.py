@@ -61,7 +61,7 @@ def test_another_encoding_can_be_named(evaluate):
         (b"", [], "too short"),
         (b"\xef\xbb\xbfw5\r\n", [], "too short"),
         (TEXT.encode("cp1252"), [], "not utf-8 text; name its encoding with --encoding"),
-        (b"w5 w6 w7".decode().encode("utf-16-le"), [], "pass --encoding utf-16-le"),
+        (b"w5 w6\0\0w7", [], "it has NUL characters"),
         (TEXT.encode(), ["--encoding", "morse"], "'morse' is not a text encoding"),
         (TEXT.encode(), ["--calibration", "missing.txt"], "cannot read missing.txt: No such file"),
         (TEXT.encode(), ["--length", "65"], "exceed the model's 64"),
@@ -156,3 +156,13 @@ def test_json_lines_score_as_the_text_that_they_hold(model_folder, tmp_path, cap
     assert result([first, second]) == result(["\ufeff" + first, "", second, ""], "\r\n") == expected
     assert "line 2 of" in result([first, second[:-1]])
     assert "has the token id 96, and the model only 96 tokens" in result(['{"input_ids": [5, 96]}'])
+
+
+def test_named_columns_are_scored_and_calibrated_on(evaluate, model_folder, tmp_path, capsys):
+    (path := tmp_path / "data.csv").write_text('ask,said\nw5 w6,"w7\nw8"\n')
+    words = ["eval", model_folder, str(path), "--calibration", str(path), "--json"]
+    assert main(words) == 1
+    assert "its fields are ['ask', 'said']" in capsys.readouterr().err
+    assert main([*words, "--text-fields", "ask", "said"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures == json.loads(evaluate(b"w5 w6 w7 w8", "--calibration", str(tmp_path / "text"), "--json"))

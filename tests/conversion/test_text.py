@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -14,7 +14,7 @@ import tritonq
 from tests import models
 from tritonq.calibration.files import read_text
 from tritonq.calibration.inputs import model_inputs
-from tritonq.calibration.text import read_windows
+from tritonq.calibration.text import read_windows, windows
 
 TEMPLATE = "{% for m in messages %}{{ {'user': 'w3', 'assistant': 'w4'}[m.role] + ' ' + m.content }} w2 {% endfor %}"
 CHAT = [{"role": "user", "content": "w10 w11"}, {"role": "assistant", "content": "w12"}]
@@ -89,6 +89,34 @@ def test_a_data_set_is_read_only_as_far_as_it_is_needed():
         read(model, datasets.DatasetDict(train=table))
 
 
+@given(words=st.lists(st.integers(3, 9), min_size=1, max_size=40), length=st.integers(2, 9), count=st.integers(1, 9))
+@example(words=[3, 3, 5, 6, 3, 7, 8, 9], length=3, count=9)
+@pytest.mark.parametrize("form", ["text", "rendered", "chat", "chat without a start", "ids"])
+def test_each_window_has_one_start_token(form, words, length, count):
+    words = [*words, 5] if form != "ids" else [word + 1 for word in words]
+    text, tokenizer = " ".join(f"w{word}" for word in words), TOKENIZER
+    if form.startswith("chat"):
+        tokenizer = make_tokenizer("w3 " * (form == "chat") + "{{ messages[0].content }}")
+    record = {"text": text, "rendered": f"w3 {text}", "ids": [3, *words]}.get(form, [{"role": "user", "content": text}])
+    found = [window[0].tolist() for window in windows(tokenizer, [("it", record)], count, length)]
+    assert all(window[0] == 3 != window[1] and len(window) <= length for window in found)
+    read_words = [word for window in found for word in window if word != 3]
+    wanted = [word for word in words if word != 3]
+    assert read_words == (wanted if len(found) < count else wanted[: len(read_words)])
+    assert all(len(window) == length for window in found[:-1])
+
+
+def test_a_model_writes_its_own_text_after_the_start_token():
+    texts = read(models.llama(), "self")
+    assert {(text[0], len(text)) for text in texts} == {(3, 64)}
+
+
+def test_endless_empty_records_are_refused():
+    for record in ("", {"text": None}, [], [5]):
+        with pytest.raises(tritonq.TritonqError, match="too short"):
+            read(models.llama(), itertools.repeat(record))
+
+
 def test_endless_text_is_cut_into_windows_that_fit_the_model():
     texts = read(models.llama(), itertools.repeat("w5 " * 99))
     assert (sum(map(len, texts)), max(map(len, texts))) == (32 * 64, 64)
@@ -105,8 +133,8 @@ def test_how_a_file_was_saved_makes_no_difference(tmp_path_factory, encoding, en
     (path := tmp_path_factory.getbasetemp() / "saved.JSONL").write_bytes(
         (end.join(lines) + end * last).encode(encoding)
     )
-    windows = [window[0].tolist() for window in read_windows(TOKENIZER, path, 8, 64)]
-    assert windows == [IDS] * sum(bool(line.strip()) for line in lines)
+    found = [window[0].tolist() for window in read_windows(TOKENIZER, path, 8, 64)]
+    assert found == [IDS] * sum(bool(line.strip()) for line in lines)
 
 
 @pytest.mark.parametrize("end", ["", "\n", "\r\n\r\n \r\n"])
@@ -119,13 +147,17 @@ def test_how_a_plain_text_ends_makes_no_difference(tmp_path, end):
     ("line", "message"),
     [
         ('{"text": "w5', "line 4 of .* is not one whole JSON value"),
-        ('{"txt": "w5"}', r"line 4 of .* none of the fields .*\['txt'\]"),
+        ('{"txt": "w5"}', r"line 4 of .* none of the usual fields.*\['txt'\]"),
         ('{"text": 5}', "line 4 of .* holds 5"),
         ("null", "line 4 of .* holds None"),
         ('[{"role": "user"}]', "message 1 in line 4 of .* has no text"),
         ('{"messages": [{"role": "user", "content": "w5"}, "w6"]}', "message 2 in line 4 of .* has no role"),
         ('{"messages": [{"content": "w5"}]}', "message 1 in line 4 of .* has no role"),
-        ('{"prompt": "w5", "completion": []}', "line 4 of .* two strings or two lists"),
+        ('{"input_ids": [5, 99999999999999999999]}', "line 4 of .* holds 5"),
+        ("{\"messages\": \"[{'role': 'user'}]\"}", "messages in line 4 of .* not written as JSON"),
+        pytest.param("[" * 40 + "]" * 40, "nested over 32 levels", id="deep"),
+        pytest.param("[" * 100_000, "line 4 of .* nested too deeply", id="deeper"),
+        pytest.param("9" * 100_000, "line 4 of .* is not one whole JSON value", id="long number"),
     ],
 )
 def test_a_malformed_line_is_named_even_after_the_text_that_is_needed(tmp_path, line, message):

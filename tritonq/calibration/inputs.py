@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from tritonq.calibration import text
 from tritonq.calibration.batches import batches_of, map_tensors, temporary_eval_mode, tensors_in
 from tritonq.calibration.own_text import own_text
+from tritonq.calibration.randomness import PrivateGenerators
+from tritonq.calibration.records import is_message
 from tritonq.core.errors import InputError
 from tritonq.integrations import tokens
 
@@ -27,15 +29,21 @@ _NEW_TOKENS = 64
 _DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
 
 
-def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None) -> Iterable[Any]:
+def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None, fields: Sequence[str] = ()) -> Iterable[Any]:
     """Data that is ready for `forward` passes as it is. Any data is read once, as it is needed."""
     if isinstance(data, str) and data == "self":
-        return own_text(model)
-    is_table = type(data).__module__.partition(".")[0] == "datasets"
+        return own_text(model, _Tokenizer(model, tokenizer))
+    library = type(data).__module__.partition(".")[0]
+    is_table = library == "datasets"
+    if library == "pandas" and hasattr(data, "columns"):  # iterating it would give the names of its columns
+        names, rows, is_table = list(data.columns), data.itertuples(index=False, name=None), True
+        data = (dict(zip(names, row, strict=True)) for row in rows)
     if is_table and isinstance(data, Mapping):
         raise InputError(f"calibration has the splits {list(data)}; pass one of them")
     if isinstance(data, str | os.PathLike):
-        batches = _from_file(model, data, _Tokenizer(model, tokenizer))
+        batches = _from_file(model, data, _Tokenizer(model, tokenizer), fields)
+    elif fields:
+        batches = _from_records(model, batches_of(data), tokenizer, fields)
     elif tokens.text_models(model):
         batches = _text_or_batches(model, batches_of(data), is_table, tokenizer)
     else:
@@ -51,7 +59,7 @@ def _text_or_batches(model: nn.Module, data: Iterable[Any], is_table: bool, toke
     first = list(itertools.islice(items, 1))
     every = itertools.chain(first, items)
     if first and _is_text(model, first[0], is_table, tokenizer):
-        return _from_records(model, [list(every)] if text.is_message(first[0]) else every, tokenizer)
+        return _from_records(model, [list(every)] if is_message(first[0]) else every, tokenizer, ())
     return data if isinstance(data, list | tuple) else every  # a list keeps its length, for the progress bar
 
 
@@ -97,20 +105,19 @@ def _length(model: nn.Module) -> int:
     return tokens.longest_input(readers[0], _LENGTH)
 
 
-def _from_file(model: nn.Module, path: Any, tokenizer: Any) -> Iterable[Any]:
+def _from_file(model: nn.Module, path: Any, tokenizer: Any, fields: Sequence[str]) -> Iterable[Any]:
     if not os.path.exists(path):  # noqa: PTH110, as Path.exists raises for a long text
         raise InputError(
             f"calibration must be an iterable of model inputs or texts, 'self' or a file, and there is no file "
             f"{os.fspath(path)!r:.200}; to calibrate on one string, put it in a list"
         )
     length = _length(model)
-    return list(_batched(model, text.read_windows(tokenizer, Path(path), _WINDOWS, length)))
+    return list(_batched(model, text.read_windows(tokenizer, Path(path), _WINDOWS, length, fields=fields)))
 
 
-def _from_records(model: nn.Module, records: Iterable[Any], tokenizer: Any) -> Iterable[Any]:
+def _from_records(model: nn.Module, records: Iterable[Any], tokenizer: Any, fields: Sequence[str]) -> Iterable[Any]:
     labelled = ((f"calibration item {number}", record) for number, record in enumerate(records, start=1))
-    documents = ((label, own) for label, record in labelled for own in text.documents_in(record, label))
-    if not (found := list(text.windows(_Tokenizer(model, tokenizer), documents, _WINDOWS, _length(model)))):
+    if not (found := text.windows(_Tokenizer(model, tokenizer), labelled, _WINDOWS, _length(model), fields)):
         raise InputError("the calibration texts are too short: none has two tokens")
     return list(_batched(model, found))
 
@@ -144,7 +151,7 @@ def _with_decoder_inputs(model: Any, batch: Any, number: int) -> Any:
     if model.device.type != "meta":
         options = map_tensors(lambda tensor: tensor.to(model.device), options)
     try:
-        with temporary_eval_mode(model):
+        with temporary_eval_mode(model), PrivateGenerators():
             ids = model.generate(**options)["sequences"]
     except torch.OutOfMemoryError:
         raise

@@ -7,6 +7,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from tritonq.calibration.batches import temporary_eval_mode
+from tritonq.calibration.randomness import PrivateGenerators
+from tritonq.calibration.text import known_start_tokens
 from tritonq.core.errors import InputError
 
 _TEXTS = 16
@@ -14,7 +16,7 @@ _TOKENS = 128
 _TEXTS_IN_A_BATCH = 4
 
 
-def own_text(model: Any) -> list[dict[str, Tensor]]:
+def own_text(model: Any, tokenizer: Any = None) -> list[dict[str, Tensor]]:
     """Samples from the model's whole distribution. The same model always writes the same ones."""
     config: Any = getattr(model, "config", None)
     writes = callable(getattr(model, "can_generate", None)) and model.can_generate()
@@ -30,6 +32,9 @@ def own_text(model: Any) -> list[dict[str, Tensor]]:
     starts = torch.randint(len(embeddings), (_TEXTS, 1), generator=generator, device="cpu")
     if isinstance(first := getattr(config, "bos_token_id", None), int) and 0 <= first < len(embeddings):
         starts[::2] = first
+    if (start := known_start_tokens(tokenizer)) and max(start) < len(embeddings):  # then every window has these
+        starts = torch.tensor([start] * _TEXTS, device="cpu")
+    length -= starts.shape[1]
     starts = starts if embeddings.is_meta else starts.to(embeddings.device)
 
     def draw(ids: Tensor, scores: Tensor) -> Tensor:
@@ -39,13 +44,14 @@ def own_text(model: Any) -> list[dict[str, Tensor]]:
         return scores - noise.log_().to(scores.device)
 
     plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
-    with temporary_eval_mode(model), tqdm(total=length - 1, desc="Sampling text", unit="token", delay=2) as bar:
+    bar = tqdm(total=length, desc="Sampling text", unit="token", delay=2)
+    with temporary_eval_mode(model), PrivateGenerators(), bar:
         try:
             ids = model.generate(
                 input_ids=starts,
                 attention_mask=torch.ones_like(starts),
-                max_new_tokens=length - 1,
-                min_new_tokens=length - 1,
+                max_new_tokens=length,
+                min_new_tokens=length,
                 logits_processor=[draw],
                 pad_token_id=0,
                 **plain,

@@ -1,7 +1,11 @@
 """Strings, chats, files of them and rows of a data set, as windows of token ids."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+import collections
+import functools
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,121 +13,130 @@ import torch
 from torch import Tensor
 
 from tritonq.calibration import files
+from tritonq.calibration.records import Chat, Documents, documents_in
 from tritonq.core.errors import InputError, first_line
 
 #: Enough text for a token, in any tokenizer. It keeps a huge file from being read whole.
 _CHARACTERS_PER_TOKEN = 64
+_MOST_CHARACTERS = 1 << 28
 
-#: This much of a file of JSON lines is checked, even where the windows need less.
-_CHECKED_CHARACTERS = 1 << 24
+#: No more records than this are read, unless more tokens are wanted. It ends an endless run of empty ones.
+_MOST_RECORDS = 50_000
 
-#: The fields that a record's text may be in. The first set that it has counts, and the fields of a set are joined.
-_FIELDS = (
-    ("input_ids",),
-    ("messages",),
-    ("conversations",),
-    ("text",),
-    ("prompt", "completion"),
-    ("prompt",),
-    ("content",),
-    ("sentence",),
-)
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+#: To see whether a template writes the messages of a role, the whole chat is rendered again.
+_CHECKED_ROLES = 8
 
 
-def read_windows(tokenizer: Any, path: Path, count: int, length: int, encoding: str | None = None) -> list[Tensor]:
-    """Windows [1, up to `length`] of a file's first `count * length` tokens. Each JSON line starts a new one."""
-    characters = _CHARACTERS_PER_TOKEN * count * length
-    if path.suffix.lower() in files.JSON_SUFFIXES:
-        lines = files.read_json_lines(path, max(characters, _CHECKED_CHARACTERS), encoding)
-        records = [(label, document) for label, value in lines for document in documents_in(value, label)]
-    else:
-        records = [(os.fspath(path), files.read_text(path, characters, encoding))]
-    if not (found := list(windows(tokenizer, records, count, length))):
+def read_windows(
+    tokenizer: Any, path: Path, count: int, length: int, encoding: str | None = None, fields: Sequence[str] = ()
+) -> list[Tensor]:
+    """Windows [1, up to `length`] from the start of a file, with up to `count * length` tokens in all."""
+    records = files.read_records(path, min(_CHARACTERS_PER_TOKEN * count * length, _MOST_CHARACTERS), encoding)
+    documents = _documents(records, fields, count * length)
+    found = list(_windows(tokenizer, documents, count * length, length))
+    if not files.has_schema(path):
+        collections.deque(documents, maxlen=0)  # a malformed record is an error even where the windows need less
+    if not found:
         raise InputError(f"{path} is too short: it takes two tokens of text to predict one")
     return found
 
 
-def windows(tokenizer: Any, documents: Iterable[tuple[str, Any]], count: int, length: int) -> Iterator[Tensor]:
-    """Of what `documents_in` gives, each with a name for its errors. It reads no more of them than it needs."""
-    left = count * length
+def windows(
+    tokenizer: Any, records: Iterable[tuple[str, Any]], count: int, length: int, fields: Sequence[str] = ()
+) -> list[Tensor]:
+    """The same of `records`, each with a name for its errors. It reads no more of them than it needs."""
+    return list(_windows(tokenizer, _documents(records, fields, count * length), count * length, length))
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """Those that the tokenizer puts before every text."""
+    with _tokenizing("a word"):
+        full, bare = (
+            list(tokenizer("a", add_special_tokens=adds, verbose=False)["input_ids"]) for adds in (True, False)
+        )
+    return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
+
+
+def known_start_tokens(tokenizer: Any) -> list[int]:
+    """For data that needs no tokenizer, so that there may be none."""
+    try:
+        return start_tokens(tokenizer)
+    except InputError:
+        return []
+
+
+def _documents(records: Iterable[tuple[str, Any]], fields: Sequence[str], tokens: int) -> Documents:
+    def read() -> Documents:
+        for label, record in records:
+            try:
+                yield from documents_in(record, label, fields)
+            except RecursionError as error:
+                raise InputError(f"{label} is nested too deeply") from error
+
+    return itertools.islice(read(), max(_MOST_RECORDS, min(tokens, sys.maxsize)))
+
+
+def _windows(tokenizer: Any, documents: Documents, left: int, length: int) -> Iterator[Tensor]:
+    """Each document starts a new window, and each window has the tokenizer's start tokens once."""
+    known_start = functools.cache(functools.partial(known_start_tokens, tokenizer))
     for label, document in documents:
-        ids = torch.tensor([_token_ids(tokenizer, document, label, left)[:left]], dtype=torch.int64, device="cpu")
-        yield from (window for window in ids.split(length, dim=1) if window.shape[1] > 1)
-        if (left := left - ids.shape[1]) == 0:
+        if isinstance(document, list):  # the user's own ids are only cut, and keep any start that they have
+            ids, start = document, known_start() if len(document) > length else []
+            start = start if ids[: len(start)] == start else []
+        else:
+            ids = _token_ids(tokenizer, document, label, left)
+            start = known_start() if ids else []
+        if len(start) >= length:
+            raise InputError(f"a window of {length} tokens has no room for text after its {len(start)} start tokens")
+        at = 0
+        while left > max(len(start), 1):
+            while start and ids[at : at + len(start)] == start:
+                at += len(start)
+            if not (piece := ids[at : at + min(length, left) - len(start)]):
+                break
+            at += len(piece)
+            if len(window := start + piece) > 1:
+                left -= len(window)
+                yield torch.tensor([window], dtype=torch.int64, device="cpu")
+        else:
             return
 
 
-def is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and ("role" in value or {"from", "value"} <= value.keys())
-
-
-def documents_in(record: Any, label: str) -> list[Any]:
-    """Each is a string, a list of chat messages or a list of token ids."""
-    if isinstance(record, Mapping) and not is_message(record):
-        record = _field_of(record, label)
-    record = [record] if is_message(record) else _listed(record)
-    if isinstance(record, str):
-        return [record]
-    if not isinstance(record, list | tuple):
-        raise InputError(f"{label} holds {record!r:.40} where a string or a list of chat messages belongs")
-    if any(is_message(item) or (isinstance(item, Mapping) and "content" in item) for item in record):
-        return [[_message(item, f"message {number} in {label}") for number, item in enumerate(record, start=1)]]
-    if all(type(item) is int and item >= 0 for item in record):
-        return [list(record)]
-    return [document for item in record for document in documents_in(item, label)]
-
-
-def _listed(value: Any) -> Any:
-    """A data set may give its lists as arrays or tensors."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _field_of(record: Mapping[str, Any], label: str) -> Any:
-    fields = next((own for own in _FIELDS if all(record.get(name) is not None for name in own)), None)
-    if fields is None:
-        known = ", ".join(dict.fromkeys(own[0] for own in _FIELDS))
-        raise InputError(f"{label} has text in none of the fields {known}; its fields are {list(record)}")
-    first, *rest = (_listed(record[name]) for name in fields)
-    if fields == ("input_ids",) and isinstance(mask := _listed(record.get("attention_mask")), list):
-        return _unpadded(first, mask)
-    if rest and (type(rest[0]) is not type(first) or not isinstance(first, str | list)):
-        raise InputError(f"{label} must have two strings or two lists of messages as {' and '.join(fields)}")
-    return first + rest[0] if rest else first
-
-
-def _unpadded(ids: Any, mask: Any) -> Any:
-    """Of one text, or of a batch of them."""
-    if not (isinstance(ids, list) and isinstance(mask, list) and len(ids) == len(mask)):
-        return ids
-    return [_unpadded(own, kept) for own, kept in zip(ids, mask, strict=True) if kept]
-
-
-def _message(item: Any, label: str) -> dict[str, Any]:
-    if is_message(item) and "role" not in item:
-        item = {"role": _SHAREGPT_ROLES.get(str(item["from"]), item["from"]), "content": item["value"]}
-    if not is_message(item) or not isinstance(item["role"], str):
-        raise InputError(f"{label} has no role")
-    content = item.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
-        content = "".join(str(part.get("text") or "") for part in content)  # parts such as images have none
-    if not isinstance(content, str) and not (content is None and item.get("tool_calls")):
-        raise InputError(f"{label} has no text as its content")
-    return {key: value for key, value in item.items() if value is not None} | {"content": content or ""}
-
-
-def _token_ids(tokenizer: Any, document: Any, label: str, most: int) -> list[int]:
-    is_chat = not isinstance(document, str)
-    if is_chat and not any(map(is_message, document)):
-        return document
-    if is_chat and getattr(tokenizer, "chat_template", None) is None:
-        raise InputError(f"{label} is a chat, and the tokenizer has no chat template; use plain text for this model")
+@contextmanager
+def _tokenizing(label: str) -> Iterator[None]:
     try:
-        text = tokenizer.apply_chat_template(document, tokenize=False) if is_chat else document
-        text = text[: _CHARACTERS_PER_TOKEN * most]
-        # A template writes the special tokens itself.
-        return tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"] if text.strip() else []
+        yield
     except InputError:
         raise
     except Exception as error:  # a template raises whatever its author chose
         raise InputError(f"the tokenizer cannot take {label}: {first_line(error)}") from error
+
+
+def _token_ids(tokenizer: Any, document: str | Chat, label: str, most: int) -> list[int]:
+    with _tokenizing(label):
+        text = document if isinstance(document, str) else _rendered(tokenizer, document, label)
+        if not (text := text[: _CHARACTERS_PER_TOKEN * most]).strip():
+            return []
+        # A template writes the special tokens itself.
+        return list(tokenizer(text, add_special_tokens=isinstance(document, str), verbose=False)["input_ids"])
+
+
+def _rendered(tokenizer: Any, chat: Chat, label: str) -> str:
+    """Where the template refuses or skips a system message, that goes before the text of the next."""
+    if getattr(tokenizer, "chat_template", None) is None:
+        raise InputError(f"{label} is a chat, and the tokenizer has no chat template; use plain text for this model")
+    render = functools.partial(tokenizer.apply_chat_template, tokenize=False, tools=chat.tools)
+    first, *rest = chat.messages
+    try:
+        text = render(chat.messages)
+        roles = {turn["role"] for turn in chat.messages if turn["content"].strip()} - {"user", "assistant"}
+        for role in sorted(roles)[:_CHECKED_ROLES]:
+            marked = [turn | {"content": turn["content"] + "?" * (turn["role"] == role)} for turn in chat.messages]
+            if render(marked) == text:
+                raise InputError(f"{label} has a message with the role {role!r}, which the chat template leaves out")
+    except Exception:
+        if first["role"] != "system" or not rest or rest[0]["role"] == "system":
+            raise
+        merged = rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}
+        return _rendered(tokenizer, chat._replace(messages=[merged, *rest[1:]]), label)
+    return text

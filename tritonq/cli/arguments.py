@@ -17,10 +17,11 @@ from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.ops.checks import usable_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA = "a text, JSON, CSV or Parquet file, or a saved data set"
 _USUAL_DTYPE = "16-bit on a GPU, else float32"
 _WINDOW = 512
 
-#: `convert` pads short lists of token ids into batches, but reads no more of them than this.
+#: `convert` pads short lists of token ids into batches, but cuts longer ones to `_WINDOW`, and stops here.
 _BATCHED_TOKENS = 16384
 
 #: The flags that say how to convert, each with its attribute and the value that this has without it.
@@ -117,9 +118,7 @@ def describe_int8(model: Any) -> str:
 
 
 def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--calibration", metavar="FILE", help="smooth on a text or JSONL file, a .pt file of maxima, or 'self'"
-    )
+    parser.add_argument("--calibration", metavar="FILE", help=f"smooth on {DATA}; a .pt file of maxima; or 'self'")
     parser.add_argument(
         "--no-smooth", dest="smooth", action="store_false", help="do not smooth, not even on made-up token ids"
     )
@@ -135,6 +134,13 @@ def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--length", type=positive_int, metavar="N", help=f"tokens in a window (default: {_WINDOW})")
     parser.add_argument("--encoding", help="of text files (default: what a byte order mark says, or UTF-8)")
+    parser.add_argument(
+        "--text-fields",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the fields or columns that hold each record's text (default: the usual ones, such as text or messages)",
+    )
 
 
 def windows_of(path: Path, args: argparse.Namespace, config: Any, tokenizer: Any = None) -> list[torch.Tensor]:
@@ -143,7 +149,7 @@ def windows_of(path: Path, args: argparse.Namespace, config: Any, tokenizer: Any
         raise InputError("--length must be at least 2, for one token to predict another")
     check_length(config, length, 0)
     tokenizer = tokenizer or load_tokenizer(args.model, **source(args))
-    windows = read_windows(tokenizer, path, args.windows, length, args.encoding)
+    windows = read_windows(tokenizer, path, args.windows, length, args.encoding, args.text_fields or ())
     if (largest := max(int(window.max()) for window in windows)) >= (size := getattr(config, "vocab_size", math.inf)):
         raise InputError(f"{path} has the token id {largest}, and the model only {size} tokens")
     return windows
@@ -154,7 +160,8 @@ def calibration_options(args: argparse.Namespace, config: Any) -> dict[str, Any]
     data: Any = args.calibration
     if data not in (None, "self") and not data.endswith((".pt", ".pth")):
         data = windows_of(Path(data), args, config.get_text_config())
-        if sum(window.shape[1] for window in data) <= _BATCHED_TOKENS:
+        lengths = [window.shape[1] for window in data]
+        if max(lengths) <= _WINDOW and sum(lengths) <= _BATCHED_TOKENS:
             data = [window[0].tolist() for window in data]
     return {"calibration": data, "activations": args.activations, "min_sqnr": args.min_sqnr, "smooth": args.smooth}
 

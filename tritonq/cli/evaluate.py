@@ -12,7 +12,7 @@ import torch
 
 import tritonq
 from tritonq.benchmark.accuracy import compare
-from tritonq.calibration.own_text import own_text
+from tritonq.calibration.inputs import model_inputs
 from tritonq.cli import arguments, loading
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import InputError
@@ -27,7 +27,7 @@ _OVER_THE_LIMIT = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model_argument(parser)
     parser.set_defaults(model=None)
-    parser.add_argument("text", help="the text or JSONL file to score; with --reference it may be left out")
+    parser.add_argument("text", help=f"{arguments.DATA}, to score; with --reference it may be left out")
     parser.add_argument("--reference", metavar="FLOAT", help="the float original, if the model is an int8 checkpoint")
     limit: dict[str, Any] = {"type": _limit, "metavar": "KL"}
     parser.add_argument("--max-kl", help=f"exit with {_OVER_THE_LIMIT} if the mean KL is higher", **limit)
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         tokenizer = args.reference and loading.load_tokenizer(args.reference, trust_remote_code=args.trust_remote_code)
         text = arguments.windows_of(Path(args.text), args, config.get_text_config(), tokenizer)
     model, original = _pair(args, config, device, dtype)
-    text = text or [window for batch in own_text(original) for window in batch["input_ids"].split(1)]
+    text = text or [window for batch in model_inputs(original, "self") for window in batch["input_ids"].split(1)]
     if (tokens := sum(window.shape[1] for window in text)) < _FEW_TOKENS:
         print(f"tritonq eval: warning: only {tokens} tokens are scored, too few for steady figures", file=sys.stderr)
     summary, figures = tritonq.report(model), compare(model, original, text)

@@ -55,6 +55,7 @@ def convert(
     smooth: bool = True,
     embeddings: bool = False,
     tokenizer: Any = None,
+    text_fields: str | Iterable[str] | None = None,
 ) -> Model:
     """Replace the layers of `model` with int8 ones, in place, and return it. `report` tells what happened.
 
@@ -64,9 +65,9 @@ def convert(
     Args:
         calibration: the data on which every layer is smoothed (SmoothQuant), and its error measured. It is an iterable
             of model inputs (tensors, tuples of arguments or dicts of keywords), of strings or of chats; or a data set,
-            a text file or a JSONL file of those; or "self", for a causal language model to write its own; or
-            SmoothQuant's dict of each layer's channel maxima, or the path of its .pt file. Without it, a model that
-            takes token ids is smoothed on made-up ones.
+            or the path of a saved one or of a text, JSON, CSV or Parquet file; or "self", for a causal language model
+            to write its own; or SmoothQuant's dict of each layer's channel maxima, or the path of its .pt file.
+            Without it, a model that takes token ids is smoothed on made-up ones.
         activations: "dynamic" gives each token a scale. "static" calibrates one for each layer.
         alpha: SmoothQuant's strength, 0 to 1. "auto" balances root mean squares instead, which suits the rotation.
         rotate: spread outliers with Hadamard blocks, which needs no data.
@@ -83,6 +84,7 @@ def convert(
         smooth: False gives no layer a multiplier, and runs no made-up token ids.
         embeddings: also convert the output head and the embedding tables. Tied ones share one copy of their codes.
         tokenizer: for text as `calibration`, or its name. By default it is the one that the model was loaded with.
+        text_fields: the fields that hold the text of each record of `calibration`, if they are not the usual ones.
     """
     flags = {"rotate": rotate, "fuse": fuse, "smooth": smooth, "embeddings": embeddings}
     _check_options(model, calibration, activations, alpha, min_sqnr, flags)
@@ -94,9 +96,9 @@ def convert(
     rotate, layers = rotate and format != "compressed-tensors", plan(model, include, exclude, portable, embeddings)
     _check_weights(layers)
     strength = None if isinstance(alpha, str) else float(alpha)
-    static = activations == "static"
+    static, fields = activations == "static", _field_names(text_fields, calibration)
     options = Options(
-        calibration, static, strength, rotate, min_sqnr, fuse, example_inputs, portable, smooth, tokenizer
+        calibration, static, strength, rotate, min_sqnr, fuse, example_inputs, portable, smooth, tokenizer, fields
     )
     found, unreached = prepare(model, layers, options) if sources_of(layers) else ({}, "")
     if strength is not None and not any(recipe.scaling.multiplier is not None for recipe in found.values()):
@@ -156,6 +158,19 @@ def _check_options(
     if calibration is None and (activations == "static" or min_sqnr is not None):
         option = "activations='static'" if activations == "static" else "min_sqnr"
         raise InputError(f"{option} needs `calibration`")
+
+
+def _field_names(text_fields: Any, calibration: object) -> list[str]:
+    if text_fields is None:
+        return []
+    names = (
+        list(text_fields) if isinstance(text_fields, Iterable) and not isinstance(text_fields, str) else [text_fields]
+    )
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError(f"text_fields must be a name or a list of names, not {text_fields!r}")
+    if calibration is None:
+        raise InputError("text_fields needs `calibration`")
+    return names
 
 
 def _check_weights(layers: list[Layer]) -> None:

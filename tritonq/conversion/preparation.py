@@ -30,6 +30,7 @@ class Options(NamedTuple):
     portable: bool  # every multiplier must be able to move into the module before it
     smooth: bool
     tokenizer: Any
+    text_fields: list[str]
 
 
 def sources_of(layers: list[Layer]) -> dict[str, Convertible]:
@@ -48,7 +49,7 @@ def prepare(model: nn.Module, layers: list[Layer], options: Options) -> tuple[Re
         widths = {name: own.weights()[""].shape[2] for name, own in sources.items() if isinstance(own, LinearSource)}
         groups = groups_of(maxima, widths)
     elif sources and data is not None:
-        groups, sample = observe(model, sources, model_inputs(model, data, options.tokenizer))
+        groups, sample = observe(model, sources, model_inputs(model, data, options.tokenizer, options.text_fields))
     if example is None:
         example = made_up(model) if sample is None else Example(sample.firsts, "a calibration batch")
         flow = None if example is None else _traced(model, layers, example)
