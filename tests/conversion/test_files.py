@@ -121,7 +121,22 @@ def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch, name):
 
 
 def test_gzipped_parquet_is_unpacked_only_up_to_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_LARGEST_GZIPPED_PARQUET", 100)
+    monkeypatch.setattr(files, "_PARQUET_BYTES", 100)
     (path := tmp_path / "a.parquet.gz").write_bytes(gzip.compress(bytes(101)))
     with pytest.raises(tritonq.TritonqError, match="unpacks to over 100 bytes"):
+        texts(path)
+
+
+def test_only_the_start_of_a_large_parquet_file_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_PARQUET_BYTES", 50_000)
+    pd.DataFrame({"text": ["a" * 10_000] * 99}).to_parquet(path := tmp_path / "long.parquet")
+    assert len(texts(path)) == 5
+    pd.DataFrame([{"text": "T"} | dict.fromkeys("abcdefghi")] * 99).to_parquet(path := tmp_path / "wide.parquet")
+    assert len(texts(path)) == 5
+
+
+def test_a_huge_row_of_parquet_cannot_hide_among_small_ones(tmp_path):
+    frame = pd.DataFrame({"text": ["a" * files.LONGEST_RECORD, *"bcd"]})
+    frame.to_parquet(path := tmp_path / "a.parquet", compression="zstd")
+    with pytest.raises(tritonq.TritonqError, match="unpacks to over 1,000 times"):
         texts(path)

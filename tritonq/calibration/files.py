@@ -17,8 +17,12 @@ from tritonq.core.errors import InputError, first_line
 #: The characters in one record of JSON or CSV, and the average bytes in a row of Parquet.
 LONGEST_RECORD = 1 << 24
 
-#: Parquet has its index at the end, so all of a gzipped file must be unpacked.
-_LARGEST_GZIPPED_PARQUET = 1 << 30
+#: This much of a Parquet file is read. A cell counts as `_CELL_BYTES` more than it holds, as even an empty one is slow.
+_PARQUET_BYTES = 1 << 30
+_CELL_BYTES = 1 << 10
+
+#: pyarrow unpacks a whole page to give one row, so a large row group may be at most this many times its file's size.
+_PARQUET_RATIO = 1000
 
 _FORMATS = "plain text, JSON, JSON lines, CSV, TSV and Parquet, gzipped or not"
 
@@ -167,15 +171,23 @@ def _parquet_rows(path: Path) -> Records:
     with _opened(path) as file:
         import pyarrow.parquet
 
-        if isinstance(file, gzip.GzipFile) and file.seek(_LARGEST_GZIPPED_PARQUET + 1) > _LARGEST_GZIPPED_PARQUET:
-            raise InputError(f"{path} unpacks to over {_LARGEST_GZIPPED_PARQUET:,} bytes; unpack it first")
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        for group in map(table.metadata.row_group, range(table.num_row_groups)):
-            values = sum(group.column(number).num_values for number in range(group.num_columns))
-            if max(group.total_byte_size, values) > LONGEST_RECORD * max(group.num_rows, 1):
-                raise InputError(f"{path} has rows of over {LONGEST_RECORD:,} bytes or values")
+        if isinstance(file, gzip.GzipFile) and file.seek(_PARQUET_BYTES + 1) > _PARQUET_BYTES:  # its index comes last
+            raise InputError(f"{path} unpacks to over {_PARQUET_BYTES:,} bytes; unpack it first")
+        table, left = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), _PARQUET_BYTES
+        _check_row_groups(path, table.metadata)
         for number, batch in enumerate(table.iter_batches(batch_size=1, use_threads=False), start=1):
             yield f"row {number} of {path}", batch.to_pylist()[0]
+            if (left := left - batch.nbytes - _CELL_BYTES * table.metadata.num_columns) < 0:
+                return
+
+
+def _check_row_groups(path: Path, metadata: Any) -> None:
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        size = max(group.total_byte_size, sum(group.column(number).num_values for number in range(group.num_columns)))
+        if size > LONGEST_RECORD * max(group.num_rows, 1):
+            raise InputError(f"{path} has rows of over {LONGEST_RECORD:,} bytes or values")
+        if size > max(LONGEST_RECORD, _PARQUET_RATIO * path.stat().st_size):
+            raise InputError(f"{path} has a row group that unpacks to over {_PARQUET_RATIO:,} times the file's size")
 
 
 def _saved_rows(path: Path) -> Records:

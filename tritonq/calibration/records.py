@@ -30,7 +30,7 @@ _METADATA = re.compile(
 _LABEL = re.compile(r"(\b|_)(source|topic|subject|task|label)s?$")
 
 #: Five words in a row, or ten characters in a row of a script that has no spaces.
-_SENTENCE = re.compile(r"[^\W\d](\S{0,30}\s[^\W\d]){4}|[\u0e00-\u0eff\u3040-\u9fff]{10}")
+_SENTENCE = re.compile(r"\s[^\W\d](\S{0,30}\s[^\W\d]){3}|[\u0e00-\u0eff\u3040-\u9fff]{10}")
 _LETTER = re.compile(r"[^\W\d]")
 
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
