@@ -2,17 +2,20 @@
 
 import csv
 import gzip
+import json
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 import tritonq
 from tests import models
 from tests.conversion.test_text import CHAT, IDS, read
 from tritonq.calibration import files
-from tritonq.calibration.records import documents_in
+from tritonq.calibration.records import Chat, documents_in
 
 WRITERS = {
     "array.json": lambda frame, path: frame.to_json(path, orient="records"),
@@ -41,6 +44,13 @@ def test_every_format_gives_the_text_and_no_markup(tmp_path_factory, name, rows,
         content, path = gzip.compress(path.read_bytes()), path.with_name(f"{name}.gz")
         path.write_bytes(content)
     assert texts(path) == [f"{prompt}\n{response}" for prompt, response in rows]
+
+
+def test_messages_of_mixed_shapes_come_from_parquet_as_messages(tmp_path):
+    kind = pa.list_(pa.json_())
+    column = pa.array([[json.dumps(turn) for turn in CHAT], None]).cast(kind)
+    parquet.write_table(pa.table({"messages": column}), tmp_path / "a.parquet")
+    assert texts(tmp_path / "a.parquet") == [Chat(CHAT), []]
 
 
 def test_chats_come_from_parquet_and_from_a_saved_data_set(tmp_path):
@@ -88,6 +98,7 @@ def test_a_long_cell_is_read_and_the_limit_of_the_csv_module_stays(tmp_path):
         ("a.csv", b"id,text\n1,T\n2,U, and V\n", "line 3 of .* has 3 cells"),
         ("a.csv", b'id,text\n1,"T\n2,U\n', "line 2 of .* is not a row of CSV"),
         ("a.csv", b"text,text\nT,U\n", "has 'text' twice"),
+        ("a.csv", b"""prompt\n"[{'role': 'user', 'content': 'Q'}]\"""", "prompt in line 2 .* not written as JSON"),
         ("a.csv", b"1,T\n2,U\n", r"its fields are \['1', 'T'\]"),
         ("a.json", b'[\n {"text": "T"},\n {"text" "U"}\n]', "line 3 column 10"),
         ("a.json", b'[{"text": "T"}, {"txt": "U"}]', r"item 2 in line 1 of .*\['txt'\]"),
@@ -121,14 +132,14 @@ def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch, name):
 
 
 def test_gzipped_parquet_is_unpacked_only_up_to_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_PARQUET_BYTES", 100)
+    monkeypatch.setattr(files, "_TABLE_BYTES", 100)
     (path := tmp_path / "a.parquet.gz").write_bytes(gzip.compress(bytes(101)))
     with pytest.raises(tritonq.TritonqError, match="unpacks to over 100 bytes"):
         texts(path)
 
 
 def test_only_the_start_of_a_large_parquet_file_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_PARQUET_BYTES", 50_000)
+    monkeypatch.setattr(files, "_TABLE_BYTES", 50_000)
     pd.DataFrame({"text": ["a" * 10_000] * 99}).to_parquet(path := tmp_path / "long.parquet")
     assert len(texts(path)) == 5
     pd.DataFrame([{"text": "T"} | dict.fromkeys("abcdefghi")] * 99).to_parquet(path := tmp_path / "wide.parquet")

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from tritonq.core.errors import InputError, first_line
 #: The characters in one record of JSON or CSV, and the average bytes in a row of Parquet.
 LONGEST_RECORD = 1 << 24
 
-#: This much of a Parquet file is read. A cell counts as `_CELL_BYTES` more than it holds, as even an empty one is slow.
-_PARQUET_BYTES = 1 << 30
+#: This much of a Parquet file or a saved data set is read. Each cell counts for more, as even an empty one takes time.
+_TABLE_BYTES = 1 << 30
 _CELL_BYTES = 1 << 10
 
 #: pyarrow unpacks a whole page to give one row, so a large row group may be at most this many times its file's size.
@@ -171,14 +171,11 @@ def _parquet_rows(path: Path) -> Records:
     with _opened(path) as file:
         import pyarrow.parquet
 
-        if isinstance(file, gzip.GzipFile) and file.seek(_PARQUET_BYTES + 1) > _PARQUET_BYTES:  # its index comes last
-            raise InputError(f"{path} unpacks to over {_PARQUET_BYTES:,} bytes; unpack it first")
-        table, left = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), _PARQUET_BYTES
+        if isinstance(file, gzip.GzipFile) and file.seek(_TABLE_BYTES + 1) > _TABLE_BYTES:  # its index comes last
+            raise InputError(f"{path} unpacks to over {_TABLE_BYTES:,} bytes; unpack it first")
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         _check_row_groups(path, table.metadata)
-        for number, batch in enumerate(table.iter_batches(batch_size=1, use_threads=False), start=1):
-            yield f"row {number} of {path}", batch.to_pylist()[0]
-            if (left := left - batch.nbytes - _CELL_BYTES * table.metadata.num_columns) < 0:
-                return
+        yield from _arrow_rows(path, table.iter_batches(batch_size=1, use_threads=False))
 
 
 def _check_row_groups(path: Path, metadata: Any) -> None:
@@ -199,5 +196,25 @@ def _saved_rows(path: Path) -> Records:
             raise InputError(f"{path} is a folder, and no data set that `save_to_disk` wrote; name a file in it")
         import datasets
 
-        for number, row in enumerate(datasets.load_from_disk(path.resolve()).with_format(None), start=1):
-            yield f"row {number} of {path}", row
+        yield from _arrow_rows(path, datasets.load_from_disk(path.resolve()).data.to_reader(1))
+
+
+def _arrow_rows(path: Path, batches: Iterable[Any]) -> Records:
+    """Each batch has one row."""
+    left = _TABLE_BYTES
+    for number, batch in enumerate(batches, start=1):
+        for row in batch.to_pylist():
+            yield f"row {number} of {path}", _with_json_parsed(row, batch.to_struct_array().type)
+        if (left := left - batch.nbytes - _CELL_BYTES * batch.num_columns) < 0:
+            return
+
+
+def _with_json_parsed(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of mixed shapes, such as messages with tool calls, in Arrow's type for JSON text."""
+    if value is None or "arrow.json" not in str(kind):
+        return value
+    if isinstance(value, dict):
+        return {field.name: _with_json_parsed(value[field.name], field.type) for field in kind}
+    if isinstance(value, list):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
+    return json.loads(value) if isinstance(value, str) else value

@@ -33,6 +33,10 @@ _LABEL = re.compile(r"(\b|_)(source|topic|subject|task|label)s?$")
 _SENTENCE = re.compile(r"\s[^\W\d](\S{0,30}\s[^\W\d]){3}|[\u0e00-\u0eff\u3040-\u9fff]{10}")
 _LETTER = re.compile(r"[^\W\d]")
 
+#: Data sets use these fields for a string or for a chat, which a table writes as a string too.
+_STRINGS_OR_CHATS = ("prompt", "completion", *_ALTERNATIVES)
+_WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*["'](content["']:|(role|from)["']:\s*["'](system|user|human|assistant))""")
+
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
 _SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "function_call"), "assistant")
 
@@ -66,7 +70,7 @@ def documents_in(record: Any, label: str, fields: Sequence[str] = (), depth: int
         raise InputError(f"{label} holds {record!r:.40} where a string or a list of chat messages belongs")
     elif _is_chat(record) and not fields:
         yield label, Chat(_messages(record, label))
-    elif all(type(item) is int and 0 <= item < 1 << 63 for item in record):
+    elif _is_ids(record):
         yield label, list(record)
     else:
         for number, item in enumerate(record, start=1):
@@ -82,12 +86,16 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(map(is_message, value))
 
 
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(type(item) is int and 0 <= item < 1 << 63 for item in value)
+
+
 def _cell(name: str, value: Any, label: str, is_named: bool = False) -> Any:
     """A table may have NaN for a missing value, and a list written as JSON."""
     value = _listed(value)
     if isinstance(value, str):
         is_list = name in (*_CHATS, "input_ids", "attention_mask", "tools") and value.startswith("[")
-        if is_list or (is_named and re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']""", value)):
+        if is_list or ((is_named or name in _STRINGS_OR_CHATS) and _WRITTEN_CHAT.match(value)):
             try:
                 return json.loads(value)
             except (ValueError, RecursionError) as error:
@@ -126,7 +134,8 @@ def _usual_fields(record: Mapping[Any, Any], label: str, depth: int) -> Document
 def _unplaced(values: dict[str, Any], parts: dict[str, Any]) -> list[str]:
     """The other fields that hold text. Beside half of a pair, such as a prompt, one word may be the other half."""
     is_half = parts.keys().isdisjoint(_CHATS + _TEXTS) and len({_ROLES[name] for name in parts} - {"system"}) < 2
-    others = {name: _strings(value) for name, value in values.items() if name not in parts and name != "tools"}
+    placed = {*parts, "tools"} if any(map(_is_chat, parts.values())) else parts
+    others = {name: _strings(value) for name, value in values.items() if name not in placed}
     others = {name: texts for name, texts in others.items() if texts and not _METADATA.search(name)}
     taken = set(_strings(parts) if others else ())
 
@@ -172,12 +181,15 @@ def _without_repeats(parts: dict[str, Any], label: str) -> dict[str, Any]:
 
 def _joined(parts: dict[str, Any], tools: Any, label: str, depth: int) -> Documents:
     """Strings become one text, or messages of a chat if a part is one. Any other part is a record of its own."""
+    if all(map(_is_ids, parts.values())):
+        yield label, [token for part in parts.values() for token in part]
+        return
     pieces, others = {}, {}
+    has_string = any(isinstance(part, str) for part in parts.values())
     for name, part in parts.items():
-        if isinstance(part, int | float) and len(parts) > 1:  # such as the answer to a sum
-            part = str(part)
-        if name == "choices" and isinstance(part, list) and all(isinstance(item, str) for item in part):
-            part = "\n".join(part)
+        items = part if isinstance(part, list) else [part]
+        if has_string and all(isinstance(item, str | int | float) for item in items):  # such as choices, or a sum
+            part = "\n".join(map(str, items))
         is_chat = _is_chat(part) or (name in _CHATS and isinstance(part, list) and dict in map(type, part))
         if is_chat or (isinstance(part, str) and part):
             pieces[name] = _messages(part, label) if is_chat else part
@@ -212,8 +224,14 @@ def _message(item: Any, label: str) -> dict[str, Any]:
         raise InputError(f"{label} has no role")
     content = _listed(item.get("content", item.get("text")))
     if isinstance(content, list) and all(isinstance(part, str | Mapping) for part in content):
-        # Parts such as images have no text.
-        content = "".join(part if isinstance(part, str) else str(part.get("text") or "") for part in content)
+        content = "".join(part if isinstance(part, str) else _text_of_part(part, label) for part in content)
     if not isinstance(content, str) and not (content is None and item.get("tool_calls") is not None):
         raise InputError(f"{label} has no text as its content; its fields are {list(item)!s:.400}")
     return {key: _listed(value) for key, value in item.items() if value is not None} | {"content": content or ""}
+
+
+def _text_of_part(part: Mapping[str, Any], label: str) -> str:
+    """A part such as an image has none."""
+    if not part.get("text") and any(_SENTENCE.search(text[:1000]) for text in _strings(part)):
+        raise InputError(f"{label} has a part whose text is not in `text`; its fields are {list(part)!s:.400}")
+    return str(part.get("text") or "")
