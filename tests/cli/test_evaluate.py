@@ -1,3 +1,4 @@
+import argparse
 import json
 import math
 import shutil
@@ -8,8 +9,12 @@ import transformers
 
 import tritonq
 from tests import models
+from tritonq.calibration.batches import tensors_in
 from tritonq.calibration.files import read_text
+from tritonq.calibration.inputs import model_inputs
 from tritonq.cli import main
+from tritonq.cli.arguments import calibration_options
+from tritonq.cli.evaluate import add_arguments
 
 TEXT = "\n".join(" ".join(f"w{(7 * line + word**2) % 90}" for word in range(10)) for line in range(10)) + " é\n"
 
@@ -166,3 +171,13 @@ def test_named_columns_are_scored_and_calibrated_on(evaluate, model_folder, tmp_
     assert main([*words, "--text-fields", "ask", "said"]) == 0
     figures = json.loads(capsys.readouterr().out)
     assert figures == json.loads(evaluate(b"w5 w6 w7 w8", "--calibration", str(tmp_path / "text"), "--json"))
+
+
+@pytest.mark.parametrize("windows", [32, 40])
+def test_every_window_that_is_asked_for_is_calibrated_on(model_folder, tmp_path, windows):
+    (path := tmp_path / "long.txt").write_text("w5 " * 3000)
+    model, parser = transformers.AutoModelForCausalLM.from_pretrained(model_folder), argparse.ArgumentParser()
+    add_arguments(parser)
+    args = parser.parse_args([model_folder, "text", "--calibration", str(path), "--windows", str(windows)])
+    batches = model_inputs(model, calibration_options(args, model.config)["calibration"])
+    assert sum(tensors_in(batch)[0].numel() for batch in batches) == windows * 64

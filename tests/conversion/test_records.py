@@ -1,5 +1,7 @@
 """All of a record's text counts and none of its markup, or an error says why not."""
 
+import json
+
 import pandas as pd
 import pytest
 import torch
@@ -34,6 +36,10 @@ def documents(record, *fields):
         ({"id": "x7", "system_prompt": "S", "question": "Q", "response": "A"}, ["S\nQ\nA"]),
         ({"question": "A or B?", "answer": "A"}, ["A or B?\nA"]),
         ({"question": "Q", "choices": ["A", "B"], "answer": 0, "subject": "law"}, ["Q\nA\nB\n0"]),
+        ({"question": "Q", "choices": [3, 4], "answer": 1}, ["Q\n3\n4\n1"]),
+        ({"prompt": [5, 6], "completion": [7]}, [[5, 6, 7]]),
+        ({"prompt": "Q", "completion": '[{"role": "cook"}]'}, ['Q[{"role": "cook"}]']),
+        ({"prompt": json.dumps([ASK]), "completion": json.dumps([REPLY])}, [Chat([ASK, REPLY])]),
         ({"context": "C", "question": "Q", "answers": {"text": ["A"], "answer_start": [4]}}, ["C\nQ", "A"]),
         ({"title": "T", "text": "T is", "url": "a.b/c", "meta": {"note": SENTENCE}, "mood": "good"}, ["T\nT is"]),
         ({" Text": "T", "Unnamed: 0": "5", "prompt": float("nan")}, ["T"]),
@@ -64,6 +70,7 @@ def test_a_common_record_is_taken_whole(record, expected):
         ({"text": "T", "abstract": SENTENCE}, "abstract"),
         ({"text": "T", "zh": "这是这条记录的其余部分"}, "zh"),
         ({"instruction": "Q", "output": "A", "history": [[SENTENCE, "Yes."]]}, "history"),
+        ({"query": "Q", "answers": "A", "tools": SENTENCE}, "tools"),
         ({"en": "T", "de": "U"}, "de"),
     ],
 )
@@ -72,6 +79,18 @@ def test_text_that_has_no_place_is_an_error_that_lists_the_fields(record, name):
         documents(record)
     assert f"its fields are {list(record)}" in str(caught.value)
     assert documents(record, name)
+
+
+def test_a_part_of_a_message_that_would_be_left_out_is_an_error():
+    with pytest.raises(tritonq.TritonqError, match=r"its fields are \['type', 'thinking'\]"):
+        documents([{"role": "assistant", "content": [{"type": "thinking", "thinking": SENTENCE}]}])
+
+
+def test_a_list_of_files_is_not_taken_for_text(tmp_path):
+    (path := tmp_path / "a.txt").write_text("w5 w6")
+    for data in ([path], (str(path), str(path))):
+        with pytest.raises(tritonq.TritonqError, match="a list of files"):
+            read(models.llama(), data)
 
 
 def test_named_fields_are_joined_in_their_order():

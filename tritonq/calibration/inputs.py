@@ -20,8 +20,8 @@ from tritonq.core.errors import InputError
 from tritonq.integrations import tokens
 
 #: Text is read up to this many windows of this many tokens, so that a whole data set can be passed.
-_WINDOWS = 32
-_LENGTH = 512
+WINDOWS = 32
+LENGTH = 512
 
 #: An encoder-decoder writes up to this many tokens for each input, unless the batch says otherwise.
 _NEW_TOKENS = 64
@@ -40,6 +40,8 @@ def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None, fields: Seq
         data = (dict(zip(names, row, strict=True)) for row in rows)
     if is_table and isinstance(data, Mapping):
         raise InputError(f"calibration has the splits {list(data)}; pass one of them")
+    if isinstance(data, list | tuple) and data and all(map(_is_file, data)):
+        raise InputError("calibration is a list of files; pass one path without a list, or the texts themselves")
     if isinstance(data, str | os.PathLike):
         batches = _from_file(model, data, _Tokenizer(model, tokenizer), fields)
     elif fields:
@@ -51,6 +53,10 @@ def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None, fields: Seq
     if tokens.is_encoder_decoder(model) and model.can_generate():  # type: ignore[operator]
         return (_with_decoder_inputs(model, batch, number) for number, batch in enumerate(batches, start=1))
     return batches
+
+
+def _is_file(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike) and os.path.isfile(item)  # noqa: PTH113, as Path raises for a long text
 
 
 def _text_or_batches(model: nn.Module, data: Iterable[Any], is_table: bool, tokenizer: Any) -> Iterable[Any]:
@@ -102,7 +108,7 @@ class _Tokenizer:
 def _length(model: nn.Module) -> int:
     if not (readers := tokens.text_models(model)):
         raise InputError(f"{type(model).__name__} takes no token ids, so text cannot calibrate it; pass its inputs")
-    return tokens.longest_input(readers[0], _LENGTH)
+    return tokens.longest_input(readers[0], LENGTH)
 
 
 def _from_file(model: nn.Module, path: Any, tokenizer: Any, fields: Sequence[str]) -> Iterable[Any]:
@@ -112,12 +118,12 @@ def _from_file(model: nn.Module, path: Any, tokenizer: Any, fields: Sequence[str
             f"{os.fspath(path)!r:.200}; to calibrate on one string, put it in a list"
         )
     length = _length(model)
-    return list(_batched(model, text.read_windows(tokenizer, Path(path), _WINDOWS, length, fields=fields)))
+    return list(_batched(model, text.read_windows(tokenizer, Path(path), WINDOWS, length, fields=fields)))
 
 
 def _from_records(model: nn.Module, records: Iterable[Any], tokenizer: Any, fields: Sequence[str]) -> Iterable[Any]:
     labelled = ((f"calibration item {number}", record) for number, record in enumerate(records, start=1))
-    if not (found := text.windows(_Tokenizer(model, tokenizer), labelled, _WINDOWS, _length(model), fields)):
+    if not (found := text.windows(_Tokenizer(model, tokenizer), labelled, WINDOWS, _length(model), fields)):
         raise InputError("the calibration texts are too short: none has two tokens")
     return list(_batched(model, found))
 
@@ -132,7 +138,7 @@ def _batched(model: nn.Module, windows: Iterable[Tensor]) -> Iterator[Any]:
         yield from windows
         return
     while windows:
-        count = max(_LENGTH // windows[0].shape[1], 1)
+        count = max(LENGTH // windows[0].shape[1], 1)
         rows, windows = [window[0] for window in windows[:count]], windows[count:]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
         batch = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}

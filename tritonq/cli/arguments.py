@@ -9,6 +9,7 @@ import torch
 
 import tritonq
 from tritonq.backends.choice import BACKENDS
+from tritonq.calibration import inputs
 from tritonq.calibration.text import read_windows
 from tritonq.cli.loading import check_length, is_quantized, load_tokenizer
 from tritonq.conversion.report import Report
@@ -20,9 +21,6 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = "a text, JSON, CSV or Parquet file, or a saved data set"
 _USUAL_DTYPE = "16-bit on a GPU, else float32"
 _WINDOW = 512
-
-#: `convert` pads short lists of token ids into batches, but cuts longer ones to `_WINDOW`, and stops here.
-_BATCHED_TOKENS = 16384
 
 #: The flags that say how to convert, each with its attribute and the value that this has without it.
 _CONVERTING = {f"--{name}": (name, None) for name in ("include", "exclude", "embeddings", "calibration")} | {
@@ -160,8 +158,8 @@ def calibration_options(args: argparse.Namespace, config: Any) -> dict[str, Any]
     data: Any = args.calibration
     if data not in (None, "self") and not data.endswith((".pt", ".pth")):
         data = windows_of(Path(data), args, config.get_text_config())
-        lengths = [window.shape[1] for window in data]
-        if max(lengths) <= _WINDOW and sum(lengths) <= _BATCHED_TOKENS:
+        # `convert` pads lists of token ids into batches, but reads only so many. Tensors it takes as they are.
+        if args.windows <= inputs.WINDOWS and max(window.shape[1] for window in data) <= inputs.LENGTH:
             data = [window[0].tolist() for window in data]
     return {"calibration": data, "activations": args.activations, "min_sqnr": args.min_sqnr, "smooth": args.smooth}
 
