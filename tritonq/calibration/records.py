@@ -184,7 +184,8 @@ def _joined(parts: dict[str, Any], tools: Any, label: str, depth: int) -> Docume
     if all(map(_is_ids, parts.values())):
         yield label, [token for part in parts.values() for token in part]
         return
-    pieces, others = {}, {}
+    pieces: dict[str, Any] = {}
+    others = {}
     has_string = any(isinstance(part, str) for part in parts.values())
     for name, part in parts.items():
         items = part if isinstance(part, list) else [part]
