@@ -1,3 +1,4 @@
+import argparse
 import json
 import math
 import shutil
@@ -8,8 +9,12 @@ import transformers
 
 import tritonq
 from tests import models
+from tritonq.calibration.batches import tensors_in
 from tritonq.calibration.files import read_text
+from tritonq.calibration.inputs import model_inputs
 from tritonq.cli import main
+from tritonq.cli.arguments import calibration_options
+from tritonq.cli.evaluate import add_arguments
 
 TEXT = "\n".join(" ".join(f"w{(7 * line + word**2) % 90}" for word in range(10)) for line in range(10)) + " é\n"
 
@@ -61,7 +66,7 @@ def test_another_encoding_can_be_named(evaluate):
         (b"", [], "too short"),
         (b"\xef\xbb\xbfw5\r\n", [], "too short"),
         (TEXT.encode("cp1252"), [], "not utf-8 text; name its encoding with --encoding"),
-        (b"w5 w6 w7".decode().encode("utf-16-le"), [], "pass --encoding utf-16-le"),
+        (b"w5 w6\0\0w7", [], "it has NUL characters"),
         (TEXT.encode(), ["--encoding", "morse"], "'morse' is not a text encoding"),
         (TEXT.encode(), ["--calibration", "missing.txt"], "cannot read missing.txt: No such file"),
         (TEXT.encode(), ["--length", "65"], "exceed the model's 64"),
@@ -156,3 +161,23 @@ def test_json_lines_score_as_the_text_that_they_hold(model_folder, tmp_path, cap
     assert result([first, second]) == result(["\ufeff" + first, "", second, ""], "\r\n") == expected
     assert "line 2 of" in result([first, second[:-1]])
     assert "has the token id 96, and the model only 96 tokens" in result(['{"input_ids": [5, 96]}'])
+
+
+def test_named_columns_are_scored_and_calibrated_on(evaluate, model_folder, tmp_path, capsys):
+    (path := tmp_path / "data.csv").write_text('ask,said\nw5 w6,"w7\nw8"\n')
+    words = ["eval", model_folder, str(path), "--calibration", str(path), "--json"]
+    assert main(words) == 1
+    assert "its fields are ['ask', 'said']" in capsys.readouterr().err
+    assert main([*words, "--text-fields", "ask", "said"]) == 0
+    figures = json.loads(capsys.readouterr().out)
+    assert figures == json.loads(evaluate(b"w5 w6 w7 w8", "--calibration", str(tmp_path / "text"), "--json"))
+
+
+@pytest.mark.parametrize("windows", [32, 40])
+def test_every_window_that_is_asked_for_is_calibrated_on(model_folder, tmp_path, windows):
+    (path := tmp_path / "long.txt").write_text("w5 " * 3000)
+    model, parser = transformers.AutoModelForCausalLM.from_pretrained(model_folder), argparse.ArgumentParser()
+    add_arguments(parser)
+    args = parser.parse_args([model_folder, "text", "--calibration", str(path), "--windows", str(windows)])
+    batches = model_inputs(model, calibration_options(args, model.config)["calibration"])
+    assert sum(tensors_in(batch)[0].numel() for batch in batches) == windows * 64

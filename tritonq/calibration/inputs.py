@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from tritonq.calibration import text
 from tritonq.calibration.batches import batches_of, map_tensors, temporary_eval_mode, tensors_in
 from tritonq.calibration.own_text import own_text
+from tritonq.calibration.randomness import PrivateGenerators
+from tritonq.calibration.records import is_message
 from tritonq.core.errors import InputError
 from tritonq.integrations import tokens
 
 #: Text is read up to this many windows of this many tokens, so that a whole data set can be passed.
-_WINDOWS = 32
-_LENGTH = 512
+WINDOWS = 32
+LENGTH = 512
 
 #: An encoder-decoder writes up to this many tokens for each input, unless the batch says otherwise.
 _NEW_TOKENS = 64
@@ -27,15 +29,23 @@ _NEW_TOKENS = 64
 _DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
 
 
-def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None) -> Iterable[Any]:
+def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None, fields: Sequence[str] = ()) -> Iterable[Any]:
     """Data that is ready for `forward` passes as it is. Any data is read once, as it is needed."""
     if isinstance(data, str) and data == "self":
-        return own_text(model)
-    is_table = type(data).__module__.partition(".")[0] == "datasets"
+        return own_text(model, _Tokenizer(model, tokenizer))
+    library = type(data).__module__.partition(".")[0]
+    is_table = library == "datasets"
+    if library == "pandas" and hasattr(data, "columns"):  # iterating it would give the names of its columns
+        names, rows, is_table = list(data.columns), data.itertuples(index=False, name=None), True
+        data = (dict(zip(names, row, strict=True)) for row in rows)
     if is_table and isinstance(data, Mapping):
         raise InputError(f"calibration has the splits {list(data)}; pass one of them")
+    if isinstance(data, list | tuple) and data and all(map(_is_file, data)):
+        raise InputError("calibration is a list of files; pass one path without a list, or the texts themselves")
     if isinstance(data, str | os.PathLike):
-        batches = _from_file(model, data, _Tokenizer(model, tokenizer))
+        batches = _from_file(model, data, _Tokenizer(model, tokenizer), fields)
+    elif fields:
+        batches = _from_records(model, batches_of(data), tokenizer, fields)
     elif tokens.text_models(model):
         batches = _text_or_batches(model, batches_of(data), is_table, tokenizer)
     else:
@@ -45,13 +55,17 @@ def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None) -> Iterable
     return batches
 
 
+def _is_file(item: Any) -> bool:
+    return isinstance(item, str | os.PathLike) and os.path.isfile(item)  # noqa: PTH113, as Path raises for a long text
+
+
 def _text_or_batches(model: nn.Module, data: Iterable[Any], is_table: bool, tokenizer: Any) -> Iterable[Any]:
     """The first item tells which it is."""
     items = iter(data)
     first = list(itertools.islice(items, 1))
     every = itertools.chain(first, items)
     if first and _is_text(model, first[0], is_table, tokenizer):
-        return _from_records(model, [list(every)] if text.is_message(first[0]) else every, tokenizer)
+        return _from_records(model, [list(every)] if is_message(first[0]) else every, tokenizer, ())
     return data if isinstance(data, list | tuple) else every  # a list keeps its length, for the progress bar
 
 
@@ -94,23 +108,22 @@ class _Tokenizer:
 def _length(model: nn.Module) -> int:
     if not (readers := tokens.text_models(model)):
         raise InputError(f"{type(model).__name__} takes no token ids, so text cannot calibrate it; pass its inputs")
-    return tokens.longest_input(readers[0], _LENGTH)
+    return tokens.longest_input(readers[0], LENGTH)
 
 
-def _from_file(model: nn.Module, path: Any, tokenizer: Any) -> Iterable[Any]:
+def _from_file(model: nn.Module, path: Any, tokenizer: Any, fields: Sequence[str]) -> Iterable[Any]:
     if not os.path.exists(path):  # noqa: PTH110, as Path.exists raises for a long text
         raise InputError(
             f"calibration must be an iterable of model inputs or texts, 'self' or a file, and there is no file "
             f"{os.fspath(path)!r:.200}; to calibrate on one string, put it in a list"
         )
     length = _length(model)
-    return list(_batched(model, text.read_windows(tokenizer, Path(path), _WINDOWS, length)))
+    return list(_batched(model, text.read_windows(tokenizer, Path(path), WINDOWS, length, fields=fields)))
 
 
-def _from_records(model: nn.Module, records: Iterable[Any], tokenizer: Any) -> Iterable[Any]:
+def _from_records(model: nn.Module, records: Iterable[Any], tokenizer: Any, fields: Sequence[str]) -> Iterable[Any]:
     labelled = ((f"calibration item {number}", record) for number, record in enumerate(records, start=1))
-    documents = ((label, own) for label, record in labelled for own in text.documents_in(record, label))
-    if not (found := list(text.windows(_Tokenizer(model, tokenizer), documents, _WINDOWS, _length(model)))):
+    if not (found := text.windows(_Tokenizer(model, tokenizer), labelled, WINDOWS, _length(model), fields)):
         raise InputError("the calibration texts are too short: none has two tokens")
     return list(_batched(model, found))
 
@@ -125,7 +138,7 @@ def _batched(model: nn.Module, windows: Iterable[Tensor]) -> Iterator[Any]:
         yield from windows
         return
     while windows:
-        count = max(_LENGTH // windows[0].shape[1], 1)
+        count = max(LENGTH // windows[0].shape[1], 1)
         rows, windows = [window[0] for window in windows[:count]], windows[count:]
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
         batch = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
@@ -144,7 +157,7 @@ def _with_decoder_inputs(model: Any, batch: Any, number: int) -> Any:
     if model.device.type != "meta":
         options = map_tensors(lambda tensor: tensor.to(model.device), options)
     try:
-        with temporary_eval_mode(model):
+        with temporary_eval_mode(model), PrivateGenerators():
             ids = model.generate(**options)["sequences"]
     except torch.OutOfMemoryError:
         raise
