@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import tritonq
 from tests.support import HAS_GPU, KERNEL_DEVICE
-from tritonq.backends import choice
+from tritonq.backends import cache, choice
 from tritonq.backends.triton.tiling import lookup
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 
@@ -34,10 +35,14 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_verdicts(tmp_path_factory):
+def _own_verdicts():
     """Tests put faults into launches, so the self-check's verdicts must not reach the user's cache."""
+    stored = {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tritonq.backends.triton.proof.cache_folder", tmp_path_factory.getbasetemp)
+        patch.setattr(
+            "tritonq.backends.triton.proof.cache",
+            SimpleNamespace(digest=cache.digest, read=stored.get, write=stored.__setitem__),
+        )
         yield
 
 

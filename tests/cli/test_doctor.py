@@ -11,6 +11,7 @@ def test_it_names_what_is_in_use(device, capsys):
     facts = json.loads(capsys.readouterr().out)
     assert torch.__version__.startswith(facts["torch"])
     assert "tuning.json" in facts["tuning"]
+    assert facts["cache"].endswith("tritonq")
     assert facts["check"] == "quantize and matmul match the reference"
     assert set(facts["kernels"].values()) == ({"passed"} if facts["backend"].startswith("triton") else set())
 

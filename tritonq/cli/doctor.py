@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 import tritonq
 from tritonq import backends
+from tritonq.backends.cache import cache_folder
 from tritonq.backends.triton.sandbox import Sandbox
 from tritonq.backends.triton.tiling import lookup
 from tritonq.backends.triton.tiling.gpu import Gpu
@@ -35,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
     facts |= {"device": f"{device}: {device_name(device)}", "backend": f"{chosen}{why}"}
     if device.type == "cuda":
         facts["cuda"] = f"{torch.version.cuda}, driver {_driver()}, on {platform.platform()}"
+    facts["cache"] = str(cache_folder())
     if chosen.gpu is None:
         facts["tuning"] = f"{table}, which this back end does not use"
     else:

@@ -1,8 +1,6 @@
 """Constants and records that every back end shares."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -136,11 +134,6 @@ class Window(NamedTuple):
 def group_width(channels: int) -> int:
     """What a convolution pads the channels of a group to. Half a block or less is not worth padding to a whole one."""
     return round_up(channels, BLOCK if channels > BLOCK // 2 else 16)
-
-
-def cache_folder() -> Path:
-    """Path.expanduser would raise for a user without a home."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tritonq")  # noqa: PTH111
 
 
 def dtype_name(dtype: torch.dtype) -> str:

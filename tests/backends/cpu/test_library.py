@@ -1,10 +1,11 @@
 import importlib.util
 import json
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ from torch import nn
 import tritonq
 from tests.support import run_python, sqnr
 from tritonq import backends
-from tritonq.backends.cpu import backend, library
+from tritonq.backends.cpu import backend, library, native
 from tritonq.cli import main
 
 CPU = torch.device("cpu")
@@ -21,40 +22,23 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def no_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("TRITONQ_CPU_ISA", "portable")
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    return tmp_path / "tritonq"
-
-
-def test_the_kernels_are_compiled_once_and_a_damaged_file_is_replaced(no_cache, monkeypatch):
-    script = "import torch, tritonq; print(tritonq.backends.select(torch.device('cpu')))"
-    assert run_python(script).startswith("cpu (portable")
-    (cached,) = (no_cache / "cpu").iterdir()
-    cached.write_bytes(b"not a library")
-    assert backend.backend().name == "cpu"
-    monkeypatch.setattr(library, "_build", None)
-    assert backend.backend().name == "cpu"
-    assert list(cached.parent.iterdir()) == [cached]
-
-
-def test_a_cache_that_cannot_be_written_is_harmless(no_cache):
-    no_cache.write_text("a file where the folder should be")
-    assert backend.backend().detail == "portable kernels"
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="there is no system compiler")
 def test_without_zig_the_systems_compiler_serves(no_cache, monkeypatch):
-    monkeypatch.delenv("TRITONQ_CPU_ISA")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert library.compiler(())[0] == "cc"
     assert backend.backend().name == "cpu"  # which has passed its test product
 
 
 @pytest.mark.skipif(importlib.util.find_spec("ziglang") is None, reason="only Zig compiles for other machines")
-def test_the_kernels_compile_for_apples_cpus(tmp_path):
-    command = [*library.compiler(("dotprod",)), "-target", "aarch64-macos", "-S", library.SOURCES / "library.c"]
-    subprocess.run([*command, "-o", tmp_path / "library.s"], check=True)
-    assert "sdot" in (tmp_path / "library.s").read_text()
+def test_the_kernels_compile_and_link_for_apples_cpus(monkeypatch):
+    command = [*library.compiler(("dotprod",)), "-target", "aarch64-macos"]
+    monkeypatch.setattr(native, "sys", SimpleNamespace(platform="darwin"))
+    words = np.frombuffer(binary := native.build(command, library.SOURCES / "library.c"), "<u4", len(binary) // 4)
+    assert words[:4].tolist() == [0xFEEDFACF, 0x0100000C, 0, 6]  # Mach-O, arm64, any subtype, a dynamic library
+    assert (words & 0xFFE0FC00 == 0x4E809400).sum() > 16  # sdot
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "wrong sums"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from unittest import mock
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import tritonq
 from tests.support import kernels, launches
+from tritonq.backends import cache
 from tritonq.backends.triton import launch, probes, proof, sandbox
 from tritonq.backends.triton.epilogue import Pointers
 from tritonq.backends.triton.tiling import lookup, table
@@ -21,14 +23,20 @@ from tritonq.tuner import candidates
 
 
 @pytest.fixture
-def unchecked(cuda, monkeypatch, tmp_path):
+def no_verdicts(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(proof, "cache", cache)
+    monkeypatch.setattr(proof, "verdicts", {})
+    return tmp_path / "tritonq" / "checks"
+
+
+@pytest.fixture
+def unchecked(cuda, no_verdicts, monkeypatch):
     """A layer on a GPU that has no verdicts yet, an input, and the right output."""
     layer, x = tritonq.nn.Int8Linear.from_float(nn.Linear(64, 96, device=cuda)), torch.randn(3, 64, device=cuda)
     with torch.no_grad():
         with tritonq.use_backend("reference"):
             expected = layer(x)
-        monkeypatch.setattr(proof, "cache_folder", lambda: tmp_path)
-        monkeypatch.setattr(proof, "verdicts", {})
         monkeypatch.setattr(proof, "probe", mock.Mock(wraps=proof.probe))
         lookup.reload()
         yield layer, x, expected
@@ -87,6 +95,24 @@ def test_a_wrong_kernel_gives_way_to_a_plainer_one(unchecked, monkeypatch, broke
     assert probed() == []
 
 
+@pytest.mark.parametrize("change", ["cut short", "overwritten", "torch", "triton"])
+def test_a_verdict_that_is_damaged_or_out_of_date_is_checked_again(no_verdicts, monkeypatch, change):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(proof, "probe", mock.Mock(return_value=proof.PASSED))
+
+    def passes_in_a_later_process():
+        proof.verdicts.clear()
+        return proof.passes(launch.INTERPRETER, torch.device("cpu"), "quantize"), proof.probe.call_count
+
+    assert [passes_in_a_later_process() for _ in range(2)] == [(True, 1)] * 2
+    (stored,) = no_verdicts.iterdir()
+    if change in ("torch", "triton"):
+        monkeypatch.setattr(f"{change}.__version__", "99.0")
+    else:
+        stored.write_bytes(stored.read_bytes()[:4] if change == "cut short" else b"passed")
+    assert [passes_in_a_later_process() for _ in range(2)] == [(True, 2)] * 2
+
+
 def test_an_error_counts_for_this_process_only(unchecked):
     layer, x, expected = unchecked
     with mock.patch.object(probes, "fault", side_effect=OSError("no space left")):
@@ -130,7 +156,10 @@ def test_the_tuner_tries_a_risky_candidate_in_another_process_first(cuda, monkey
     assert len(launches(lambda: layer(torch.randn(1, 64, device=cuda)))) == 2
 
 
-def test_the_sandbox_outlives_an_error_a_crash_and_a_hang(monkeypatch):
+def test_the_sandbox_outlives_an_error_a_crash_and_a_hang(monkeypatch, tmp_path):
+    (tmp_path / "tempfile.py").write_text("raise SystemExit('imported from the working directory')")
+    monkeypatch.setattr(sys, "path", [os.path.realpath(folder) for folder in sys.path])
+    monkeypatch.chdir(tmp_path)
     with contextlib.closing(sandbox.Sandbox()) as box:
         first = box.call(os.getpid)
         assert box.call(os.getpid) == first != os.getpid()
@@ -146,9 +175,7 @@ def test_the_sandbox_outlives_an_error_a_crash_and_a_hang(monkeypatch):
         os.kill(last, 0)
 
 
-def test_doctor_names_the_kernel_that_is_wrong(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(proof, "cache_folder", lambda: tmp_path)
-    monkeypatch.setattr(proof, "verdicts", {})
+def test_doctor_names_the_kernel_that_is_wrong(no_verdicts, monkeypatch, capsys):
     monkeypatch.setattr(probes, "kinds", lambda gpu: ["sums", proof.kind_of("conv", PLAIN)])
     spoil(monkeypatch, "conv")
     assert main(["doctor", "--device", "cpu", "--backend", "triton"]) == 1

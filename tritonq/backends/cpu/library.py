@@ -1,23 +1,20 @@
 """Compile the C kernels for this CPU, keep the result on disk, and load it."""
 
-import contextlib
 import ctypes
 import functools
-import hashlib
 import importlib.util
 import os
 import platform
 import re
-import shutil
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from tritonq.core.config import ACTIVATIONS, cache_folder, dtype_name
+from tritonq.backends import cache
+from tritonq.backends.cpu import native
+from tritonq.core.config import ACTIVATIONS, dtype_name
 from tritonq.core.errors import BackendError, InputError
 
 SOURCES = Path(__file__).parent / "kernels"
@@ -82,10 +79,12 @@ def job_type(name: str) -> Any:
 @functools.cache
 def load(name: str) -> ctypes.CDLL:
     """The kernels for an instruction set. Raises BackendError with the cause if they cannot be had."""
+    if sys.platform == "win32":
+        raise BackendError("they are not written for Windows; run under WSL to have them")
     try:
         is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))
-        library = _cached_or_built(INSTRUCTION_SETS[name].features + ("sse4a",) * is_amd)
-    except OSError as error:
+        library = native.load(_cached_or_built(INSTRUCTION_SETS[name].features + ("sse4a",) * is_amd))
+    except (OSError, ImportError) as error:
         raise BackendError(str(error)) from error
     sources = "\n".join(path.read_text("utf-8") for path in SOURCES.iterdir())
     for function, job in re.findall(r"^int (\w+)\(const (\w+) \*\w+\)", sources, re.MULTILINE):  # the entry points
@@ -98,6 +97,8 @@ def load(name: str) -> ctypes.CDLL:
 def team() -> int | None:
     """The address of GOMP_parallel in the OpenMP library that torch uses, if it has one."""
     linked = ctypes.CDLL(torch._C.__file__)  # a symbol is also looked for in all that this library depends on
+    if sys.platform == "linux" and hasattr(process := ctypes.CDLL(None), "GOMP_parallel"):
+        linked = process  # torch's own calls look here first, so a preloaded library takes the place of torch's
     if hasattr(linked, "omp_pause_resource_all") and hasattr(os, "register_at_fork"):
         # A child would wait for ever for the team's threads, which a fork does not copy. They restart on demand.
         os.register_at_fork(before=functools.partial(linked.omp_pause_resource_all, 1))
@@ -113,32 +114,13 @@ def compiler(features: tuple[str, ...]) -> list[str]:
     return ["cc", *("-march=armv8.2-a+dotprod" if own == "dotprod" else f"-m{own}" for own in features), *flags]
 
 
-def _cached_or_built(features: tuple[str, ...]) -> ctypes.CDLL:
+def _cached_or_built(features: tuple[str, ...]) -> bytes:
     command = compiler(features)
-    recipe = [
-        platform.machine(),
-        sys.platform,
-        *command[1:],
-        *(path.read_bytes() for path in sorted(SOURCES.iterdir())),
-    ]
-    cached = cache_folder() / "cpu" / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:24]}.so"
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(cached))
-    with tempfile.TemporaryDirectory(prefix="tritonq-", ignore_cleanup_errors=True) as folder:
-        built = _build(command, Path(folder))
-        with contextlib.suppress(OSError):  # a read-only cache only means compiling again next time
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            Path(shutil.copy(built, cached.with_suffix(f".{Path(folder).name}"))).replace(cached)
-            return ctypes.CDLL(str(cached))
-        return ctypes.CDLL(str(built))
-
-
-def _build(command: list[str], folder: Path) -> Path:
-    # On Linux the process's own C library supplies malloc and memcpy, which spares Zig seconds of building stubs.
-    link = ["-shared", *["-nostdlib"] * (sys.platform == "linux"), "library.o", "-o", "library.so"]
-    environment = os.environ | dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder))
-    for arguments in (["-c", str(SOURCES / "library.c"), "-o", "library.o"], link):
-        result = subprocess.run([*command, *arguments], cwd=folder, env=environment, capture_output=True, check=False)
-        if result.returncode:
-            raise BackendError(f"the C compiler failed: {result.stderr.decode(errors='replace').strip()[:400]}")
-    return folder / "library.so"
+    sources = [path.read_bytes() for path in (*sorted(SOURCES.iterdir()), Path(native.__file__))]
+    name = (
+        f"cpu/{cache.digest(platform.machine(), sys.platform, native.compiler_version(command), command[1:], sources)}"
+    )
+    if (binary := cache.read(name)) is None:
+        binary = native.build(command, SOURCES / "library.c")
+        cache.write(name, binary)
+    return binary

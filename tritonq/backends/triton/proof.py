@@ -1,12 +1,11 @@
 """Prove before use: the first time that a kind of kernel is wanted on a GPU, it must match the reference.
 
-A verdict is kept on disk for that GPU, that Triton and these kernels. An error, such as a full GPU or disk, may not
-last, so it counts for this process only. `probes` has the inputs.
+A verdict is kept on disk for that GPU, that Triton, that torch and these kernels. An error, such as a full GPU or disk,
+may not last, so it counts for this process only. `probes` has the inputs.
 """
 
 import contextlib
 import functools
-import hashlib
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,11 @@ from pathlib import Path
 import torch
 import triton
 
+from tritonq.backends import cache
 from tritonq.backends.triton.sandbox import HungError, Sandbox, described
 from tritonq.backends.triton.tiling.configs import PLAIN, RISKY, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
-from tritonq.core.config import cache_folder
+from tritonq.core import reference
 from tritonq.core.errors import BackendError, TritonqWarning
 
 PASSED = "passed"
@@ -87,9 +87,7 @@ def prove(gpu: Gpu, device: torch.device, kind: str, sandbox: Sandbox | None) ->
         verdict = str(error)
     except Exception as error:
         return str(error) if sandbox is not None else described(error)
-    with contextlib.suppress(OSError):  # a read-only cache only means checking again next time
-        _path(gpu, kind).parent.mkdir(parents=True, exist_ok=True)
-        _path(gpu, kind).write_text(verdict, encoding="utf-8")
+    cache.write(_entry(gpu, kind), verdict.encode())
     return verdict
 
 
@@ -108,16 +106,15 @@ def _is_risky(kind: str) -> bool:
 
 
 def _stored(gpu: Gpu, kind: str) -> str | None:
-    with contextlib.suppress(OSError, ValueError):
-        return _path(gpu, kind).read_text(encoding="utf-8") or None
-    return None
+    return (cache.read(_entry(gpu, kind)) or b"").decode() or None
 
 
-def _path(gpu: Gpu, kind: str) -> Path:
-    return cache_folder() / "checks" / _digest(gpu) / kind.replace(" ", "-")
+def _entry(gpu: Gpu, kind: str) -> str:
+    return f"checks/{cache.digest(gpu, kind, triton.__version__, torch.__version__, _sources())}"
 
 
 @functools.cache
-def _digest(gpu: Gpu) -> str:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(repr((gpu, triton.__version__, sources)).encode()).hexdigest()[:24]
+def _sources() -> str:
+    """The kernels, the rules that tile their checks, and the reference that they must match."""
+    paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(reference.__file__)]
+    return cache.digest(*(path.read_bytes() for path in paths))

@@ -58,7 +58,7 @@ class Sandbox:
         with theirs:
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START],
+                [sys.executable, "-P", "-c", _START],  # -P: import nothing from the working directory
                 stdin=theirs.fileno(),
                 stdout=self._log,
                 stderr=self._log,

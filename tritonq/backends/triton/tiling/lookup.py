@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from tritonq.backends.cache import cache_folder
 from tritonq.backends.triton.tiling import table
 from tritonq.backends.triton.tiling.gpu import Gpu
 from tritonq.backends.triton.tiling.keys import Key
 from tritonq.backends.triton.tiling.table import Entry
-from tritonq.core.config import cache_folder
 from tritonq.core.errors import TritonqWarning
 
 SHIPPED = Path(__file__).parent / "tables"
