@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support import ROOT
 from tritonq import TritonqError, TritonqWarning
@@ -78,6 +80,9 @@ def test_a_truncated_table_is_a_miss_and_is_moved_aside_on_writing(path, kept):
         (VERSION_1.replace('"version": 1', '"version": 2'), "format version 2"),
         ('{"hidden_size": 64}', "not a tritonq tuning table"),
         ("my notes", "not valid JSON"),
+        pytest.param("[" * 10**6, "limit of 32 levels", id="deep"),
+        pytest.param(VERSION_1.replace('"n": 256', '"n": ' + "[" * 30 + "]" * 30), "limit of 32", id="deep entry"),
+        pytest.param('"\\' * 10**6, "not valid JSON", id="unclosed strings"),
     ],
 )
 def test_a_file_that_is_not_ours_to_replace_is_left_alone(path, text, message):
@@ -87,6 +92,44 @@ def test_a_file_that_is_not_ours_to_replace_is_left_alone(path, text, message):
     with pytest.raises(TritonqError, match=message):
         table.merge(path, [MATMUL])
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize(("kind", "message"), [("pipe", "not a regular file"), ("huge", "limit of 16 MiB")])
+def test_a_file_that_could_take_for_ever_is_refused_unread(path, kind, message):
+    if kind == "pipe":
+        os.mkfifo(path)
+    else:
+        path.touch(), os.truncate(path, 2**36)
+    before = path.stat()
+    with pytest.warns(TritonqWarning, match=message):
+        assert table.read(path) == {}
+    with pytest.raises(TritonqError, match=message):
+        table.merge(path, [MATMUL])
+    assert os.path.samestat(path.stat(), before)
+
+
+def test_a_table_is_never_written_too_large_to_be_read(path, monkeypatch):
+    table.merge(path, [MATMUL])
+    monkeypatch.setattr(table, "MAX_BYTES", path.stat().st_size)
+    with pytest.raises(TritonqError, match="outgrow the limit"):
+        table.merge(path, [QUANTIZE])
+    assert table.read(path) == {MATMUL.key: MATMUL}
+
+
+@settings(max_examples=100)
+@given(depth=st.integers(0, 40), text=st.text('[]{}"\\\n a'))
+def test_only_real_nesting_counts_towards_the_limit(depth, text):
+    value = text
+    for level in range(depth):
+        value = {text: value} if level % 2 else [text, value]
+    assert table._is_too_deep(json.dumps(value)) == (depth > table.MAX_DEPTH)
+
+
+def test_a_link_in_the_place_of_the_draft_is_not_followed(path, tmp_path):
+    (tmp_path / "notes").write_text("my notes")
+    Path(f"{path}.tmp").symlink_to(tmp_path / "notes")
+    table.merge(path, [MATMUL])
+    assert (table.read(path), (tmp_path / "notes").read_text()) == ({MATMUL.key: MATMUL}, "my notes")
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,23 @@
 import json
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterable
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tritonq.backends.cache import read_file
 from tritonq.backends.triton.tiling.configs import CONFIG_TYPES, Config
 from tritonq.backends.triton.tiling.keys import Key
 from tritonq.core.errors import TableError, TritonqWarning
 
 FORMAT = "tritonq-tuning"
 VERSION = 1
+
+#: An entry takes about 350 bytes, and its configuration lies 4 levels deep.
+MAX_BYTES, MAX_DEPTH = 16 * 2**20, 32
 
 _LOCK_SECONDS = 60
 _HEADER = f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": ['
@@ -75,12 +81,17 @@ def merge(path: Path, entries: Iterable[Entry]) -> None:
 
 def _records(path: Path) -> list[Any]:
     try:
-        data = path.read_bytes()
+        data = read_file(path, MAX_BYTES)
     except (FileNotFoundError, NotADirectoryError):
         return []
+    except ValueError as error:
+        raise TableError(str(error)) from error
     try:
-        table = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        text = data.decode(json.detect_encoding(data))
+        if _is_too_deep(text):
+            raise TableError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels")
+        table = json.loads(text)
+    except ValueError as error:
         ours = FORMAT.encode() in data or _HEADER.encode().startswith(data.rstrip(b"\0"))
         raise (_DamagedError if ours else TableError)(f"{path} is not valid JSON ({error})") from error
     if not isinstance(table, dict) or table.get("format") != FORMAT:
@@ -90,6 +101,13 @@ def _records(path: Path) -> list[Any]:
     if not isinstance(table.get("entries"), list):
         raise _DamagedError(f"{path} has no list of entries")
     return table["entries"]
+
+
+def _is_too_deep(text: str) -> bool:
+    """The parser recurses, and would crash a process that has raised its recursion limit."""
+    outside_strings = "".join(re.sub(r"\\.", "", text).split('"')[::2])
+    brackets = re.sub(r"[^][{}]+", "", outside_strings)
+    return any(depth > MAX_DEPTH for depth in accumulate(1 if bracket in "[{" else -1 for bracket in brackets))
 
 
 def _records_to_keep(path: Path) -> list[Any]:
@@ -104,10 +122,14 @@ def _records_to_keep(path: Path) -> list[Any]:
 
 def _write(path: Path, records: list[Any]) -> None:
     """An entry to a line, sorted, so that tables compare well. The caller holds the lock."""
+    data = (_HEADER + "\n" + ",\n".join(sorted(map(json.dumps, records))) + "\n]}\n").encode()
+    if len(data) > MAX_BYTES:
+        raise OSError(f"it would outgrow the limit of {MAX_BYTES / 2**20:g} MiB")
     draft = Path(f"{path}.tmp")
+    draft.unlink(missing_ok=True)  # left by a writer that was killed, or a link to some other file
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(_HEADER + "\n" + ",\n".join(sorted(map(json.dumps, records))) + "\n]}\n")
+        with draft.open("xb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
