@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -6,9 +8,12 @@ from tritonq import backends
 from tritonq.backends.cpu import library
 
 
-@pytest.fixture(params=library.available())
+@pytest.fixture(params=[library.instruction_set()] if os.environ.get("TRITONQ_CPU_ISA") else library.available())
 def cpu(request, monkeypatch):
-    """The CPU back end, once for each instruction set that this machine can run, on more threads than one."""
+    """The CPU back end, once for each instruction set that this machine can run, on more threads than one.
+
+    TRITONQ_CPU_ISA narrows that to one.
+    """
     monkeypatch.setenv("TRITONQ_CPU_ISA", request.param)
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
