@@ -122,15 +122,30 @@ def test_an_error_counts_for_this_process_only(unchecked):
     assert kernels(lambda: layer(x)) == ["quantize", "decode"]
 
 
-def test_graph_capture_checks_nothing_and_takes_no_risk(unchecked):
+@pytest.mark.parametrize(("kind", "is_kept"), [("quantize", False), ("matmul persistent", True)])
+def test_only_a_risky_variants_timeout_is_remembered(no_verdicts, kind, is_kept):
+    box = mock.Mock(**{"call.side_effect": sandbox.HungError("it did not finish")})
+    assert proof.prove(launch.INTERPRETER, torch.device("cpu"), kind, box) == "it did not finish"
+    assert no_verdicts.exists() == is_kept
+
+
+def test_a_wrong_kernel_never_gets_into_a_graph(unchecked, monkeypatch):
+    layer, x, expected = unchecked
+    spoil(monkeypatch, "decode")
+    monkeypatch.setattr(
+        sandbox.Sandbox, "call", lambda box, probe, kind, device: "wrong" if kind == "matmul decode" else proof.PASSED
+    )
+    with mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True):
+        with pytest.warns(tritonq.TritonqWarning, match="'matmul decode' failed its check"):
+            torch.testing.assert_close(layer(x), expected)
+    assert probed() == []
+
+
+def test_a_risky_variant_is_checked_in_another_process(unchecked):
     layer, x, expected = unchecked
     key = layer.tuning_problem().linear_key(launch.gpu_of(x.device), 3)
     table.merge(lookup.user_table(), [table.Entry(key, MatmulConfig("quantizing", 16, 64, 64, 4, 3), 1, 1)])
     lookup.reload()
-    with mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True):
-        assert kernels(lambda: torch.testing.assert_close(layer(x), expected)) == ["quantize", "decode"]
-    assert probed() == []
-
     with mock.patch.object(sandbox.Sandbox, "call", side_effect=sandbox.HungError("it did not finish")) as call:
         with pytest.warns(tritonq.TritonqWarning, match="'matmul quantizing' failed .* did not finish"):
             torch.testing.assert_close(layer(x), expected)

@@ -45,17 +45,16 @@ def kind_of(op: str, config: MatmulConfig) -> str:
 
 
 def passes(gpu: Gpu, device: torch.device, kind: str) -> bool:
-    """Whether `kind` may run. Graph capture allows no check, so there an unchecked kind runs unless it is risky."""
+    """Whether `kind` may run. A check would break a graph capture, so during one it runs in another process."""
     if (probed := getattr(_probing, "kind", None)) is not None:
         return kind != DEPENDENT or probed == DEPENDENT
     if (gpu, kind) not in verdicts:
         with _lock:
             verdict = verdicts.get((gpu, kind)) or _stored(gpu, kind)
-            if verdict is None and torch.cuda.is_current_stream_capturing():
-                return not _is_risky(kind)
             if verdict is None:
+                needs_sandbox = _is_risky(kind) or torch.cuda.is_current_stream_capturing()
                 with contextlib.closing(Sandbox()) as sandbox:
-                    verdict = prove(gpu, device, kind, sandbox if _is_risky(kind) else None)
+                    verdict = prove(gpu, device, kind, sandbox if needs_sandbox else None)
             note(gpu, kind, verdict)
     return verdicts[gpu, kind] == PASSED
 
@@ -83,10 +82,10 @@ def prove(gpu: Gpu, device: torch.device, kind: str, sandbox: Sandbox | None) ->
         else:
             with ThreadPoolExecutor(1) as thread:  # free of the caller's autocast, dispatch modes and graph pools
                 verdict = thread.submit(probe, kind, device).result()
-    except HungError as error:
-        verdict = str(error)
     except Exception as error:
-        return str(error) if sandbox is not None else described(error)
+        verdict = str(error) if sandbox is not None else described(error)
+        if not (isinstance(error, HungError) and _is_risky(kind)):  # other kinds time out only on a busy machine
+            return verdict
     cache.write(_entry(gpu, kind), verdict.encode())
     return verdict
 

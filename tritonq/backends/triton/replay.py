@@ -44,8 +44,7 @@ def first_time(
     key: Any, device: torch.device, inputs: Sequence[Tensor | None], call: Callable[[launch.Runner], Tensor]
 ) -> Tensor:
     """`call`, for a `key` that has no replay. It gets one if it can."""
-    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    if key in replays or is_capturing:  # a capture may run kernels that are not checked yet
+    if key in replays:
         return call(launch.RUNNER)
     result = call(recorder := Recorder(inputs))
     if len(replays) >= _MAX_REPLAYS:
