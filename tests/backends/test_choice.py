@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -27,6 +29,14 @@ def test_an_unknown_name_raises_before_the_model_changes(monkeypatch):
     with pytest.raises(ValueError, match="unknown TRITONQ_BACKEND 'fast'"):
         tritonq.convert(model)
     assert type(model[0]) is nn.Linear
+
+
+def test_a_triton_that_cannot_write_its_cache_falls_back_and_names_the_remedy(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    driver = mock.Mock(**{"active.get_current_target.side_effect": OSError("Read-only file system")})
+    monkeypatch.setattr("triton.runtime.driver", driver)
+    with pytest.warns(tritonq.TritonqWarning, match="Read-only file system.*TRITON_CACHE_DIR"):
+        assert backends.select(CUDA).name == "reference"
 
 
 def test_sm_75_falls_back_and_says_why(monkeypatch):

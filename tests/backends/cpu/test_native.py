@@ -73,6 +73,12 @@ def test_a_cache_that_cannot_be_written_is_harmless(tmp_path):
     assert answer() == 42
 
 
+def test_a_cache_that_is_not_there_yet_serves_where_no_temporary_folder_can_be_written(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "gettempdir", mock.Mock(side_effect=FileNotFoundError))
+    assert native._writable_folders()[0] == tmp_path / "tritonq"
+    assert answer() == 42
+
+
 def test_a_compiler_that_hangs_is_ended_with_its_children(monkeypatch, tmp_path):
     monkeypatch.setattr(native, "SECONDS", 1)
     with pytest.raises(BackendError, match="did not finish in 1 s"):

@@ -68,6 +68,8 @@ def _load_from_memory(binary: bytes) -> ctypes.CDLL:
 def _writable_folders() -> list[Path]:
     """In a container with a read-only root, the last may be the only one."""
     folders = [cache_folder(), Path("/dev/shm")]
+    with contextlib.suppress(OSError):
+        folders[0].mkdir(mode=0o700, parents=True, exist_ok=True)
     with contextlib.suppress(FileNotFoundError):
         folders.insert(0, Path(tempfile.gettempdir()))
     return [folder.absolute() for folder in folders if os.access(folder, os.W_OK | os.X_OK)]

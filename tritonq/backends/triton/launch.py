@@ -41,7 +41,10 @@ def obstacle(device: torch.device) -> str | None:
         try:
             triton.runtime.driver.active.get_current_target()  # builds Triton's driver shim, which takes a C compiler
         except Exception as error:
-            return f"Triton cannot start its GPU driver ({error})"
+            return (
+                f"Triton cannot start its GPU driver ({error}); it needs a C compiler, and a folder that can be "
+                "written and is not mounted noexec, which TRITON_CACHE_DIR names"
+            )
     return None
 
 
