@@ -71,7 +71,13 @@ def test_a_truncated_table_is_a_miss_and_is_moved_aside_on_writing(path, kept):
     with pytest.warns(TritonqWarning, match="moved it"):
         table.merge(path, [MATMUL])
     assert table.read(path) == {MATMUL.key: MATMUL}
-    assert Path(f"{path}.damaged").read_text() == VERSION_1[:kept]
+    path.write_text(VERSION_1[:100])
+    with pytest.warns(TritonqWarning, match="moved it"):
+        table.merge(path, [MATMUL])
+    assert [aside.read_text() for aside in sorted(path.parent.glob("*.damaged*"))] == [
+        VERSION_1[:kept],
+        VERSION_1[:100],
+    ]
 
 
 @pytest.mark.parametrize(

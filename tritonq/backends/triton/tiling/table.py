@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -115,7 +115,8 @@ def _records_to_keep(path: Path) -> list[Any]:
     try:
         return _records(path)
     except _DamagedError as error:
-        aside = path.replace(f"{path}.damaged")
+        names = (Path(f"{path}.damaged{number or ''}") for number in count())
+        aside = path.replace(next(name for name in names if not name.exists()))
         warnings.warn(f"{error}; moved it to {aside} and started a new table", TritonqWarning, stacklevel=3)
         return []
 
