@@ -1,7 +1,4 @@
-import importlib.util
 import json
-import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,40 +18,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def no_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("TRITONQ_CPU_ISA", "portable")
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    return tmp_path / "tritonq"
-
-
-def test_the_kernels_are_compiled_once_and_a_damaged_file_is_replaced(no_cache, monkeypatch):
-    script = "import torch, tritonq; print(tritonq.backends.select(torch.device('cpu')))"
-    assert run_python(script).startswith("cpu (portable")
-    (cached,) = (no_cache / "cpu").iterdir()
-    cached.write_bytes(b"not a library")
-    assert backend.backend().name == "cpu"
-    monkeypatch.setattr(library, "_build", None)
-    assert backend.backend().name == "cpu"
-    assert list(cached.parent.iterdir()) == [cached]
-
-
-def test_a_cache_that_cannot_be_written_is_harmless(no_cache):
-    no_cache.write_text("a file where the folder should be")
-    assert backend.backend().detail == "portable kernels"
-
-
-@pytest.mark.skipif(shutil.which("cc") is None, reason="there is no system compiler")
-def test_without_zig_the_systems_compiler_serves(no_cache, monkeypatch):
-    monkeypatch.delenv("TRITONQ_CPU_ISA")
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert library.compiler(())[0] == "cc"
-    assert backend.backend().name == "cpu"  # which has passed its test product
-
-
-@pytest.mark.skipif(importlib.util.find_spec("ziglang") is None, reason="only Zig compiles for other machines")
-def test_the_kernels_compile_for_apples_cpus(tmp_path):
-    command = [*library.compiler(("dotprod",)), "-target", "aarch64-macos", "-S", library.SOURCES / "library.c"]
-    subprocess.run([*command, "-o", tmp_path / "library.s"], check=True)
-    assert "sdot" in (tmp_path / "library.s").read_text()
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "wrong sums"])

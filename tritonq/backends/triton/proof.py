@@ -1,12 +1,11 @@
 """Prove before use: the first time that a kind of kernel is wanted on a GPU, it must match the reference.
 
-A verdict is kept on disk for that GPU, that Triton and these kernels. An error, such as a full GPU or disk, may not
-last, so it counts for this process only. `probes` has the inputs.
+A verdict is kept on disk for that GPU, that Triton, that torch and these kernels. An error, such as a full GPU or disk,
+may not last, so it counts for this process only. `probes` has the inputs.
 """
 
 import contextlib
 import functools
-import hashlib
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,11 @@ from pathlib import Path
 import torch
 import triton
 
+from tritonq.backends import cache
 from tritonq.backends.triton.sandbox import HungError, Sandbox, described
 from tritonq.backends.triton.tiling.configs import PLAIN, RISKY, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
-from tritonq.core.config import cache_folder
+from tritonq.core import reference
 from tritonq.core.errors import BackendError, TritonqWarning
 
 PASSED = "passed"
@@ -45,17 +45,16 @@ def kind_of(op: str, config: MatmulConfig) -> str:
 
 
 def passes(gpu: Gpu, device: torch.device, kind: str) -> bool:
-    """Whether `kind` may run. Graph capture allows no check, so there an unchecked kind runs unless it is risky."""
+    """Whether `kind` may run. A check would break a graph capture, so during one it runs in another process."""
     if (probed := getattr(_probing, "kind", None)) is not None:
         return kind != DEPENDENT or probed == DEPENDENT
     if (gpu, kind) not in verdicts:
         with _lock:
             verdict = verdicts.get((gpu, kind)) or _stored(gpu, kind)
-            if verdict is None and torch.cuda.is_current_stream_capturing():
-                return not _is_risky(kind)
             if verdict is None:
+                needs_sandbox = _is_risky(kind) or torch.cuda.is_current_stream_capturing()
                 with contextlib.closing(Sandbox()) as sandbox:
-                    verdict = prove(gpu, device, kind, sandbox if _is_risky(kind) else None)
+                    verdict = prove(gpu, device, kind, sandbox if needs_sandbox else None)
             note(gpu, kind, verdict)
     return verdicts[gpu, kind] == PASSED
 
@@ -83,13 +82,11 @@ def prove(gpu: Gpu, device: torch.device, kind: str, sandbox: Sandbox | None) ->
         else:
             with ThreadPoolExecutor(1) as thread:  # free of the caller's autocast, dispatch modes and graph pools
                 verdict = thread.submit(probe, kind, device).result()
-    except HungError as error:
-        verdict = str(error)
     except Exception as error:
-        return str(error) if sandbox is not None else described(error)
-    with contextlib.suppress(OSError):  # a read-only cache only means checking again next time
-        _path(gpu, kind).parent.mkdir(parents=True, exist_ok=True)
-        _path(gpu, kind).write_text(verdict, encoding="utf-8")
+        verdict = str(error) if sandbox is not None else described(error)
+        if not (isinstance(error, HungError) and _is_risky(kind)):  # other kinds time out only on a busy machine
+            return verdict
+    cache.write(_entry(gpu, kind), verdict.encode())
     return verdict
 
 
@@ -108,16 +105,15 @@ def _is_risky(kind: str) -> bool:
 
 
 def _stored(gpu: Gpu, kind: str) -> str | None:
-    with contextlib.suppress(OSError, ValueError):
-        return _path(gpu, kind).read_text(encoding="utf-8") or None
-    return None
+    return (cache.read(_entry(gpu, kind)) or b"").decode() or None
 
 
-def _path(gpu: Gpu, kind: str) -> Path:
-    return cache_folder() / "checks" / _digest(gpu) / kind.replace(" ", "-")
+def _entry(gpu: Gpu, kind: str) -> str:
+    return f"checks/{cache.digest(gpu, kind, triton.__version__, torch.__version__, _sources())}"
 
 
 @functools.cache
-def _digest(gpu: Gpu) -> str:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(repr((gpu, triton.__version__, sources)).encode()).hexdigest()[:24]
+def _sources() -> str:
+    """The kernels, the rules that tile their checks, and the reference that they must match."""
+    paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(reference.__file__)]
+    return cache.digest(*(path.read_bytes() for path in paths))
