@@ -12,6 +12,9 @@ from tritonq.core.errors import CheckpointError, InputError, TritonqWarning
 from tritonq.integrations.bodies import own_class
 from tritonq.nn.compat.brevitas import multiplier_of, scaling_of
 
+#: The export of SDXL has 87 MB.
+MOST_BYTES = 512 << 20
+
 _STACKED = {"to_qkv": ("to_q", "to_k", "to_v"), "to_kv": ("to_k", "to_v")}
 
 

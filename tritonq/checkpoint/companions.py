@@ -1,49 +1,28 @@
 """The files that a model from transformers needs beside its weights: tokenizer, chat template, pooling and licence."""
 
-import fnmatch
-import re
 import shutil
 import sys
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tritonq.checkpoint import files
+from tritonq.checkpoint import files, tokenizer
 from tritonq.checkpoint.structure import on_meta
-from tritonq.core.errors import CheckpointError, InputError, TritonqWarning, first_line
-from tritonq.integrations import hub
+from tritonq.core.errors import CheckpointError, InputError, first_line
+from tritonq.integrations import hub, origin
 from tritonq.nn.layer import int8_layers
 
 #: sentence-transformers' list of the steps from text to an embedding. Each step but the first has a subfolder.
 MODULES = "modules.json"
 
-_PROCESSOR = ("tokenizer*", "vocab*", "*processor_config.json", "*.model", "*.spm", "*.tiktoken", "tekken.json")
-_COPIED = ("LICEN[CS]E*", "NOTICE*", MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
+LICENCES = ("LICEN[CS]E*", "NOTICE*")
+_EMBEDDER = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
 
-#: What to fetch from the hub. A processor also reads files of other names.
-PATTERNS = (*_PROCESSOR, *_COPIED, "*.json", "*.jinja", "*.txt", "*.codes", "[0-9]*_*/*.safetensors", "[0-9]*_*/*.bin")
-
-
-def is_hub_name(name: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not Path(name).exists()
-
-
-def fetch(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The folder `name`, or the one in the hub's cache into which its files that match have been fetched."""
-    if Path(name).is_dir():
-        return Path(name)
-    if not is_hub_name(name):
-        raise CheckpointError(f"there is no folder {name}")
-    try:
-        from huggingface_hub import snapshot_download
-
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
-    except Exception as error:  # the hub and its HTTP client have error types of their own
-        raise CheckpointError(f"{name} is no folder, and cannot be had from the hub: {first_line(error)}") from error
+#: What to fetch from the hub, beside the tokenizer.
+PATTERNS = (*LICENCES, *_EMBEDDER, "[0-9]*_*/*.safetensors", "[0-9]*_*/*.bin")
 
 
 def _steps(folder: Path) -> list[dict[str, Any]]:
@@ -52,7 +31,8 @@ def _steps(folder: Path) -> list[dict[str, Any]]:
 
 def is_embedder(name: str, revision: str | None = None) -> bool:
     """Whether sentence-transformers pools the hidden states of this model, which then needs no head."""
-    return any(step["type"].endswith(".Pooling") for step in _steps(fetch(name, revision, [MODULES])))
+    folder = origin.fetch(origin.Origin(name, revision), [MODULES], [MODULES])
+    return any(step["type"].endswith(".Pooling") for step in _steps(folder))
 
 
 def _is_pipeline(model: nn.Module) -> bool:
@@ -84,44 +64,47 @@ def refuse_to_save(*_: Any, **__: Any) -> None:
     )
 
 
-def write(model: Any, folder: Path) -> bool:
-    """Write them into `folder`, from where the model was loaded. False if there is no such place."""
-    if _is_pipeline(model):
+def write(model: Any, folder: Path, given_tokenizer: Any) -> str | None:
+    """Write them into `folder`, from where the model was loaded. Returns what kept it from its own tokenizer."""
+    fault = None
+    if _is_pipeline(model) and core_of(model) is not model:
         model.save(str(folder), create_model_card=False)
         for path in (*folder.glob("model*.safetensors*"), folder / files.CONFIG, folder / hub.GENERATION):
             path.unlink(missing_ok=True)
-        return True
-    if not hub.is_pretrained(model):
-        return False
-    if is_remote := type(model).__module__.startswith("transformers_modules."):  # its user has trusted that code
-        sys.modules["transformers.dynamic_module_utils"].custom_object_save(model, folder)
-        sys.modules["transformers.dynamic_module_utils"].custom_object_save(model.config, folder)
-    if not (name := str(model.config.name_or_path or "")):
-        return False
-    try:
-        source = fetch(name, getattr(model.config, "_commit_hash", None), [*PATTERNS, *["*.py"] * is_remote])
-        _copy(source, folder, is_remote)
-    except Exception as error:  # a tokenizer may need a library that is not there
-        message = f"no tokenizer or processor is saved with the model, so save yours there: {first_line(error)}"
-        warnings.warn(message, TritonqWarning, stacklevel=4)
-        return False
-    return True
+        for name in origin.tokenizer_files(folder) if given_tokenizer is not None else ():
+            (folder / name).unlink()
+    elif hub.is_pretrained(model):
+        if is_remote := type(model).__module__.startswith("transformers_modules."):  # its user has trusted that code
+            sys.modules["transformers.dynamic_module_utils"].custom_object_save(model, folder)
+            sys.modules["transformers.dynamic_module_utils"].custom_object_save(model.config, folder)
+        try:
+            source = _source(model, is_remote)
+        except CheckpointError as error:
+            source, fault = None, str(error)
+        if source is not None:
+            _copy(source, folder)
+        if source is not None and given_tokenizer is None and origin.tokenizer_files(source):
+            try:
+                given_tokenizer = tokenizer.load(source, is_remote)
+            except Exception as error:  # a tokenizer may need a library that is not there
+                fault = first_line(error)
+    # It is written anew and not copied, so that a later `save_pretrained` of the user's own replaces every file of it.
+    if given_tokenizer is not None:
+        given_tokenizer.save_pretrained(folder)
+    return fault
 
 
-def _copy(source: Path, folder: Path, is_remote: bool) -> None:
-    def matching(patterns: Sequence[str]) -> list[Path]:
-        paths = (path for path in source.iterdir() if path.is_file())
-        return [path for path in paths if any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns)]
+def _source(model: Any, is_remote: bool) -> Path | None:
+    known = origin.origin_of(model)
+    return known and origin.tokenizer_folder(known, [*PATTERNS, *(["*.py"] if is_remote else [])])
 
-    for path in matching(_COPIED):
+
+def _copy(source: Path, folder: Path) -> None:
+    for path in (path for pattern in (*LICENCES, *_EMBEDDER) for path in source.glob(pattern) if path.is_file()):
         shutil.copyfile(path, folder / path.name)
     for step in (step for step in _steps(source) if step["path"]):
         if (path := files.inside(source, step["path"])).is_dir():
             shutil.copytree(path, folder / path.name, copy_function=shutil.copyfile)
-    # It is written anew and not copied, so that a later `save_pretrained` of the user's own replaces every file of it.
-    if matching(_PROCESSOR):
-        processor = sys.modules["transformers"].AutoProcessor.from_pretrained(source, trust_remote_code=is_remote)
-        processor.save_pretrained(folder)
 
 
 def later_steps(model: Any, folder: Path) -> Mapping[nn.Module, dict[str, Tensor]] | None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import regex
 import torch
 from torch import Tensor, nn
 
@@ -25,6 +26,8 @@ DYNAMIC = WEIGHTS | {"strategy": "token", "dynamic": True}
 _REQUANTIZED = "quantized again with dynamic scales, as our kernels lack the rotation that the checkpoint has"
 _PRESETS = {name: {"weights": WEIGHTS, "input_activations": DYNAMIC} for name in ("W8A8", "INT8")}
 
+#: For one regular expression on one name, which usually takes microseconds.
+_MOST_SECONDS = 1
 
 #: A rotation: whether it is of the input or of the output, and the size of its blocks.
 Step = tuple[bool, int]
@@ -70,9 +73,12 @@ def _matches(patterns: Sequence[str], names: Sequence[str], module: nn.Module) -
     """How closely: 3 by name, 2 by a regular expression, 1 by class. Configs use names on disk or those in memory."""
     classes = {kind.__name__ for kind in type(module).__mro__}
     try:
-        by_expression = any(each.startswith("re:") and re.match(each[3:], name) for each in patterns for name in names)
-    except re.error as error:
+        expressions = [each[3:] for each in patterns if each.startswith("re:")]
+        by_expression = any(regex.match(own, name, timeout=_MOST_SECONDS) for own in expressions for name in names)
+    except regex.error as error:
         raise CheckpointError(f"its config has a bad pattern: {error}") from error
+    except TimeoutError as error:
+        raise CheckpointError(f"its config has a pattern that takes over {_MOST_SECONDS} s on {names[0]!r}") from error
     return 3 if set(names) & set(patterns) else 2 if by_expression else int(bool(classes & set(patterns)))
 
 

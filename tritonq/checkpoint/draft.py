@@ -1,28 +1,21 @@
-"""Write a checkpoint's files so that a failure loses nothing."""
+"""Write a checkpoint's files into a folder of their own."""
 
 import json
-import os
-import secrets
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
 from torch import Tensor
-
-from tritonq.core.errors import CheckpointError
 
 SHARD_BYTES = 2 << 30
 
 
 class Draft:
-    """New files for `folder`. They are written into its subfolder `path`, and only `commit` touches what was there."""
+    """New files for `folder`, which are written into its subfolder `path`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / f".tritonq-{secrets.token_hex(4)}"
+    def __init__(self, folder: Path, path: Path) -> None:
+        self.folder, self.path = folder, path
 
     def names(self) -> list[str]:
         return sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
@@ -55,47 +48,6 @@ class Draft:
         size = sum(tensor.nbytes for tensor in tensors.values())
         self.write_json(name, {"metadata": {"total_size": size}, "weight_map": places})
 
-    def commit(self, key: str, obsolete: Iterable[Path], others_depend: bool) -> None:
-        """Move the files in. `key`, which every reader starts from, goes last.
-
-        If readers find other files by fixed names, the folder has no `key` while those change. So a kill in that
-        instant leaves a folder that every reader refuses, and never a mix of two checkpoints.
-        """
-        names = sorted(self.names(), key=lambda name: (name == key, not name.startswith("tritonq-")))
-        obsolete = set(obsolete) - {self.folder / name for name in names}
-        for name in names:
-            (self.path / name).chmod(self.folder.stat().st_mode & 0o666)  # safetensors makes its files private
-            _flush(self.path / name)
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-
-        def move() -> None:
-            for name in (name for name in names if (self.path / name).exists()):
-                if others_depend and not name.startswith("tritonq-"):
-                    for path in (self.folder / key, *obsolete):
-                        path.unlink(missing_ok=True)
-                (self.path / name).replace(self.folder / name)
-
-        try:
-            move()
-        except KeyboardInterrupt:
-            move()
-            raise
-        _flush(self.folder)
-        for path in obsolete:
-            path.unlink(missing_ok=True)
-
-
-@contextmanager
-def drafting(folder: Path) -> Iterator[Draft]:
-    draft = Draft(folder)
-    try:
-        draft.path.mkdir(parents=True)
-        yield draft
-    except (OSError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"cannot write the checkpoint {folder}: {error}") from error
-    finally:
-        shutil.rmtree(draft.path, ignore_errors=True)
-
 
 def _own(tensor: Tensor) -> Tensor:
     """The library refuses tensors that share memory."""
@@ -113,12 +65,3 @@ def _sort_metadata(path: Path) -> None:
         assert len(text) <= size
         file.seek(8)
         file.write(text.ljust(size))
-
-
-def _flush(path: Path) -> None:
-    if path.is_file() or os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
-from tritonq.checkpoint import extras, files, native, shards, transforms
+from tritonq.checkpoint import extras, files, shards, transforms
 from tritonq.checkpoint.compressed_tensors import DYNAMIC, FORMAT, WEIGHTS
-from tritonq.checkpoint.draft import drafting
 from tritonq.checkpoint.structure import structure_of
 from tritonq.conversion.analysis.damage import typical_error
 from tritonq.conversion.analysis.dataflow import trace
@@ -41,7 +40,7 @@ def _refusal(cause: str) -> InputError:
     )
 
 
-def save(model: Any, folder: Path, format: str) -> None:
+def save(model: Any, folder: Path, format: str, tokenizer: Any) -> None:
     if not hub.is_pretrained(model):
         raise InputError(f"{FORMAT} is for models from transformers, and {type(model).__name__} is not one")
     structure_of(model)  # it refuses one that is sharded or offloaded
@@ -70,21 +69,18 @@ def save(model: Any, folder: Path, format: str) -> None:
     config: dict[str, Any] = {"quantization_config": _quantization(model, layers)}
     if is_rotated := "transform_config" in config["quantization_config"]:
         config["transformers_weights"] = _NOTE
-    hub.check_no_float_model(folder)
-    if (folder / native.MANIFEST).exists():
-        raise CheckpointError(f"{folder} holds a checkpoint in tritonq's format; choose another folder")
-    twin = _folded(model, layers)
+    twin, configs = _folded(model, layers), hub.configs_of(model)
     tensors = hub.under_original_names(model, _tensors(twin, layers))
-    obsolete = [*files.shards_in(folder), folder / files.INDEX] if (folder / files.CONFIG).exists() else []
-    with drafting(folder) as draft:
-        obsolete += extras.write(model, draft, ROTATED if is_rotated else FORMAT, has_config=True)
+    reserved = [*configs, files.WEIGHTS, files.INDEX, files.MANIFEST]
+    with extras.saving(model, folder, ROTATED if is_rotated else FORMAT, tokenizer, reserved) as draft:
+        if (folder / files.MANIFEST).exists():
+            raise CheckpointError(f"{folder} holds a checkpoint in tritonq's format; choose another folder")
         metadata = files.metadata_for(tensors)
-        places = draft.write_tensors(tensors, metadata, draft.path.name.lstrip("."), files.WEIGHTS)
+        places = draft.write_tensors(tensors, metadata, f"tritonq-{shards.identity_of(metadata)}", files.WEIGHTS)
         if files.WEIGHTS not in places.values():
             draft.write_index(files.INDEX, tensors, places)
-        for name, own in hub.configs_of(model).items():
+        for name, own in configs.items():
             draft.write_json(name, own | (config if name == files.CONFIG else {}))
-        draft.commit(files.CONFIG, obsolete, others_depend=True)
     if biased := [name for name, layer in layers.items() if layer.is_rotated and layer.bias is not None]:
         warnings.warn(
             f"vLLM cannot run this export, as the rotated layer {biased[0]!r} has a bias; "

@@ -1,39 +1,66 @@
-"""Write the files beside the weights, without overwriting a tokenizer or a README of the user's."""
+"""What every format does around its weights and configs: the files beside them, and the commit."""
 
-import functools
+import json
+import warnings
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from tritonq.checkpoint import card, companions, files
+from tritonq.checkpoint import card, commit, companions, files, ownership
 from tritonq.checkpoint.draft import Draft
-from tritonq.core.errors import CheckpointError
+from tritonq.checkpoint.tokenizer import yield_to_user
+from tritonq.core.errors import TritonqWarning
+from tritonq.integrations import hub, origin
 
-#: The checksum of each such file that `save` has written. A file is ours while it still matches.
-LIST = "tritonq.extras.json"
-
-
-def write(model: nn.Module, draft: Draft, format: str, has_config: bool) -> list[Path]:
-    """Returns the files that an earlier `save` wrote for its model, and that are to go."""
-    core, ours = companions.core_of(model), _ours_in(draft.folder)
-    is_complete = has_config and companions.write(model, draft.path)
-    card.write(core, draft.path, format, has_config)
-    # The steps of one of sentence-transformers' models are the model itself, so they replace what is there.
-    for name in draft.names() if core is model else [card.NAME]:
-        if name not in ours and (draft.folder / name).exists():
-            (draft.path / name).unlink()
-    new = {name: zlib.crc32((draft.path / name).read_bytes()) for name in draft.names()}
-    draft.write_json(LIST, new if is_complete else ours | new)
-    return [draft.folder / name for name in ours] if is_complete else []
+#: In `ownership.EXTRAS`, under a name that no file has: `_vocabulary_id` of the model that was saved.
+_VOCABULARY = ":vocabulary"
 
 
-def _ours_in(folder: Path) -> dict[str, int]:
-    found = {}
-    with suppress(CheckpointError):
-        for name, checksum in files.read_json(folder / LIST).items():
-            path = functools.reduce(files.inside, name.split("/"), folder)
-            if path.is_file() and zlib.crc32(path.read_bytes()) == checksum:
-                found[name] = checksum
-    return found
+@contextmanager
+def saving(model: nn.Module, folder: Path, format: str, tokenizer: Any, reserved: Sequence[str]) -> Iterator[Draft]:
+    """The block writes the weights and configs into the draft, which then replaces the folder's checkpoint.
+
+    `reserved` are the names of the files that readers would take for this checkpoint's.
+    """
+    core, has_config = companions.core_of(model), files.CONFIG in reserved
+    if not (folder / commit.LOCK).exists():  # so that a refusal leaves nothing behind
+        commit.read(folder, lambda _: ownership.check_free(folder, reserved, ownership.files_in(folder)))
+    with commit.drafting(folder) as draft:
+        ours = ownership.files_in(folder)
+        ownership.check_free(folder, reserved, ours)
+        fault = companions.write(model if has_config else core, draft.path, tokenizer)
+        card.write(core, draft.path, format, has_config)
+        vocabulary = _vocabulary_id(core, draft)
+        if tokenizer is not None or hub.is_pretrained(core):
+            is_for_model = not ours or ownership.recorded_in(folder).get(_VOCABULARY) == vocabulary
+            ours = yield_to_user(draft, ours, may_differ=tokenizer is None and is_for_model)
+        present = origin.tokenizer_files(folder).keys()
+        if present and present <= ours:
+            fault = fault or "the model has none, and the one in the folder was the earlier model's"
+        has_tokenizer = bool(present - ours or origin.tokenizer_files(draft.path))
+        for path in (path for pattern in (card.NAME, *companions.LICENCES) for path in draft.path.glob(pattern)):
+            if path.name not in ours and (folder / path.name).exists():
+                path.unlink()
+        written = {name: origin.file_checksum(draft.path / name) for name in draft.names()}
+        ownership.check_draft(draft, ours)
+        written = {name: own for name, own in written.items() if name in ours or not (folder / name).exists()}
+        draft.write_json(ownership.EXTRAS, written | {_VOCABULARY: vocabulary})
+        yield draft
+        ownership.check_draft(draft, ours)
+        commit.commit(draft, ours)
+    if hub.is_pretrained(core):
+        origin.follow_save(core, folder)
+    if fault and not has_tokenizer:
+        message = f"no tokenizer or processor is saved with the model, so pass yours as `tokenizer`: {fault}"
+        warnings.warn(message, TritonqWarning, stacklevel=5)
+
+
+def _vocabulary_id(model: nn.Module, draft: Draft) -> int:
+    """The same for models that take one tokenizer. Without a tokenizer it is of the first weight, the embeddings."""
+    if checksums := origin.tokenizer_files(draft.path):
+        return zlib.crc32(json.dumps(checksums).encode())
+    return files.checksum(next(iter(model.state_dict().values()))) if hub.is_pretrained(model) else 0

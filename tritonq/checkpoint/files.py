@@ -1,5 +1,6 @@
 """Read JSON and safetensors files, and name their faults."""
 
+import functools
 import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,28 +17,57 @@ from tritonq.core.errors import CheckpointError
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
+MANIFEST = "tritonq.json"
+
+#: Configs nest less than 10 deep, and the index of the largest models has some 20 MB.
+MOST_JSON_DEPTH = 64
+MOST_JSON_BYTES = 64 << 20
 
 #: In a safetensors file's metadata: the CRC-32 of each tensor, by its name.
 CHECKSUMS = "tritonq.crc32"
 _SCALES = ("weight_scale", "input_scale", "multiplier")
 
 
-def read_json(path: Path, kind: type = dict) -> Any:
+def read_json(path: Path, kind: type = dict, most_bytes: int = MOST_JSON_BYTES) -> Any:
     try:
-        found = json.loads(path.read_bytes())  # from bytes, it takes any Unicode encoding and a byte order mark
+        if (size := path.stat().st_size) > most_bytes:
+            raise CheckpointError(f"{path} has {size} bytes, and the limit for such a file is {most_bytes >> 20} MiB")
+        if not path.is_file():  # a pipe or a device may never end
+            raise CheckpointError(f"{path} is not a regular file")
+        return parse_json(path.read_bytes(), str(path), kind)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+
+
+def parse_json(text: str | bytes, label: str, kind: type = dict) -> Any:
+    too_deep = CheckpointError(f"{label} is nested more than {MOST_JSON_DEPTH} levels deep")
+    try:
+        found = json.loads(text)  # from bytes, it takes any Unicode encoding and a byte order mark
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise CheckpointError(f"{label} is not valid JSON: {error}") from error
     if not isinstance(found, kind):
-        raise CheckpointError(f"{path} holds a {type(found).__name__}, not {'an object' if kind is dict else 'a list'}")
-    return found
+        raise CheckpointError(
+            f"{label} holds a {type(found).__name__}, not {'an object' if kind is dict else 'a list'}"
+        )
+    level: list[Any] = [found]
+    for _ in range(MOST_JSON_DEPTH):
+        members = (member for each in level for member in (each.values() if isinstance(each, dict) else each))
+        if not (level := [member for member in members if isinstance(member, dict | list)]):
+            return found
+    raise too_deep
 
 
 def inside(folder: Path, name: Any) -> Path:
     if not isinstance(name, str) or name in ("", ".", "..") or any(mark in name for mark in "/\\:\0"):
         raise CheckpointError(f"the checkpoint in {folder} names the file {name!r}, which is not one of that folder's")
     return folder / name
+
+
+def below(folder: Path, name: str) -> Path:
+    """`name` may have subfolders."""
+    return functools.reduce(inside, name.split("/"), folder)
 
 
 def shards_in(folder: Path, weights: str = WEIGHTS) -> list[Path]:
@@ -90,10 +120,7 @@ def metadata_for(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 def _checked_tensors(path: Path, every: bool) -> Iterator[tuple[str, Tensor]]:
     """In a file without checksums only the scales can be checked, and only those are read unless `every` is set."""
     with _opened(path) as file:
-        try:
-            checksums = json.loads((file.metadata() or {}).get(CHECKSUMS, "null"))
-        except ValueError as error:
-            raise CheckpointError(f"{path} is damaged: its checksums cannot be read") from error
+        checksums = parse_json((file.metadata() or {}).get(CHECKSUMS, "{}"), f"the list of checksums in {path}")
         for name in (name for name in file.offset_keys() if every or checksums or name.endswith(_SCALES)):
             with torch.device("cpu"):
                 tensor = file.get_tensor(name)

@@ -1,8 +1,9 @@
 """The short description of a checkpoint: its `quantization_config`, and the start of its tritonq.json."""
 
 import itertools
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -14,8 +15,11 @@ FORMAT = "tritonq"
 VERSION = 2
 NOTE = "This model is int8. Install tritonq, and import tritonq before you load it."
 
-_RANGES = re.compile(r"\{([\d.,]+)\}")
+_RANGES = re.compile(r"\{(\d+(?:\.\.\d+)?(?:,\d+(?:\.\.\d+)?)*)\}")
+
+#: The largest mixtures of experts have some 70,000 layers, with names of 60 characters.
 _MOST_NAMES = 1 << 20
+_MOST_CHARACTERS = 1 << 27
 
 
 def header_of(model: nn.Module, structure: Mapping[str, Any], identity: str) -> dict[str, Any]:
@@ -49,10 +53,10 @@ def layers_in(header: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     check_header(header)
     if header["version"] == 1:
         return _entries(header["structure"])
+    _check_count(pattern for group in header["layers"] for pattern in group["names"])
+    entries = [{key: value for key, value in group.items() if key != "names"} for group in header["layers"]]
     return {
-        name: {key: value for key, value in group.items() if key != "names"}
-        for group in header["layers"]
-        for name in unfolded(group["names"])
+        name: entry for entry, group in zip(entries, header["layers"], strict=True) for name in unfolded(group["names"])
     }
 
 
@@ -88,15 +92,33 @@ def _ranges(numbers: list[int]) -> str:
 
 
 def unfolded(patterns: Iterable[str]) -> list[str]:
-    def expand(pattern: str) -> Iterator[str]:
-        if (match := _RANGES.search(pattern)) is None:
-            yield pattern
-            return
-        for run in (each.split("..") for each in match[1].split(",")):
-            for number in range(int(run[0]), int(run[-1]) + 1):
-                yield from expand(f"{pattern[: match.start()]}{number}{pattern[match.end() :]}")
+    def names(pattern: str) -> Iterable[str]:
+        parts = _RANGES.split(pattern)  # text and ranges in turn
+        choices = ([str(n) for run in _runs(own) for n in run] if at % 2 else [own] for at, own in enumerate(parts))
+        return map("".join, itertools.product(*choices))
 
-    names = list(itertools.islice(itertools.chain.from_iterable(map(expand, patterns)), _MOST_NAMES + 1))
-    if len(names) > _MOST_NAMES:
-        raise CheckpointError(f"its quantization_config names more than {_MOST_NAMES} layers")
-    return names
+    _check_count(patterns := list(patterns))
+    return [name for pattern in patterns for name in names(pattern)]
+
+
+def _runs(ranges: str) -> list[range]:
+    runs = [range(int(ends[0]), int(ends[-1]) + 1) for ends in (each.split("..") for each in ranges.split(","))]
+    if not all(runs):
+        raise CheckpointError(f"its quantization_config has a range of layers that is empty: {{{ranges:.100}}}")
+    return runs
+
+
+def _check_count(patterns: Iterable[str]) -> None:
+    """By arithmetic, before any name is made. A name is no longer than its pattern with one number for each range."""
+    names = characters = 0
+    for pattern in patterns:
+        parts = _RANGES.split(pattern)
+        ranges = [_runs(own) for own in parts[1::2]]
+        sizes = [min(sum(run.stop - run.start for run in runs), _MOST_NAMES + 1) for runs in ranges]
+        count = math.prod(sorted(sizes)[-21:])  # so many factors of 2 are past the limit, and factors of 1 do not count
+        length = sum(map(len, parts[::2])) + sum(len(str(max(run.stop for run in runs))) for runs in ranges)
+        names, characters = names + count, characters + count * length
+        if names > _MOST_NAMES or characters > _MOST_CHARACTERS:
+            raise CheckpointError(
+                f"its quantization_config names more than {_MOST_NAMES} layers, or {_MOST_CHARACTERS} characters"
+            )

@@ -1,18 +1,21 @@
 """`save` and `load`."""
 
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from tritonq.checkpoint import brevitas, companions, compressed_tensors, export, files, native
+from tritonq.checkpoint import brevitas, commit, companions, compressed_tensors, export, files, native
 from tritonq.checkpoint.header import FORMAT
 from tritonq.checkpoint.restore import TRANSIENT, Contents, named, restore, transient_buffers
+from tritonq.checkpoint.tokenizer import given as given_tokenizer
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import CheckpointError, InputError
-from tritonq.integrations import hub, offload, registration
+from tritonq.integrations import diffusion, hub, offload, origin, registration
 from tritonq.nn.layer import int8_layers
 from tritonq.ops.checks import check_module, usable_device
 
@@ -23,10 +26,14 @@ def save(
     model: nn.Module,
     path: str | os.PathLike[str],
     format: Literal["tritonq", "compressed-tensors", "compressed-tensors-rotated"] = "tritonq",
+    *,
+    tokenizer: Any = None,
 ) -> None:
-    """Write a converted model into the folder `path`. A failure leaves an earlier checkpoint there whole.
+    """Write a converted model into the folder `path`. However it ends, `load` then gives the earlier model or this one.
 
-    The folder also gets a model card, and the tokenizer or processor of the place that the model was loaded from.
+    It replaces only the files of an earlier checkpoint of ours, and refuses a folder in which others are in the way.
+    The folder also gets a model card and `tokenizer`: a tokenizer, a processor or the name of one. By default that is
+    the one of the place that the model was loaded from.
     "compressed-tensors" is for vLLM and SGLang, and takes a model that was converted with that `format`.
     "compressed-tensors-rotated" also keeps the rotation, which vLLM runs on one GPU if no such layer has a bias.
     """
@@ -36,9 +43,9 @@ def save(
     if not int8_layers(model):
         raise InputError(f"{type(model).__name__} has no int8 layer; call tritonq.convert on it first")
     if format == FORMAT:
-        native.save(model, _path(path))
+        native.save(model, _path(path), given_tokenizer(tokenizer))
     else:
-        export.save(model, _path(path), format)
+        export.save(model, _path(path), format, given_tokenizer(tokenizer))
 
 
 def load(
@@ -64,13 +71,22 @@ def load(
         raise InputError(f"load takes a torch.nn.Module to load into, not {type(model).__name__}")
     if model is not None and any(map(offload.is_offloaded, model.modules())):
         raise InputError("the model is offloaded; load first, then offload")
-    is_remote = isinstance(path, str) and "/" in path and companions.is_hub_name(path)
-    path = _download(str(path), revision) if is_remote else _path(path)
-    with named(path), torch.inference_mode(False):
-        steps = companions.later_steps(model, path)
-        core = _load(path, model if steps is None else model[0].auto_model, target)  # type: ignore[index,arg-type]
-        for module, state in (steps or {}).items():
+    is_remote = isinstance(path, str) and "/" in path and origin.is_hub_name(path)
+    folder = _download(origin.Origin(str(path), revision)) if is_remote else _path(path)
+    with named(folder), torch.inference_mode(False):
+        found = commit.read(folder, lambda current: _read(current, model, target or torch.device("cpu")))
+        contents = hub.with_buffers(found.model, found.configs, found.contents)
+        restore(found.model, contents, target or (torch.device("cpu") if model is None else None))
+        if found.dtype is not None:
+            cast(found.model, found.dtype)
+        for module, state in found.steps.items():
             module.to(target).load_state_dict(state)
+    if hub.is_pretrained(core := found.model) and (
+        model is None or found.tokenizer
+    ):  # `save` finds the tokenizer by it
+        core.config.name_or_path = core.name_or_path = str(folder.absolute())
+        source = origin.Origin(str(path), folder.name) if is_remote else origin.Origin(core.name_or_path)
+        origin.record(core, source if is_remote else source._replace(checksums=found.tokenizer))
     registration.attach(core)
     return core if model is None else model
 
@@ -81,51 +97,69 @@ def _path(path: Any) -> Path:
     return Path(path)
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(source: origin.Origin) -> Path:
     """The small files come first, so that weights which we cannot read are not fetched."""
+    name, listings = source.name, [files.CONFIG, files.MANIFEST, "*.safetensors.index.json"]
     try:
-        folder = companions.fetch(name, revision, [files.CONFIG, native.MANIFEST])
+        folder = origin.fetch(source, listings, [files.CONFIG, files.INDEX, diffusion.INDEX])
+        if not (folder / files.CONFIG).exists():
+            folder = origin.fetch(source, listings, [files.MANIFEST])
     except CheckpointError as error:
         raise CheckpointError(f"there is no checkpoint at {name}: {error}") from error
     with named(Path(name)):
-        if not (folder / native.MANIFEST).exists():
-            if (quantization := hub.quantization_of(hub.configs_in(folder).get(files.CONFIG, {}))) is None:
-                raise CheckpointError(f"{name} is not an int8 checkpoint; for a float model, use tritonq.convert")
-            if quantization.get("quant_method") != FORMAT:
-                compressed_tensors.schemes_of(quantization)
-    return companions.fetch(name, revision, [*companions.PATTERNS, "*.safetensors"])
+        config, weights = hub.configs_in(folder).get(files.CONFIG, {}), []
+        if (folder / files.MANIFEST).exists():
+            weights += files.read_json(folder / files.MANIFEST)["shards"]
+        elif (quantization := hub.quantization_of(config)) is None:
+            raise CheckpointError(f"{name} is not an int8 checkpoint; for a float model, use tritonq.convert")
+        elif quantization.get("quant_method") != FORMAT:
+            compressed_tensors.schemes_of(quantization)
+        with suppress(CheckpointError):  # reading the folder names the fault
+            weights += [path.name for path in hub.weights_of(folder, config)] if config else []
+    patterns = [*origin.TOKENIZER_PATTERNS, *companions.PATTERNS, *weights, files.WEIGHTS]
+    return origin.fetch(source._replace(revision=folder.name), patterns, [*weights, hub.GENERATION])
 
 
-def _load(path: Path, given: nn.Module | None, target: torch.device | None) -> nn.Module:
-    model: Any
+class _Found(NamedTuple):
+    """All that `load` takes from a folder. Reading it changes nothing, so it can be read again."""
+
+    model: Any  # to load into
+    contents: Contents
+    configs: Mapping[str, Any]
+    dtype: torch.dtype | None  # if config.json has been given another
+    steps: Mapping[nn.Module, dict[str, Tensor]]
+    tokenizer: dict[str, int]
+
+
+def _read(path: Path, given: Any, device: torch.device) -> _Found:
     if not path.exists():
         raise CheckpointError(f"there is no checkpoint at {path}")
-    device, stored = target or torch.device("cpu"), native.find(path)
-    if stored is None:
-        model, contents, configs = _read_imported(path, given, device)
-        restore(model, hub.with_buffers(model, configs, contents), target)
-    elif given is None:
-        model = _rebuilt(stored, device)
+    steps, dtype = companions.later_steps(given, path), None
+    model = given if steps is None else given[0].auto_model
+    if (stored := native.find(path)) is None:
+        model, contents, configs = _read_imported(path, model, device)
+    elif model is None:
+        configs = stored.configs
+        model, contents, dtype = _rebuilt(stored, device)
     else:
-        restore(model := given, hub.with_buffers(given, stored.configs, native.read(stored, device)), target)
-    if given is None and hub.is_pretrained(model):  # `save` finds the tokenizer by it
-        model.config.name_or_path = model.name_or_path = str(path.absolute())
-    return model
+        contents, configs = native.read(stored, device), stored.configs
+    return _Found(model, contents, configs, dtype, steps or {}, origin.tokenizer_files(path))
 
 
-def _rebuilt(stored: native.Stored, device: torch.device) -> Any:
+def _rebuilt(stored: native.Stored, device: torch.device) -> tuple[Any, Contents, torch.dtype | None]:
     """From the folder alone, with the config as it is now."""
     if (config := stored.configs.get(files.CONFIG)) is None:
         raise CheckpointError(_NO_MODEL)
     contents, saved = native.read(stored, device), stored.description.get("config") or config
-    if hub.settings_in(saved) != hub.settings_in(config):  # buffers such as the rotary table have to follow the edit
+    if native.is_edited(stored):  # buffers such as the rotary table have to follow the edit
         tensors = {name: own for name, own in contents.tensors.items() if not name.startswith(TRANSIENT)}
         contents = contents._replace(tensors=tensors)
     model = hub.skeleton_for(stored.configs, contents.tensors, stored.description.get("adapters"))
-    restore(model, hub.with_buffers(model, stored.configs, contents), device)
-    if config.get("dtype") not in (None, saved.get("dtype")):
-        cast(model, getattr(torch, config["dtype"]))
-    return model
+    return (
+        model,
+        contents,
+        None if config.get("dtype") in (None, saved.get("dtype")) else getattr(torch, config["dtype"]),
+    )
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
@@ -151,6 +185,6 @@ def _read_imported(path: Path, model: Any, device: torch.device) -> tuple[nn.Mod
         if model is None:
             raise CheckpointError(_NO_MODEL)
         tensors = files.read_tensors([brevitas.weights_beside(entries)], device)
-        return model, brevitas.contents(model, files.read_json(entries), tensors), {}
+        return model, brevitas.contents(model, files.read_json(entries, dict, brevitas.MOST_BYTES), tensors), {}
     hint = "; for a float model, use tritonq.convert" if files.CONFIG in configs else f", and no {files.CONFIG}"
-    raise CheckpointError(f"it has no {native.MANIFEST}, quantization_config or quant_params.json{hint}")
+    raise CheckpointError(f"it has no {files.MANIFEST}, quantization_config or quant_params.json{hint}")

@@ -1,22 +1,20 @@
 """Our own format: which files make a checkpoint, as `save` or `save_pretrained` wrote it. See docs/formats.md."""
 
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from tritonq.checkpoint import companions, extras, files, shards
-from tritonq.checkpoint.draft import Draft, drafting
+from tritonq.checkpoint import companions, extras, files, shards, structure
+from tritonq.checkpoint.draft import Draft
+from tritonq.checkpoint.files import MANIFEST
 from tritonq.checkpoint.header import FORMAT, NOTE, check_header, is_ours
-from tritonq.checkpoint.restore import Contents, named
+from tritonq.checkpoint.restore import TRANSIENT, Contents, named
 from tritonq.core.errors import CheckpointError, TritonqWarning
-from tritonq.integrations import adapters, diffusion, hub
-
-MANIFEST = "tritonq.json"
+from tritonq.integrations import adapters, diffusion, heads, hub
 
 
 class Stored(NamedTuple):
@@ -33,11 +31,9 @@ def pack(model: nn.Module) -> tuple[shards.Packed, dict[str, Any]]:
     return shards.pack(model, config=configs.get(files.CONFIG), adapters=adapters.describe(model)), configs
 
 
-def save(whole: nn.Module, folder: Path) -> None:
+def save(whole: nn.Module, folder: Path, tokenizer: Any) -> None:
     model = companions.core_of(whole)
     packed, configs = pack(model)
-    if configs:
-        hub.check_no_float_model(folder)
     if configs and (fault := hub.fault_in_rebuilding(model, configs, packed)):
         warnings.warn(
             f"this {type(model).__name__} is not the model that its config describes ({fault}), so no config.json is "
@@ -46,16 +42,18 @@ def save(whole: nn.Module, folder: Path) -> None:
             stacklevel=3,
         )
         model, packed, configs = whole, shards.pack(whole), {}
-    with drafting(folder) as draft:
-        outdated = extras.write(whole, draft, FORMAT, bool(configs))
+    index = files.INDEX if hub.is_pretrained(model) else diffusion.INDEX
+    reserved = [MANIFEST, *configs, *([index] if configs else [])]
+    if index in reserved and index == diffusion.INDEX:  # its config cannot name the index, so a lone file would win
+        reserved.append(diffusion.WEIGHTS)
+    with extras.saving(whole, folder, FORMAT, tokenizer, reserved) as draft:
         places = draft.write_tensors(packed.tensors, packed.metadata, f"tritonq-{packed.header['id']}")
         if configs:
             _write_configs(draft, configs, packed.header, hub.is_pretrained(model))
-            draft.write_index(files.INDEX if hub.is_pretrained(model) else diffusion.INDEX, packed.tensors, places)
+            draft.write_index(index, packed.tensors, places)
         header = {key: value for key, value in packed.header.items() if key != "layers"}
         own = {"shards": sorted(set(places.values())), "configs": list(configs)}
         draft.write_json(MANIFEST, header | own)
-        draft.commit(files.CONFIG if configs else MANIFEST, [*_earlier_files(folder), *outdated], bool(configs))
 
 
 def _write_configs(draft: Draft, configs: Mapping[str, Any], header: dict[str, Any], for_transformers: bool) -> None:
@@ -65,37 +63,20 @@ def _write_configs(draft: Draft, configs: Mapping[str, Any], header: dict[str, A
         draft.write_json(name, config | ours | {"quantization_config": header} if name == files.CONFIG else config)
 
 
-def _earlier_files(folder: Path) -> list[Path]:
-    """The weights and configs of the checkpoint of ours that the new one replaces."""
-    found = []
-    with suppress(CheckpointError, KeyError, TypeError):
-        manifest = files.read_json(folder / MANIFEST)
-        names = [*manifest["shards"], manifest.get("index")]
-        found += [files.inside(folder, name) for name in names if str(name).startswith("tritonq-")]
-    with suppress(CheckpointError):
-        if is_ours(hub.quantization_of(config := files.read_json(folder / files.CONFIG))):
-            index = diffusion.INDEX if diffusion.describes(config) else files.INDEX
-            found += [folder / name for name in (files.CONFIG, hub.GENERATION, index)]
-            found += _weights_of(folder, config)
-    return found
-
-
-def _weights_of(folder: Path, config: Mapping[str, Any]) -> list[Path]:
-    """The files that `from_pretrained` would read, whatever other weights lie beside them."""
-    if index := config.get("transformers_weights"):
-        return files.shards_of_index(files.inside(folder, files.INDEX if index == NOTE else index))
-    return files.shards_in(folder, diffusion.WEIGHTS if diffusion.describes(config) else files.WEIGHTS)
-
-
 def find(folder: Path) -> Stored | None:
     """None if the folder holds no checkpoint of ours."""
-    configs = hub.configs_in(folder)
+    manifest = files.read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else None
+    try:
+        configs = hub.configs_in(folder)
+    except CheckpointError:
+        if manifest is None or manifest.get("configs") != []:
+            raise
+        configs = {}  # this checkpoint has none, so the file is another program's
     config = configs.get(files.CONFIG, {})
     header = hub.quantization_of(config)
-    manifest = files.read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else None
     if is_ours(header) and (manifest is None or header.get("version") != 1 or _is_by_transformers(folder, config)):
         check_header(header)
-        paths = _weights_of(folder, config)
+        paths = hub.weights_of(folder, config)
         return Stored(paths, shards.description_in(paths, header), configs)
     if manifest is None:
         return None
@@ -108,8 +89,8 @@ def find(folder: Path) -> Stored | None:
             "delete the files of the one that you do not want"
         )
     if manifest["version"] > 1 and manifest["configs"]:
-        raise CheckpointError(f"{folder / files.CONFIG} is missing, as after a save that was killed")
-    paths = [files.inside(folder, name) for name in manifest["shards"]]
+        raise CheckpointError(f"{folder / files.CONFIG} is missing")
+    paths = [files.inside(folder, name) for name in dict.fromkeys(manifest["shards"])]
     description = shards.description_in(paths, manifest)
     if not manifest["configs"]:
         return Stored(paths, description, {})
@@ -124,6 +105,19 @@ def _is_by_transformers(folder: Path, config: Mapping[str, Any]) -> bool:
     return "transformers_weights" not in config and any((folder / own).exists() for own in (files.WEIGHTS, files.INDEX))
 
 
+def is_edited(stored: Stored) -> bool:
+    """Whether config.json has other settings than it was saved with."""
+    config = stored.configs.get(files.CONFIG, {})
+    return hub.settings_in(stored.description.get("config") or config) != hub.settings_in(config)
+
+
+def stored_names(paths: Sequence[Path], description: Mapping[str, Any]) -> set[str]:
+    """The entries of the model's state dict that the files can fill."""
+    names = {name for path in paths for name in files.names_in(path)}
+    names |= {name for name, stored in description["aliases"].items() if stored in names}
+    return {name for name in names - shards.guard_ranks(description["structure"]).keys() if TRANSIENT not in name}
+
+
 def read(stored: Stored, device: torch.device) -> Contents:
     return shards.contents_of(stored.description, files.read_tensors(stored.paths, device))
 
@@ -136,3 +130,10 @@ def verify(folder: Path) -> None:
         if (folder / files.INDEX).exists() and set(files.shards_of_index(folder / files.INDEX)) != set(stored.paths):
             raise CheckpointError(f"{folder / files.INDEX} is left from an earlier checkpoint; delete it")
         files.check_tensors(stored.paths)
+        if is_edited(stored) and hub.can_build(stored.configs[files.CONFIG]):
+            names = stored_names(stored.paths, stored.description)
+            model = hub.skeleton(stored.configs, len(names))
+            with torch.device("meta"):
+                adapters.add(model, stored.description.get("adapters"))
+            structure.rebuild(model, stored.description["structure"])
+            heads.check_complete(model, names)

@@ -70,11 +70,11 @@ def pack(model: nn.Module, **facts: Any) -> Packed:
     tensors = guards | tensors
     description = json.dumps({"structure": structure, "aliases": aliases} | facts, separators=(",", ":"))
     metadata = files.metadata_for(tensors) | {FORMAT: description}
-    metadata[_ID] = _identity(metadata)
+    metadata[_ID] = identity_of(metadata)
     return Packed(header_of(model, structure, metadata[_ID]), tensors, metadata)
 
 
-def _identity(metadata: Mapping[str, str]) -> str:
+def identity_of(metadata: Mapping[str, str]) -> str:
     text = metadata.get(FORMAT, "") + metadata.get(files.CHECKSUMS, "")
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -88,11 +88,11 @@ def description_in(paths: Sequence[Path], header: Mapping[str, Any]) -> dict[str
         raise CheckpointError("it names no safetensors file")
     identity = header.get("id") or files.metadata_in(paths[0]).get(_ID)
     for path in paths:
-        if _identity(metadata := files.metadata_in(path)) != identity:
+        if identity_of(metadata := files.metadata_in(path)) != identity:
             raise CheckpointError(
                 f"{path} does not belong to this checkpoint: it is damaged, rewritten or from another save"
             )
-    return json.loads(metadata[FORMAT])
+    return files.parse_json(metadata[FORMAT], f"the description in {path}")
 
 
 def contents_of(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Contents:

@@ -23,9 +23,9 @@ def convert_blockwise(
     **options: Any,
 ) -> Any:
     """`scratch` takes blocks that have to be rearranged. `source` is for `from_pretrained`, `options` for `convert`."""
-    with loading.loading(name), _quiet("accelerate.big_modeling"):
+    with _quiet("accelerate.big_modeling"):
         placement = {"device_map": places(skeleton), "offload_folder": scratch}
-        model = type(skeleton).from_pretrained(name, dtype=dtype, **placement, **source or {})
+        model = loading.load_float(type(skeleton), name, skeleton.config, dtype=dtype, **placement, **source or {})
     return convert_offloaded(model, device, format=format, **options)
 
 

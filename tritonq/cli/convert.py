@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 import tritonq
+from tritonq.checkpoint import commit, ownership
 from tritonq.cli import arguments, loading
 from tritonq.cli.blockwise import convert_blockwise
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import InputError
-from tritonq.integrations import hub
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,6 @@ def run(args: argparse.Namespace) -> None:
     model = _converted(args, config, device, dtype if args.dtype else "auto")
     if (summary := tritonq.report(model)).coverage == 0:
         raise InputError(f"no layer of {args.model} was converted, so nothing was saved")
-    model.config._commit_hash = args.revision  # from which `save` takes the tokenizer
     tritonq.save(model, args.out, args.format)
     facts = {"model": args.model, "out": str(args.out), "format": args.format, "coverage": summary.coverage}
     print(json.dumps(facts) if args.json else f"{summary}\n\nsaved in {args.out}")
@@ -53,7 +52,7 @@ def _check_writable(out: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"cannot write in {nearest}: {error.strerror}") from error
-    hub.check_no_float_model(out)
+    commit.read(out, lambda _: ownership.check_free(out, commit.ENTRIES, ownership.files_in(out)))
 
 
 def _converted(args: argparse.Namespace, config: Any, device: torch.device, dtype: Any) -> Any:
@@ -64,12 +63,11 @@ def _converted(args: argparse.Namespace, config: Any, device: torch.device, dtyp
             raise InputError(f"{args.model} is converted already; to calibrate or choose layers, name the float model")
         return loading.load_int8(args.model, config, dtype, **source)
     options = selection | {"format": args.format, "smooth": args.smooth}
-    if not calibrates:
+    if not (calibrates or loading.is_fp8(config)):  # FP8 weights are unpacked in memory
         skeleton = loading.random_model(config, torch.device("meta"), torch.float32, causal=False, **source)
         args.out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=args.out if args.out.exists() else args.out.parent) as scratch:
             return convert_blockwise(args.model, skeleton, dtype, device, Path(scratch), source=source, **options)
     options |= arguments.calibration_options(args, config)
-    with loading.loading(args.model):
-        model = loading.model_class(config, **source).from_pretrained(args.model, dtype=dtype, **source).to(device)
-    return tritonq.convert(model, **options)
+    model = loading.load_float(loading.model_class(config, **source), args.model, config, dtype=dtype, **source)
+    return tritonq.convert(model.to(device), **options)

@@ -4,6 +4,7 @@
 """
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +13,12 @@ from typing import Any
 import torch
 
 from tritonq.checkpoint import companions
+from tritonq.checkpoint.building import check_sizes
 from tritonq.checkpoint.io import cast, load
 from tritonq.core.errors import InputError, first_line
 from tritonq.integrations import hub
+
+_WEIGHT_SCALE = re.compile(r"(weight_scale|_scale_inv|scale_weight|proj_scale)$")
 
 
 @contextmanager
@@ -30,6 +34,8 @@ def loading(name: str, part: str = "") -> Iterator[Any]:
         yield transformers
     except InputError:
         raise
+    except RecursionError as error:
+        raise InputError(f"cannot load {part}{name!r}: one of its JSON files is nested too deeply") from error
     except Exception as error:  # the hub, json and safetensors each have error types of their own
         own_code = "trust_remote_code=True" in str(error)
         cause = "it comes with code of its own; read that, then pass --trust-remote-code" if own_code else None
@@ -38,11 +44,31 @@ def loading(name: str, part: str = "") -> Iterator[Any]:
 
 def load_config(name: str, **source: Any) -> Any:
     with loading(name) as transformers:
+        check_sizes(transformers.PreTrainedConfig.get_config_dict(name, revision=source.get("revision"))[0])
         return transformers.AutoConfig.from_pretrained(name, **source)
 
 
 def is_quantized(config: Any) -> bool:
-    return hub.quantization_of(vars(config)) is not None
+    """An FP8 model does not count, as it is unpacked into a float one."""
+    return hub.quantization_of(vars(config)) is not None and not is_fp8(config)
+
+
+def is_fp8(config: Any) -> bool:
+    quantization = hub.quantization_of(vars(config))
+    return isinstance(quantization, dict) and quantization.get("quant_method") == "fp8"
+
+
+def load_float(kind: Any, name: str, config: Any, **options: Any) -> Any:
+    """`kind.from_pretrained`, which would only warn that it has made weights up or has left their scales out."""
+    with loading(name) as transformers:
+        if is_fp8(config):
+            options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+        model, outcome = kind.from_pretrained(name, output_loading_info=True, **options)
+    if scales := sorted(key for key in outcome["unexpected_keys"] if _WEIGHT_SCALE.search(key)):
+        raise InputError(f"cannot load {name!r}: it has scales such as {scales[0]}, which its config does not declare")
+    if missing := sorted(key for key in outcome["missing_keys"] if "pooler" not in key):  # embedders leave it out
+        raise InputError(f"cannot load {name!r}: its files lack {len(missing)} of its tensors, such as {missing[0]}")
+    return model
 
 
 def float_config(name: str, **source: Any) -> Any:
@@ -98,7 +124,7 @@ def load_model(name: str, device: torch.device, dtype: Any, **source: Any) -> An
             raise InputError(f"{name} holds a {type(model).__name__}, which has no head to generate text with")
         return model.to(device)
     with loading(name) as transformers:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **source).to(device).eval()
+        return load_float(transformers.AutoModelForCausalLM, name, config, dtype=dtype, **source).to(device).eval()
 
 
 def load_int8(name: str, config: Any, dtype: Any, **source: Any) -> Any:

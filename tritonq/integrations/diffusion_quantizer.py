@@ -14,6 +14,7 @@ from tritonq.checkpoint.header import FORMAT, NOTE, VERSION
 from tritonq.checkpoint.restore import TRANSIENT, named
 from tritonq.conversion.reverse import dequantize
 from tritonq.core.errors import CheckpointError, InputError
+from tritonq.integrations.heads import check_complete
 from tritonq.nn.layer import int8_layers
 
 
@@ -42,6 +43,7 @@ class Quantizer(DiffusersQuantizer):
             description = shards.description_in(paths, vars(self.quantization_config))
             files.check_tensors(paths)
         self._paths, self._structure, self._aliases = paths, description["structure"], description["aliases"]
+        self._names = native.stored_names(paths, description)
         guards = shards.guard_ranks(self._structure)
         return [key for key in (*loaded_keys, *self._aliases) if key not in guards and not key.startswith(TRANSIENT)]
 
@@ -52,6 +54,7 @@ class Quantizer(DiffusersQuantizer):
             )
         with named(self._paths[0].parent):
             structure.rebuild(model, self._structure)
+            check_complete(model, self._names)
         layers = int8_layers(model).items()
         self._buffers = {f"{path}.{name}" for path, layer in layers for name, _ in layer.named_buffers()}
 

@@ -1,9 +1,11 @@
 """Output heads in transformers: how they are tied, and checkpoints that load under another head, or none."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
+
+from tritonq.core.errors import CheckpointError
 
 
 def forget_float_ties(model: nn.Module) -> None:
@@ -25,9 +27,43 @@ def recall_float_ties(model: Any) -> None:
             part.all_tied_weights_keys = part.get_expanded_tied_weights_keys(all_submodels=True)
 
 
+def _is_saved_class(model: Any) -> bool:
+    return type(model).__name__ in (getattr(model.config, "architectures", None) or [type(model).__name__])
+
+
+def check_complete(model: Any, stored: Collection[str]) -> None:
+    """Raise unless `stored` names the model's tensors. Loaders only warn, and leave a missing one random.
+
+    A model of another class than the saved one may have other heads, and other parts of its base such as a pooler.
+    """
+    state = model.state_dict(keep_vars=True)
+    ties = getattr(model, "all_tied_weights_keys", {})
+    wanted, found = {name: name for name in state}, set(stored)
+    if not _is_saved_class(model):
+        prefix = f"{model.base_model_prefix}."
+        wanted, in_base = (
+            {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+            or {own: own for own in names}
+            for names in (state, stored)
+        )
+        shared = {name.partition(".")[0] for name in wanted} & {name.partition(".")[0] for name in in_base}
+        wanted = {name: own for name, own in wanted.items() if name.partition(".")[0] in shared}
+        found = {name for name in in_base if name.partition(".")[0] in shared}
+    filled = {own for name, own in wanted.items() if name in found}
+    filled |= {name for pair in ties.items() if not filled.isdisjoint(pair) for name in pair}
+    tensors = {id(state[name]) for name in filled if name in state}
+    missing = [name for name in wanted.values() if id(state[name]) not in tensors]
+    for what, names in (("it lacks", missing), ("the model lacks", sorted(found - wanted.keys()))):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise CheckpointError(
+                f"it is not a checkpoint of this {type(model).__name__}: {what} {', '.join(names[:3])}{more}"
+            )
+
+
 def for_head_of(model: Any, structure: Mapping[str, Any], aliases: Mapping[str, str]) -> tuple[Any, Any]:
     """`structure` and `aliases` under the names that `model` has, without the modules that it lacks."""
-    if type(model).__name__ in (model.config.architectures or [type(model).__name__]):
+    if _is_saved_class(model):
         return structure, aliases
     base, modules = model.base_model_prefix, dict(model.named_modules(remove_duplicate=False))
     theirs = base if any(name.startswith(f"{base}.") for name in structure["layers"]) else ""

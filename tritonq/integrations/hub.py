@@ -3,8 +3,8 @@
 import copy
 import json
 import sys
-import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.checkpoint import files, shards
-from tritonq.checkpoint.header import FORMAT
+from tritonq.checkpoint.building import check_sizes, without_weights
+from tritonq.checkpoint.header import FORMAT, NOTE
 from tritonq.checkpoint.restore import TRANSIENT, Contents, named, rehearse, transient_buffers
 from tritonq.checkpoint.structure import hollow
 from tritonq.core.errors import CheckpointError
@@ -46,16 +47,18 @@ def configs_in(folder: Path) -> dict[str, Any]:
     return {name: files.read_json(folder / name) for name in (files.CONFIG, GENERATION) if (folder / name).exists()}
 
 
-def check_no_float_model(folder: Path) -> None:
-    """Our config.json would take the place of its."""
-    weights = [files.WEIGHTS, files.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"]
-    weights += [diffusion.WEIGHTS, diffusion.INDEX, "diffusion_pytorch_model.bin"]
-    patterns = (name.replace(".", "*.", 1) for name in weights)  # with a variant, such as model.fp16.safetensors
-    if (folder / files.CONFIG).exists() and any(any(folder.glob(pattern)) for pattern in patterns):
-        if quantization_of(files.read_json(folder / files.CONFIG)) is None:
-            raise CheckpointError(
-                f"{folder} holds a float model, which saving there would spoil; choose another folder"
-            )
+def has_float_model(folder: Path) -> bool:
+    with suppress(CheckpointError):
+        has_weights = any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "*.bin"))
+        return has_weights and quantization_of(files.read_json(folder / files.CONFIG)) is None
+    return False
+
+
+def weights_of(folder: Path, config: Mapping[str, Any]) -> list[Path]:
+    """The files that `from_pretrained` would read, whatever other weights lie beside them."""
+    if (index := config.get("transformers_weights")) == NOTE or str(index).endswith(".json"):
+        return files.shards_of_index(files.inside(folder, files.INDEX if index == NOTE else index))
+    return files.shards_in(folder, diffusion.WEIGHTS if diffusion.describes(config) else files.WEIGHTS)
 
 
 def quantization_of(config: Mapping[str, Any]) -> Any:
@@ -82,21 +85,20 @@ def _builder(config: dict[str, Any]) -> Callable[[], Any]:
     return lambda: from_config(kind, settings.from_dict(decode(copy.deepcopy(config))))
 
 
+def can_build(config: dict[str, Any]) -> bool:
+    with suppress(CheckpointError):
+        return bool(_builder(config))
+    return False
+
+
 def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool = False) -> Any:
     """The float model, with its parameters on the meta device. No code from the checkpoint runs."""
     data = settings_in(configs[files.CONFIG])
     build = diffusion.builder(data) if diffusion.describes(data) else _builder(data)
-    _check_depth(data, tensor_count)
-    thread = threading.get_ident()
-
-    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
-        is_ours = parameter is not None and not parameter.is_meta and threading.get_ident() == thread
-        return hollow(parameter) if is_ours else None
-
+    check_sizes(data)
     try:
-        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-            with torch.device("cpu" if real_buffers else "meta"), torch.random.fork_rng([]):
-                model = build().eval()
+        with without_weights(tensor_count), torch.device("cpu" if real_buffers else "meta"):
+            model = build().eval()
         if is_pretrained(model):
             model.tie_weights()  # early 5.x skips that on the meta device
     except Exception as error:  # configs validate themselves, with error types of their own
@@ -145,16 +147,6 @@ def fault_in_rebuilding(model: nn.Module, configs: Mapping[str, Any], packed: sh
     except CheckpointError as error:
         return str(error.__cause__)
     return None
-
-
-def _check_depth(config: Mapping[str, Any], tensor_count: int) -> None:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            _check_depth(value, tensor_count)
-        elif key.endswith(("layers", "n_layer")) and isinstance(value, int) and value > max(tensor_count, 1024):
-            raise CheckpointError(
-                f"its config declares {key} = {value}, and its files hold only {tensor_count} tensors"
-            )
 
 
 def with_buffers(model: nn.Module, configs: Mapping[str, Any], contents: Contents) -> Contents:

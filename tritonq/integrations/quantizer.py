@@ -13,14 +13,15 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritonq.checkpoint import files, native, shards, structure
+from tritonq.checkpoint.building import check_sizes
 from tritonq.checkpoint.header import FORMAT, NOTE
 from tritonq.checkpoint.restore import TRANSIENT, named
 from tritonq.conversion.convert import afterwards, convert
 from tritonq.conversion.reverse import dequantize
 from tritonq.core.config import dtype_name
-from tritonq.core.errors import CheckpointError, InputError
+from tritonq.core.errors import InputError
 from tritonq.integrations import adapters
-from tritonq.integrations.heads import for_head_of
+from tritonq.integrations.heads import check_complete, for_head_of
 from tritonq.nn import MultiheadAttention
 from tritonq.nn.layer import int8_layers
 
@@ -73,6 +74,7 @@ class TritonqQuantizer(HfQuantizer):
 
     def update_attn_implementation(self, config: Any) -> Any:
         """It is the last call before transformers looks for the weights. NOTE is there to stop it without tritonq."""
+        check_sizes({key: vars(own) if key in config.sub_configs and own else own for key, own in vars(config).items()})
         if getattr(config, "transformers_weights", None) == NOTE:
             config.transformers_weights = files.INDEX
         return config
@@ -97,7 +99,8 @@ class TritonqQuantizer(HfQuantizer):
             self._structure, aliases = for_head_of(model, description["structure"], description["aliases"])
             _take_dtypes(model, self._structure)
             structure.rebuild(model, self._structure)
-            _check_counts(model, paths, description["aliases"])
+            if paths:
+                check_complete(model, native.stored_names(paths, description))
         for attention in (module for module in model.modules() if isinstance(module, MultiheadAttention)):
             vars(attention)["_is_hf_initialized"] = True  # or transformers would reset its parameters
         own = model.state_dict()
@@ -190,16 +193,6 @@ def _restore_integers(model: Any) -> None:
         for name in ("codes", "rotation", "input_zero_point", "weight_sum", "weight_zero_point"):
             if (own := layer._buffers[name]) is not None and own.is_floating_point():
                 layer._buffers[name] = own.to(torch.int8 if name == "codes" else torch.int32)
-
-
-def _check_counts(model: Any, paths: list[Path], aliases: Any) -> None:
-    """transformers would only warn of a missing tensor, and leave it unwritten."""
-    stored = [*aliases, *(name for path in paths for name in files.names_in(path))]
-    own = model.state_dict()
-    for kind in (".codes", ".weight_scale", ".multiplier"):
-        wanted = sum(name.endswith(kind) for name in own)
-        if paths and (found := sum(name.endswith(kind) for name in stored)) < wanted:
-            raise CheckpointError(f"it has {found} tensors named *{kind}, and its layers need {wanted}")
 
 
 if FORMAT not in auto.AUTO_QUANTIZER_MAPPING:

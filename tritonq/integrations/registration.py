@@ -8,7 +8,7 @@ from torch import nn
 
 from tritonq.checkpoint import companions
 from tritonq.conversion import convert
-from tritonq.integrations import diffusion, hub
+from tritonq.integrations import diffusion, hub, origin
 from tritonq.nn.layer import int8_layers
 
 #: A library's module, a name that it has once it is complete, and our module that registers with it.
@@ -16,16 +16,19 @@ _MODULES = {
     "transformers.quantizers": ("register_quantizer", "tritonq.integrations.quantizer"),
     "diffusers.quantizers": ("DiffusersQuantizer", "tritonq.integrations.diffusion_quantizer"),
 }
+_MODELS = "transformers.modeling_utils"
 
 
 def _register(module: Any) -> None:
+    if module.__name__ == _MODELS and hasattr(module, "PreTrainedModel"):
+        origin.watch(module.PreTrainedModel)
     if module.__name__ in _MODULES and hasattr(module, _MODULES[module.__name__][0]):
         importlib.import_module(_MODULES[module.__name__][1])
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _MODULES:
+        if name not in (*_MODULES, _MODELS):
             return None
         others = (each for each in sys.meta_path if hasattr(each, "find_spec") and not isinstance(each, _Watcher))
         specs = (finder.find_spec(name, path, target) for finder in others)
@@ -56,5 +59,5 @@ def attach(model: nn.Module) -> None:
 def install() -> None:
     convert.afterwards.append(attach)
     sys.meta_path.insert(0, _Watcher())
-    for name in _MODULES.keys() & sys.modules.keys():
+    for name in {*_MODULES, _MODELS} & sys.modules.keys():
         _register(sys.modules[name])

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from tritonq.core.errors import InputError, first_line
+from tritonq.core.errors import CheckpointError, InputError, first_line
+from tritonq.integrations import origin
 
 
 def is_from_transformers(model: Any) -> bool:
@@ -56,9 +57,13 @@ def longest_input(model: Any, most: int) -> int:
 
 def find_tokenizer(model: nn.Module, given: Any) -> Any:
     """`given` is a tokenizer, a processor, the name of one, or None for the one that belongs to the model."""
+    given = getattr(model, "tokenizer", None) if given is None else given
     if given is None:
-        names = (getattr(own.config, "name_or_path", "") for own in _outermost(model))
-        given = getattr(model, "tokenizer", None) or next(filter(None, names), None)
+        try:
+            known = next(filter(None, map(origin.origin_of, _outermost(model))), None)
+            given = known and origin.tokenizer_folder(known)
+        except CheckpointError as error:
+            raise InputError(f"cannot load the model's tokenizer; pass `tokenizer`: {error}") from error
     if given is None:
         raise InputError(f"this {type(model).__name__} names no tokenizer; to calibrate on text, pass `tokenizer`")
     if not isinstance(given, str | os.PathLike):

@@ -115,6 +115,8 @@ class Int8Experts(nn.Module):
         for key in (prefix + part for part in self._layout.parts if prefix + part in state_dict):
             weight = state_dict.pop(key)
             state_dict[f"{key}.weight"] = weight.mT if self._layout.transposed else weight
+            for scale in [name for name in state_dict if name.startswith(f"{key}_") and "scale" in name[len(key) :]]:
+                state_dict[f"{key}.weight{scale[len(key) :]}"] = state_dict.pop(scale)  # the projection refuses it
             if f"{key}_bias" in state_dict:
                 state_dict[f"{key}.bias"] = state_dict.pop(f"{key}_bias")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

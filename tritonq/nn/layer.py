@@ -313,6 +313,16 @@ class Int8Layer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Codes mean nothing without the rotation and the multiplier that they were made with, so those come along."""
+        entries = {key.removeprefix(prefix): own for key, own in state_dict.items() if key.startswith(prefix)}
+        weights = [key for key in ("weight", "weight_packed", "weight_quant", "qweight") if key in entries]
+        if "codes" not in entries and any(entries[key].numel() for key in weights):
+            scales = [key for key in entries if "scale" in key or key in (*OPTIONAL, "rotation", "SCB")]
+            if scales or (entries[weights[0]].is_floating_point() and entries[weights[0]].itemsize == 1):
+                # Tools differ in whether such a weight is still to be multiplied by its scale.
+                raise InputError(
+                    f"{prefix}{weights[0]} is quantized by another tool: it is {entries[weights[0]].dtype}, with "
+                    f"{', '.join(scales) or 'no scale'} beside it. Dequantize it, or use tritonq.load"
+                )
         rotation = state_dict.get(prefix + "rotation")
         if rotation is not None and not rotation.is_meta and rotation.numel() == 1:
             self._set_rotation(int(rotation), self._has_zero_point())

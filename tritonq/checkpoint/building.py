@@ -1,0 +1,71 @@
+"""Build the model that a checkpoint's config describes: at a bounded cost, and unnoticed by other threads."""
+
+import itertools
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from tritonq.checkpoint.structure import hollow
+from tritonq.core.errors import CheckpointError
+
+#: By how the key ends. Configs make lists of these lengths before there is any module to count.
+_MOST = {"layers": 4096, "n_layer": 4096, "num_labels": 1 << 20}
+
+#: A model may have this many modules, and this many more for each stored tensor.
+_MOST_MODULES = 4096
+_MOST_MODULES_PER_TENSOR = 8
+
+_RANDOM = {
+    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal", "bernoulli"),
+    *("multinomial", "poisson", "normal_", "uniform_", "bernoulli_", "random_", "exponential_", "kaiming_uniform_"),
+}
+
+
+def check_sizes(config: Mapping[str, Any]) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            check_sizes(value)
+        for ending, most in _MOST.items():
+            if isinstance(value, int) and value > most and str(key).endswith(ending):
+                raise CheckpointError(f"its config declares {key} = {value}, and the limit is {most}")
+
+
+class _OwnGenerator(TorchFunctionMode):
+    """Random functions that this thread calls leave the global generator alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) in _RANDOM and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def without_weights(tensor_count: int) -> Iterator[None]:
+    """Modules that this thread builds get their parameters on the meta device. The files hold `tensor_count`."""
+    thread, built = threading.get_ident(), itertools.count(1)
+    most = _MOST_MODULES + _MOST_MODULES_PER_TENSOR * tensor_count
+
+    def count(*_: Any) -> None:
+        if threading.get_ident() == thread and next(built) > most:
+            raise CheckpointError(f"it has more than {most} modules, and the files hold only {tensor_count} tensors")
+
+    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
+        is_ours = parameter is not None and not parameter.is_meta and threading.get_ident() == thread
+        return hollow(parameter) if is_ours else None
+
+    with (
+        nn.modules.module.register_module_module_registration_hook(count),
+        nn.modules.module.register_module_parameter_registration_hook(to_meta),
+        _OwnGenerator(),
+    ):
+        yield

@@ -1,0 +1,78 @@
+"""A checkpoint's tokenizer or processor: write the model's own, and decide what becomes of one in the folder."""
+
+import os
+import tempfile
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tritonq.checkpoint import files
+from tritonq.checkpoint.draft import Draft
+from tritonq.core.errors import CheckpointError, InputError, first_line
+from tritonq.integrations import origin
+
+#: Keys of its JSON files that tell how it was loaded or last called.
+_INCIDENTAL = ("is_local", "local_files_only", "truncation", "padding")
+
+
+def load(place: str | os.PathLike[str], trust_remote_code: bool = False) -> Any:
+    import transformers
+
+    return transformers.AutoProcessor.from_pretrained(place, trust_remote_code=trust_remote_code)
+
+
+def given(tokenizer: Any) -> Any:
+    """`save`'s argument as an object, or None."""
+    if isinstance(tokenizer, str | os.PathLike):
+        try:
+            if not origin.tokenizer_files(folder := origin.tokenizer_folder(origin.Origin(os.fspath(tokenizer)))):
+                raise InputError("it has no tokenizer's files")
+            return load(folder)
+        except Exception as error:  # the tokenizers have error types of their own
+            raise InputError(f"cannot load the tokenizer of {tokenizer}: {first_line(error)}") from error
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise InputError(f"tokenizer must be a tokenizer, a processor or a name, not {type(tokenizer).__name__}")
+    return tokenizer
+
+
+def yield_to_user(draft: Draft, ours: Collection[str], may_differ: bool) -> set[str]:
+    """Returns the files to replace. A tokenizer that the user has saved in the folder stays whole.
+
+    Unless `may_differ`, it has to be the draft's: it can neither be replaced nor be left beside another model.
+    """
+    present, drafted = origin.tokenizer_files(draft.folder), origin.tokenizer_files(draft.path)
+    theirs = [name for name in present if name not in ours]
+    if _same(draft.folder, draft.path, theirs):  # nothing is lost by writing these again
+        return {*ours, *theirs}
+    if not (may_differ or _loads_as_drafted(draft)):
+        raise CheckpointError(
+            f"{draft.folder} holds a tokenizer that tritonq did not write ({', '.join(theirs)}), and that is not known "
+            "to be this model's; delete it, choose another folder, or pass the same one as `tokenizer`"
+        )
+    is_whole = "tokenizer_config.json" in present
+    for name in drafted:
+        if name in present or (is_whole and not name.endswith("processor_config.json")):
+            (draft.path / name).unlink()
+    return set(ours) - set(present)
+
+
+def _loads_as_drafted(draft: Draft) -> bool:
+    """One tokenizer can be stored in several ways."""
+    with suppress(Exception), tempfile.TemporaryDirectory(dir=draft.path) as scratch:
+        load(draft.folder).save_pretrained(scratch)
+        return _same(
+            Path(scratch), draft.path, origin.tokenizer_files(Path(scratch)) | origin.tokenizer_files(draft.path)
+        )
+    return False
+
+
+def _same(one: Path, other: Path, names: Iterable[str]) -> bool:
+    def content(path: Path) -> Any:
+        if path.suffix != ".json":
+            return path.read_bytes()
+        return {key: value for key, value in files.read_json(path).items() if key not in _INCIDENTAL}
+
+    with suppress(OSError, CheckpointError):
+        return all(content(one / name) == content(other / name) for name in names)
+    return False
