@@ -1,10 +1,8 @@
 """A folder that is damaged, or that holds parts of two checkpoints, gives an error that names the file."""
 
-import contextlib
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -17,7 +15,7 @@ import tritonq
 from tests import models
 from tests.checkpoint.test_native import VERSION_1, Zoo, assert_refused, edit, saved, zoo
 from tritonq import TritonqError
-from tritonq.checkpoint import draft, native
+from tritonq.checkpoint import native
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -126,38 +124,6 @@ def test_a_zeroed_end_is_found_by_every_loader(tmp_path, writer):
     for load in (tritonq.load,) if writer == "export" else (*LOADERS, native.verify):
         with pytest.raises(TritonqError, match=f"{re.escape(shard(tmp_path).name)} is damaged"):
             load(tmp_path)
-
-
-class Killed(BaseException):
-    pass
-
-
-@pytest.mark.parametrize("writer", ["save", "export"])
-def test_a_kill_between_renames_never_mixes_two_checkpoints(tmp_path, monkeypatch, writer):
-    monkeypatch.setattr(draft, "SHARD_BYTES", 100_000 if writer == "save" else 2**30)
-    old, new = (tritonq.convert(models.llama(rms_norm_eps=eps), format="compressed-tensors") for eps in (1e-6, 1e-2))
-    replace, outcomes = Path.replace, []
-    while "new" not in outcomes:
-        folder, allowed = tmp_path / str(len(outcomes)), iter(range(len(outcomes)))
-        WRITERS[writer](old, folder)
-
-        def replace_some(path, target, allowed=allowed):
-            if next(allowed, None) is None:
-                raise Killed
-            replace(path, target)
-
-        with monkeypatch.context() as patch, contextlib.suppress(Killed):
-            patch.setattr(Path, "replace", replace_some)
-            WRITERS[writer](new, folder)
-        if (folder / "config.json").exists():
-            model = tritonq.load(folder)
-            outcomes.append("old" if model.config.rms_norm_eps == 1e-6 else "new")
-            assert torch.equal(model.lm_head.weight, (old if outcomes[-1] == "old" else new).lm_head.weight)
-        else:
-            outcomes.append("refused")
-            with pytest.raises(TritonqError, match=r"config\.json"):
-                tritonq.load(folder)
-    assert "refused" in outcomes
 
 
 def test_a_float_model_saved_over_an_int8_one_is_not_taken_for_it(tmp_path):

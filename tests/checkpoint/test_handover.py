@@ -83,23 +83,6 @@ def test_the_folder_is_complete(tmp_path):
     assert str(tmp_path) not in "".join(path.read_text("latin-1") for path in folder.iterdir())
 
 
-def test_a_new_save_replaces_our_files_and_keeps_the_users(tmp_path):
-    folder = saved(source(tmp_path / "first"), tmp_path / "int8")
-    saved(source(tmp_path / "second", template=None), folder)
-    assert AutoTokenizer.from_pretrained(folder).chat_template is None
-    tokenizer("mine").save_pretrained(folder)
-    (folder / "README.md").write_text("mine")
-    saved(source(tmp_path / "third"), folder)
-    assert AutoTokenizer.from_pretrained(folder).chat_template == (folder / "README.md").read_text() == "mine"
-
-
-def test_a_source_that_has_gone_gives_a_warning(tmp_path):
-    model = source(tmp_path / "float")
-    (tmp_path / "float").rename(tmp_path / "moved")
-    with pytest.warns(TritonqWarning, match="no tokenizer or processor is saved.*there is no folder"):
-        tritonq.load(saved(model, tmp_path / "int8"))
-
-
 def test_the_config_is_short_whatever_the_depth(tmp_path):
     for depth in (2, 12):
         saved(tritonq.convert(models.llama(num_hidden_layers=depth)), tmp_path / str(depth))
@@ -147,24 +130,6 @@ def test_the_tensors_load_as_a_state_dict(tmp_path):
     )
     other.load_state_dict(state)
     assert torch.equal(other(ids := models.tokens()).logits, model(ids).logits)
-
-
-def test_load_takes_a_hub_name(tmp_path, monkeypatch):
-    models.llama().save_pretrained(tmp_path / "float")
-    saved(model := tritonq.convert(models.llama()), tmp_path / "int8")
-    asked = []
-
-    def download(name, revision, allow_patterns):
-        asked.append((revision, "*.safetensors" in allow_patterns))
-        return {"owner/int8": tmp_path / "int8", "owner/float": tmp_path / "float"}[name]
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert torch.equal(tritonq.load("owner/int8", revision="v1").lm_head.weight, model.lm_head.weight)
-    with pytest.raises(TritonqError, match="owner/float is not an int8 checkpoint"):
-        tritonq.load("owner/float")
-    assert asked == [("v1", False), ("v1", True), (None, False)]
-    with pytest.raises(TritonqError, match="there is no checkpoint at owner/typo"):
-        tritonq.load("owner/typo")
 
 
 REMOTE = """

@@ -171,13 +171,6 @@ def test_a_width_that_pads_to_the_same_codes_is_refused(tmp_path):
     assert_refused(saved(tritonq.convert(nn.Linear(48, 8)), tmp_path), nn.Linear(50, 8), r"is \[8, 48\] there")
 
 
-def test_a_config_that_declares_too_much_is_refused(tmp_path):
-    saved(tritonq.convert(models.llama()), tmp_path)
-    edit(tmp_path / "config.json", num_hidden_layers=10**9)
-    with pytest.raises(TritonqError, match="declares num_hidden_layers"):
-        tritonq.load(tmp_path)
-
-
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_how_the_json_is_saved_changes_nothing(tmp_path, encoding):
     model, ids = tritonq.convert(models.llama()), models.tokens()

@@ -25,7 +25,7 @@ def test_block_by_block_it_gives_what_convert_does(tmp_path, monkeypatch, kind):
         return loaded[0]
 
     def count(*args, replace=convert._replace):
-        layers = loaded[0].model.layers
+        layers = loaded[0][0].model.layers
         in_memory.append(
             sum(
                 any(own.dim() > 1 and own.numel() > 999 and not own.is_meta for own in block.parameters())

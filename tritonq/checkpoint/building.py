@@ -25,6 +25,9 @@ _RANDOM = {
     *("multinomial", "poisson", "normal_", "uniform_", "bernoulli_", "random_", "exponential_", "kaiming_uniform_"),
 }
 
+#: PyTorch's hooks are global, and a thread that is running one fails if a second is added or removed meanwhile.
+_ONE_AT_A_TIME = threading.Lock()
+
 
 def check_sizes(config: Mapping[str, Any]) -> None:
     for key, value in config.items():
@@ -64,6 +67,7 @@ def without_weights(tensor_count: int) -> Iterator[None]:
         return hollow(parameter) if is_ours else None
 
     with (
+        _ONE_AT_A_TIME,
         nn.modules.module.register_module_module_registration_hook(count),
         nn.modules.module.register_module_parameter_registration_hook(to_meta),
         _OwnGenerator(),

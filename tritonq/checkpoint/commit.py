@@ -73,6 +73,9 @@ def read(folder: Path, reader: Callable[[Path], Result]) -> Result:
         before = _stamp(folder)
         try:
             result = reader(folder / DRAFT if _pending(folder) else folder)
+        except OSError as error:
+            if _stamp(folder) == before:
+                raise CheckpointError(f"cannot read {folder}: {error}") from error
         except Exception:
             if _stamp(folder) == before:
                 raise

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tritonq.checkpoint import files, tokenizer
 from tritonq.checkpoint.structure import on_meta
-from tritonq.core.errors import CheckpointError, InputError, first_line
+from tritonq.core.errors import CheckpointError, InputError
 from tritonq.integrations import hub, origin
 from tritonq.nn.layer import int8_layers
 
@@ -22,7 +22,7 @@ LICENCES = ("LICEN[CS]E*", "NOTICE*")
 _EMBEDDER = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
 
 #: What to fetch from the hub, beside the tokenizer.
-PATTERNS = (*LICENCES, *_EMBEDDER, "[0-9]*_*/*.safetensors", "[0-9]*_*/*.bin")
+PATTERNS = (*LICENCES, *_EMBEDDER, "*.json", "[0-9]*_*/*.safetensors", "[0-9]*_*/*.bin")
 
 
 def _steps(folder: Path) -> list[dict[str, Any]]:
@@ -78,25 +78,16 @@ def write(model: Any, folder: Path, given_tokenizer: Any) -> str | None:
             sys.modules["transformers.dynamic_module_utils"].custom_object_save(model, folder)
             sys.modules["transformers.dynamic_module_utils"].custom_object_save(model.config, folder)
         try:
-            source = _source(model, is_remote)
+            if (known := origin.origin_of(model)) is not None:
+                _copy(origin.fetch(known, [*PATTERNS, *(["*.py"] if is_remote else [])], []), folder)
+                if given_tokenizer is None:
+                    given_tokenizer = tokenizer.load(origin.tokenizer_folder(known), is_remote)
         except CheckpointError as error:
-            source, fault = None, str(error)
-        if source is not None:
-            _copy(source, folder)
-        if source is not None and given_tokenizer is None and origin.tokenizer_files(source):
-            try:
-                given_tokenizer = tokenizer.load(source, is_remote)
-            except Exception as error:  # a tokenizer may need a library that is not there
-                fault = first_line(error)
+            fault = str(error)
     # It is written anew and not copied, so that a later `save_pretrained` of the user's own replaces every file of it.
     if given_tokenizer is not None:
         given_tokenizer.save_pretrained(folder)
     return fault
-
-
-def _source(model: Any, is_remote: bool) -> Path | None:
-    known = origin.origin_of(model)
-    return known and origin.tokenizer_folder(known, [*PATTERNS, *(["*.py"] if is_remote else [])])
 
 
 def _copy(source: Path, folder: Path) -> None:

@@ -26,37 +26,40 @@ def saving(model: nn.Module, folder: Path, format: str, tokenizer: Any, reserved
 
     `reserved` are the names of the files that readers would take for this checkpoint's.
     """
-    core, has_config = companions.core_of(model), files.CONFIG in reserved
-    if not (folder / commit.LOCK).exists():  # so that a refusal leaves nothing behind
-        commit.read(folder, lambda _: ownership.check_free(folder, reserved, ownership.files_in(folder)))
+    ownership.check_early(folder, reserved)
     with commit.drafting(folder) as draft:
         ours = ownership.files_in(folder)
         ownership.check_free(folder, reserved, ours)
-        fault = companions.write(model if has_config else core, draft.path, tokenizer)
-        card.write(core, draft.path, format, has_config)
-        vocabulary = _vocabulary_id(core, draft)
-        if tokenizer is not None or hub.is_pretrained(core):
-            is_for_model = not ours or ownership.recorded_in(folder).get(_VOCABULARY) == vocabulary
-            ours = yield_to_user(draft, ours, may_differ=tokenizer is None and is_for_model)
-        present = origin.tokenizer_files(folder).keys()
-        if present and present <= ours:
-            fault = fault or "the model has none, and the one in the folder was the earlier model's"
-        has_tokenizer = bool(present - ours or origin.tokenizer_files(draft.path))
-        for path in (path for pattern in (card.NAME, *companions.LICENCES) for path in draft.path.glob(pattern)):
-            if path.name not in ours and (folder / path.name).exists():
-                path.unlink()
-        written = {name: origin.file_checksum(draft.path / name) for name in draft.names()}
-        ownership.check_draft(draft, ours)
-        written = {name: own for name, own in written.items() if name in ours or not (folder / name).exists()}
-        draft.write_json(ownership.EXTRAS, written | {_VOCABULARY: vocabulary})
+        ours, fault = _write(model, draft, format, tokenizer, ours, files.CONFIG in reserved)
         yield draft
         ownership.check_draft(draft, ours)
         commit.commit(draft, ours)
-    if hub.is_pretrained(core):
-        origin.follow_save(core, folder)
-    if fault and not has_tokenizer:
+    origin.follow_save(companions.core_of(model), folder)
+    if fault and not origin.tokenizer_files(folder):
         message = f"no tokenizer or processor is saved with the model, so pass yours as `tokenizer`: {fault}"
         warnings.warn(message, TritonqWarning, stacklevel=5)
+
+
+def _write(
+    model: nn.Module, draft: Draft, format: str, tokenizer: Any, ours: set[str], has_config: bool
+) -> tuple[set[str], str | None]:
+    """Returns the folder's files to replace, and why the model may have to go without a tokenizer."""
+    core, folder = companions.core_of(model), draft.folder
+    fault = companions.write(model if has_config else core, draft.path, tokenizer)
+    card.write(core, draft.path, format, has_config)
+    vocabulary = _vocabulary_id(core, draft)
+    if tokenizer is not None or hub.is_pretrained(core):
+        is_for_model = not ours or ownership.recorded_in(folder).get(_VOCABULARY) == vocabulary
+        ours = yield_to_user(draft, ours, may_differ=tokenizer is None and is_for_model)
+    if fault is None and not ours.isdisjoint(origin.tokenizer_files(folder)):
+        fault = "the model has none, and the one in the folder was the earlier model's"
+    for path in [path for pattern in (card.NAME, *companions.LICENCES) for path in draft.path.glob(pattern)]:
+        if path.name not in ours and (folder / path.name).exists():
+            path.unlink()
+    names = [name for name in draft.names() if name in ours or not (folder / name).exists()]
+    checksums = {name: origin.file_checksum(draft.path / name) for name in names}
+    draft.write_json(ownership.EXTRAS, checksums | {_VOCABULARY: vocabulary})
+    return ours, fault
 
 
 def _vocabulary_id(model: nn.Module, draft: Draft) -> int:

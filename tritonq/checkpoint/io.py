@@ -81,12 +81,11 @@ def load(
             cast(found.model, found.dtype)
         for module, state in found.steps.items():
             module.to(target).load_state_dict(state)
-    if hub.is_pretrained(core := found.model) and (
-        model is None or found.tokenizer
-    ):  # `save` finds the tokenizer by it
+    core = found.model
+    if hub.is_pretrained(core) and (model is None or found.tokenizer):  # a later `save` takes the tokenizer from here
         core.config.name_or_path = core.name_or_path = str(folder.absolute())
-        source = origin.Origin(str(path), folder.name) if is_remote else origin.Origin(core.name_or_path)
-        origin.record(core, source if is_remote else source._replace(checksums=found.tokenizer))
+        local = origin.Origin(core.name_or_path, checksums=found.tokenizer)
+        origin.record(core, origin.Origin(str(path), folder.name) if is_remote else local)
     registration.attach(core)
     return core if model is None else model
 
@@ -155,11 +154,8 @@ def _rebuilt(stored: native.Stored, device: torch.device) -> tuple[Any, Contents
         tensors = {name: own for name, own in contents.tensors.items() if not name.startswith(TRANSIENT)}
         contents = contents._replace(tensors=tensors)
     model = hub.skeleton_for(stored.configs, contents.tensors, stored.description.get("adapters"))
-    return (
-        model,
-        contents,
-        None if config.get("dtype") in (None, saved.get("dtype")) else getattr(torch, config["dtype"]),
-    )
+    is_recast = config.get("dtype") not in (None, saved.get("dtype"))
+    return model, contents, getattr(torch, config["dtype"]) if is_recast else None
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:

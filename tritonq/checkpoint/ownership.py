@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tritonq.checkpoint import files
-from tritonq.checkpoint.commit import ENTRIES
+from tritonq.checkpoint import commit, files
 from tritonq.checkpoint.draft import Draft
 from tritonq.checkpoint.header import is_ours
 from tritonq.core.errors import CheckpointError
@@ -81,11 +80,16 @@ def check_free(folder: Path, names: Iterable[str], ours: Collection[str]) -> Non
         )
 
 
+def check_early(folder: Path, names: Collection[str]) -> None:
+    """`check_free` without the lock, so that a refusal leaves nothing behind."""
+    commit.read(folder, lambda current: check_free(current, names, files_in(current)))
+
+
 def check_draft(draft: Draft, ours: Collection[str]) -> None:
     """A file that is already what we would write is no obstacle, unless readers start from it."""
 
     def is_there(name: str) -> bool:
         there = draft.folder / name
-        return name not in (*ours, *ENTRIES) and there.is_file() and filecmp.cmp(draft.path / name, there, False)
+        return name not in (*ours, *commit.ENTRIES) and there.is_file() and filecmp.cmp(draft.path / name, there, False)
 
     check_free(draft.folder, [name for name in draft.names() if not is_there(name)], ours)

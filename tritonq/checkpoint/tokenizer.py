@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer or processor: write the model's own, and decide what becomes of one in the folder."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -10,27 +11,33 @@ from typing import Any
 from tritonq.checkpoint import files
 from tritonq.checkpoint.draft import Draft
 from tritonq.core.errors import CheckpointError, InputError, first_line
-from tritonq.integrations import origin
+from tritonq.integrations import origin, tokens
 
 #: Keys of its JSON files that tell how it was loaded or last called.
 _INCIDENTAL = ("is_local", "local_files_only", "truncation", "padding")
 
 
-def load(place: str | os.PathLike[str], trust_remote_code: bool = False) -> Any:
-    import transformers
+def load(folder: Path, trust_remote_code: bool = False) -> Any:
+    """None if the folder has none."""
+    if not origin.tokenizer_files(folder):
+        return None
+    try:
+        import transformers
 
-    return transformers.AutoProcessor.from_pretrained(place, trust_remote_code=trust_remote_code)
+        found = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the tokenizers have error types of their own, and may need a library
+        raise CheckpointError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
+    if tokens.is_blank(getattr(found, "tokenizer", found)):
+        raise CheckpointError(f"the tokenizer in {folder} lacks its vocabulary")
+    return found
 
 
 def given(tokenizer: Any) -> Any:
     """`save`'s argument as an object, or None."""
     if isinstance(tokenizer, str | os.PathLike):
-        try:
-            if not origin.tokenizer_files(folder := origin.tokenizer_folder(origin.Origin(os.fspath(tokenizer)))):
-                raise InputError("it has no tokenizer's files")
-            return load(folder)
-        except Exception as error:  # the tokenizers have error types of their own
-            raise InputError(f"cannot load the tokenizer of {tokenizer}: {first_line(error)}") from error
+        if (found := load(origin.tokenizer_folder(origin.Origin(os.fspath(tokenizer))))) is None:
+            raise InputError(f"{tokenizer} has no tokenizer's files")
+        return found
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise InputError(f"tokenizer must be a tokenizer, a processor or a name, not {type(tokenizer).__name__}")
     return tokenizer
@@ -43,7 +50,9 @@ def yield_to_user(draft: Draft, ours: Collection[str], may_differ: bool) -> set[
     """
     present, drafted = origin.tokenizer_files(draft.folder), origin.tokenizer_files(draft.path)
     theirs = [name for name in present if name not in ours]
-    if _same(draft.folder, draft.path, theirs):  # nothing is lost by writing these again
+    if _same(draft.folder, draft.path, theirs):  # they are this model's own, so they will go when the model does
+        for name in theirs:
+            shutil.copyfile(draft.folder / name, draft.path / name)
         return {*ours, *theirs}
     if not (may_differ or _loads_as_drafted(draft)):
         raise CheckpointError(
@@ -59,7 +68,7 @@ def yield_to_user(draft: Draft, ours: Collection[str], may_differ: bool) -> set[
 
 def _loads_as_drafted(draft: Draft) -> bool:
     """One tokenizer can be stored in several ways."""
-    with suppress(Exception), tempfile.TemporaryDirectory(dir=draft.path) as scratch:
+    with suppress(CheckpointError), tempfile.TemporaryDirectory(dir=draft.path) as scratch:
         load(draft.folder).save_pretrained(scratch)
         return _same(
             Path(scratch), draft.path, origin.tokenizer_files(Path(scratch)) | origin.tokenizer_files(draft.path)

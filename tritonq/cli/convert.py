@@ -52,7 +52,7 @@ def _check_writable(out: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"cannot write in {nearest}: {error.strerror}") from error
-    commit.read(out, lambda _: ownership.check_free(out, commit.ENTRIES, ownership.files_in(out)))
+    ownership.check_early(out, commit.ENTRIES)
 
 
 def _converted(args: argparse.Namespace, config: Any, device: torch.device, dtype: Any) -> Any:

@@ -11,17 +11,18 @@ import re
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tritonq.core.errors import CheckpointError
 
-#: The files that say how a tokenizer or a processor behaves. It may have further ones, such as a vocabulary.
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja", "*processor_config.json")
+#: If a repository has one of these, a tokenizer or a processor is not whole without it.
+_ESSENTIAL = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "preprocessor_config.json")
 TOKENIZER_FILES = (
-    *TOKENIZER_SETTINGS,
-    *("tokenizer.json", "tokenizer.model*", "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*piece*.model"),
-    *("*.spm", "*.tiktoken", "added_tokens.json", "special_tokens_map.json", "chat_template.json"),
+    *_ESSENTIAL,
+    *("*processor_config.json", "tokenizer.model*", "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.spm"),
+    *("*piece*.model", "*.tiktoken", "added_tokens.json", "special_tokens_map.json", "chat_template.json"),
     "additional_chat_templates/*.jinja",
 )
 
@@ -37,6 +38,10 @@ class Origin(NamedTuple):
     subfolder: str = ""
     cache_dir: str | None = None
     checksums: dict[str, int] | None = None  # of a folder's tokenizer files when the model was loaded
+
+
+#: Of the model that this thread is loading, which `TritonqConfig` calibrates before `from_pretrained` returns.
+_loading: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
 def is_hub_name(name: str) -> bool:
@@ -81,14 +86,14 @@ def file_checksum(path: Path) -> int:
         return functools.reduce(lambda checksum, chunk: zlib.crc32(chunk, checksum), chunks, 0)
 
 
-def tokenizer_folder(origin: Origin, patterns: Sequence[str] = ()) -> Path:
-    """The folder with the model's tokenizer, if it has one. `patterns` are further files to fetch."""
-    folder = fetch(origin, [*TOKENIZER_PATTERNS, *patterns], TOKENIZER_SETTINGS)
+def tokenizer_folder(origin: Origin) -> Path:
+    """The folder with the model's tokenizer. Only a plain local folder may turn out to have none."""
+    folder = fetch(origin, TOKENIZER_PATTERNS, _ESSENTIAL)
     found = tokenizer_files(folder)
     if origin.checksums and found != origin.checksums:
         raise CheckpointError(f"the tokenizer in {folder} has changed since the model was loaded from there")
-    if origin.subfolder and not found:
-        raise CheckpointError(f"the subfolder {origin.subfolder!r} of {origin.name} has no tokenizer's files")
+    if not found and (origin.subfolder or is_hub_name(origin.name)):
+        raise CheckpointError(f"found no tokenizer's files for {Path(origin.name, origin.subfolder).as_posix()}")
     return folder
 
 
@@ -123,13 +128,17 @@ def watch(model_class: Any) -> None:
 
     @functools.wraps(original)
     def from_pretrained(cls: type, *args: Any, **options: Any) -> Any:
-        result = original(cls, *args, **options)
-        model = result[0] if isinstance(result, tuple) else result
         name = str(args[0] if args else options.get("pretrained_model_name_or_path"))
         revision, subfolder, cache_dir = (str(options.get(key) or "") for key in ("revision", "subfolder", "cache_dir"))
+        token = _loading.set(origin := Origin(name, revision or None, subfolder, cache_dir or None))
+        try:
+            result = original(cls, *args, **options)
+        finally:
+            _loading.reset(token)
+        model = result[0] if isinstance(result, tuple) else result
         with suppress(OSError, ValueError):  # a model that has loaded is returned, whatever else its folder holds
             if name == model.config.name_or_path:  # or the options were an adapter's, and not its base model's
-                record(model, pinned(Origin(name, revision or None, subfolder, cache_dir or None)))
+                record(model, pinned(origin))
         return result
 
     model_class.from_pretrained = classmethod(from_pretrained)
@@ -141,9 +150,13 @@ def origin_of(model: Any) -> Origin | None:
     recorded_name, recorded = getattr(model, _ATTRIBUTE, (None, None))
     if recorded is not None and name in ("", recorded_name):
         return Origin(*recorded)
-    if not name:
-        return None
-    # It was built from a config, or loaded before tritonq was imported.
+    if (loading := _loading.get()) is not None and loading.name == name:
+        return loading
+    return _search(model, name) if name else None
+
+
+def _search(model: Any, name: str) -> Origin:
+    """For a model that was built from a config, or loaded before tritonq was imported."""
     if is_remote := is_hub_name(name):
         from huggingface_hub import constants
 
@@ -155,7 +168,8 @@ def origin_of(model: Any) -> Origin | None:
     places = [(root, path.parent) for root, path in paths if _model_type(path) == model.config.model_type]
     if not places and not is_remote:
         return Origin(name)
-    if len(places) != 1:
+    tokenizers = [tokenizer_files(folder) for _, folder in places]
+    if not places or not all(own and own == tokenizers[0] for own in tokenizers[1:]):
         raise CheckpointError(f"the model does not say which revision or subfolder of {name} it is from")
     root, folder = places[0]
     return Origin(name, root.name if is_remote else None, "/".join(folder.relative_to(root).parts))

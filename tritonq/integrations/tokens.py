@@ -55,6 +55,11 @@ def longest_input(model: Any, most: int) -> int:
     return min(most, positions)
 
 
+def is_blank(tokenizer: Any) -> bool:
+    """Where the vocabulary's file is missing, transformers makes a tokenizer of the special tokens alone."""
+    return hasattr(tokenizer, "added_tokens_decoder") and len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1
+
+
 def find_tokenizer(model: nn.Module, given: Any) -> Any:
     """`given` is a tokenizer, a processor, the name of one, or None for the one that belongs to the model."""
     given = getattr(model, "tokenizer", None) if given is None else given
@@ -74,6 +79,6 @@ def find_tokenizer(model: nn.Module, given: Any) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(given, trust_remote_code=False)
     except Exception as error:  # the hub and the tokenizers have error types of their own
         raise InputError(f"cannot load the tokenizer of {given}; pass `tokenizer`: {first_line(error)}") from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers makes an empty one up from a config
+    if is_blank(tokenizer):
         raise InputError(f"{given} has no tokenizer's files; pass `tokenizer`")
     return tokenizer
