@@ -208,6 +208,30 @@ def test_a_missing_tensor_is_refused(tmp_path, missing):
     refused(folder, "lacks .* of 'model.layers.1.self_attn.(qkv|o)_proj'")
 
 
+def test_a_layer_that_only_the_config_has_is_refused(tmp_path, monkeypatch):
+    """In a folder, and in a checkpoint from the hub, which is here one in its cache."""
+    repository, commit = tmp_path / "models--owner--int8", "1" * 40
+    folder = saved(converted(float_model()), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    config = json.loads((folder / "config.json").read_text())
+    load(folder)  # which starts the process group
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("vllm.engine.arg_utils.get_model_path", lambda name, _: name)  # as when it is online
+    load("owner/int8")
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    for name in (folder, "owner/int8"):
+        refused(name, "it lacks model.layers.2")
+
+
+def test_a_pattern_of_endless_names_is_refused(tmp_path):
+    config = json.loads((saved(converted(float_model()), tmp_path) / "config.json").read_text())
+    config["quantization_config"]["layers"][0]["names"] = ["{0..999999999}.{1..0}"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    refused(tmp_path, "range of layers that is empty")
+
+
 def test_damage_is_found_before_the_model_is_built(tmp_path):
     (shard,) = saved(converted(float_model()), tmp_path).glob("*.safetensors")
     shard.write_bytes(shard.read_bytes()[:-4000] + bytes(4000))

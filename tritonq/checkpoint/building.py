@@ -14,7 +14,7 @@ from tritonq.checkpoint.structure import hollow
 from tritonq.core.errors import CheckpointError
 
 #: By how the key ends. Configs make lists of these lengths before there is any module to count.
-_MOST = {"layers": 4096, "n_layer": 4096, "num_labels": 1 << 20}
+_MOST = dict.fromkeys(("layers", "n_layer", "depth", "depths", "attention_types"), 4096) | {"num_labels": 1 << 20}
 
 #: A model may have this many modules, and this many more for each stored tensor.
 _MOST_MODULES = 4096
@@ -29,13 +29,18 @@ _RANDOM = {
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def check_sizes(config: Mapping[str, Any]) -> None:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            check_sizes(value)
-        for ending, most in _MOST.items():
-            if isinstance(value, int) and value > most and str(key).endswith(ending):
-                raise CheckpointError(f"its config declares {key} = {value}, and the limit is {most}")
+def check_sizes(value: Any, key: str = "") -> None:
+    """Of a config, or of its entry `key`. A key's limit holds for a number, and for a list's length and members."""
+    most = next((most for ending, most in _MOST.items() if key.endswith(ending)), None)
+    size = len(value) if isinstance(value, list | tuple) else value
+    if most is not None and isinstance(size, int) and size > most:
+        raise CheckpointError(f"its config declares {key} of {size}, and the limit is {most}")
+    if isinstance(value, Mapping):
+        for name, member in value.items():
+            check_sizes(member, str(name))
+    elif isinstance(value, list | tuple):
+        for member in value:
+            check_sizes(member, key)
 
 
 class _OwnGenerator(TorchFunctionMode):

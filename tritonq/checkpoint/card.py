@@ -26,9 +26,11 @@ import tritonq
 ```
 """
 _EXPORTS = {
-    "compressed-tensors": "It is in the compressed-tensors format, which vLLM, transformers and `tritonq.load` read.\n",
+    "compressed-tensors": "It is in the compressed-tensors format, which transformers and `tritonq.load` run. "
+    "It is meant for vLLM, whose loader is tested with such exports, though its engine is not.\n",
     "compressed-tensors-rotated": "It is in the compressed-tensors format, with Hadamard transforms. `tritonq.load` "
-    "reads it. So does vLLM, on one GPU and if no rotated layer has a bias. transformers cannot run it.\n",
+    "runs it, and transformers cannot. It is meant for vLLM on one GPU, if no rotated layer has a bias. vLLM's loader "
+    "is tested with such exports, though its engine is not.\n",
 }
 
 

@@ -2,16 +2,16 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import regex
 import torch
 from torch import Tensor, nn
 
 from tritonq.checkpoint import transforms
 from tritonq.checkpoint.imported import contents_of
 from tritonq.checkpoint.restore import Contents
+from tritonq.checkpoint.targets import Matcher
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import CheckpointError, TritonqWarning
 from tritonq.integrations import hub
@@ -25,9 +25,6 @@ DYNAMIC = WEIGHTS | {"strategy": "token", "dynamic": True}
 
 _REQUANTIZED = "quantized again with dynamic scales, as our kernels lack the rotation that the checkpoint has"
 _PRESETS = {name: {"weights": WEIGHTS, "input_activations": DYNAMIC} for name in ("W8A8", "INT8")}
-
-#: For one regular expression on one name, which usually takes microseconds.
-_MOST_SECONDS = 1
 
 #: A rotation: whether it is of the input or of the output, and the size of its blocks.
 Step = tuple[bool, int]
@@ -69,19 +66,6 @@ def schemes_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     return schemes
 
 
-def _matches(patterns: Sequence[str], names: Sequence[str], module: nn.Module) -> int:
-    """How closely: 3 by name, 2 by a regular expression, 1 by class. Configs use names on disk or those in memory."""
-    classes = {kind.__name__ for kind in type(module).__mro__}
-    try:
-        expressions = [each[3:] for each in patterns if each.startswith("re:")]
-        by_expression = any(regex.match(own, name, timeout=_MOST_SECONDS) for own in expressions for name in names)
-    except regex.error as error:
-        raise CheckpointError(f"its config has a bad pattern: {error}") from error
-    except TimeoutError as error:
-        raise CheckpointError(f"its config has a pattern that takes over {_MOST_SECONDS} s on {names[0]!r}") from error
-    return 3 if set(names) & set(patterns) else 2 if by_expression else int(bool(classes & set(patterns)))
-
-
 def _rename(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, str]:
     """Give `tensors` the model's names. Returns the name on disk of each module that has another one there."""
     in_memory, on_disk = hub.renamer(model), {}
@@ -100,10 +84,11 @@ def contents(model: nn.Module, config: Mapping[str, Any], tensors: dict[str, Ten
     """Which layers are int8 is read from their dtype, as old files misstate their status."""
     schemes, scalings, reasons = schemes_of(config), {}, {}
     on_disk, declared = _rename(model, tensors), list(transforms.transforms_in(config))
+    matches = Matcher()
     for name, module in model.named_modules():
         prefix, names = f"{name}." if name else "", (name, on_disk.get(name, name))
         own = [
-            own for own in declared if _matches(own.targets, names, module) and not _matches(own.ignore, names, module)
+            own for own in declared if matches(own.targets, names, module) and not matches(own.ignore, names, module)
         ]
         steps = _steps(prefix, module, own, tensors)
         if (codes := tensors.get(f"{prefix}weight")) is None or codes.dtype != torch.int8:
@@ -113,9 +98,9 @@ def contents(model: nn.Module, config: Mapping[str, Any], tensors: dict[str, Ten
                 tensors[f"{prefix}weight"] = _folded(prefix, tensors[f"{prefix}weight"], steps, tensors)
             continue
         closeness, scheme = max(
-            ((_matches(own["targets"], names, module), own) for own in schemes), key=lambda pair: pair[0]
+            ((matches(own["targets"], names, module), own) for own in schemes), key=lambda pair: pair[0]
         )
-        if not closeness or _matches(config.get("ignore") or (), names, module) or not isinstance(module, nn.Linear):
+        if not closeness or matches(config.get("ignore") or (), names, module) or not isinstance(module, nn.Linear):
             raise CheckpointError(f"{name!r} has int8 weights, and is not a linear layer that its config targets")
         if codes.shape != module.weight.shape:
             raise CheckpointError(f"{prefix}weight is {list(codes.shape)} there and {list(module.weight.shape)} here")

@@ -35,7 +35,7 @@ def save(
     The folder also gets a model card and `tokenizer`: a tokenizer, a processor or the name of one. By default that is
     the one of the place that the model was loaded from.
     "compressed-tensors" is for vLLM and SGLang, and takes a model that was converted with that `format`.
-    "compressed-tensors-rotated" also keeps the rotation, which vLLM runs on one GPU if no such layer has a bias.
+    "compressed-tensors-rotated" also keeps the rotation, which transformers cannot run. See docs/formats.md.
     """
     check_module("save", model)
     if format not in FORMATS:
@@ -72,7 +72,7 @@ def load(
     if model is not None and any(map(offload.is_offloaded, model.modules())):
         raise InputError("the model is offloaded; load first, then offload")
     is_remote = isinstance(path, str) and "/" in path and origin.is_hub_name(path)
-    folder = _download(origin.Origin(str(path), revision)) if is_remote else _path(path)
+    folder = download(origin.Origin(str(path), revision)) if is_remote else _path(path)
     with named(folder), torch.inference_mode(False):
         found = commit.read(folder, lambda current: _read(current, model, target or torch.device("cpu")))
         contents = hub.with_buffers(found.model, found.configs, found.contents)
@@ -96,7 +96,7 @@ def _path(path: Any) -> Path:
     return Path(path)
 
 
-def _download(source: origin.Origin) -> Path:
+def download(source: origin.Origin) -> Path:
     """The small files come first, so that weights which we cannot read are not fetched."""
     name, listings = source.name, [files.CONFIG, files.MANIFEST, "*.safetensors.index.json"]
     try:

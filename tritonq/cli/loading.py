@@ -4,7 +4,6 @@
 """
 
 import copy
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,9 +15,7 @@ from tritonq.checkpoint import companions
 from tritonq.checkpoint.building import check_sizes
 from tritonq.checkpoint.io import cast, load
 from tritonq.core.errors import InputError, first_line
-from tritonq.integrations import hub
-
-_WEIGHT_SCALE = re.compile(r"(weight_scale|_scale_inv|scale_weight|proj_scale)$")
+from tritonq.integrations import heads, hub
 
 
 @contextmanager
@@ -64,8 +61,7 @@ def load_float(kind: Any, name: str, config: Any, **options: Any) -> Any:
         if is_fp8(config):
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
         model, outcome = kind.from_pretrained(name, output_loading_info=True, **options)
-    if scales := sorted(key for key in outcome["unexpected_keys"] if _WEIGHT_SCALE.search(key)):
-        raise InputError(f"cannot load {name!r}: it has scales such as {scales[0]}, which its config does not declare")
+        heads.check_no_scales(outcome["unexpected_keys"])
     if missing := sorted(key for key in outcome["missing_keys"] if "pooler" not in key):  # embedders leave it out
         raise InputError(f"cannot load {name!r}: its files lack {len(missing)} of its tensors, such as {missing[0]}")
     return model

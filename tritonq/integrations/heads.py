@@ -1,11 +1,14 @@
-"""Output heads in transformers: how they are tied, and checkpoints that load under another head, or none."""
+"""Output heads in transformers, and whether a checkpoint fits a model that may have another head, or none."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from tritonq.core.errors import CheckpointError
+
+_WEIGHT_SCALE = re.compile(r"(weight_scale|_scale_inv|scale_weight|proj_scale)$")
 
 
 def forget_float_ties(model: nn.Module) -> None:
@@ -59,6 +62,12 @@ def check_complete(model: Any, stored: Collection[str]) -> None:
             raise CheckpointError(
                 f"it is not a checkpoint of this {type(model).__name__}: {what} {', '.join(names[:3])}{more}"
             )
+
+
+def check_no_scales(unread: Iterable[str]) -> None:
+    """A float loader only warns of tensors that it has no place for, and weights without their scales are noise."""
+    if scale := min(filter(_WEIGHT_SCALE.search, unread), default=None):
+        raise CheckpointError(f"the checkpoint has scales such as {scale}, which its config does not declare")
 
 
 def for_head_of(model: Any, structure: Mapping[str, Any], aliases: Mapping[str, str]) -> tuple[Any, Any]:

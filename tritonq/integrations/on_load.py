@@ -13,8 +13,8 @@ from torch import Tensor
 from tritonq.checkpoint import files
 from tritonq.conversion import blockwise
 from tritonq.core.config import dtype_name
-from tritonq.core.errors import InputError
-from tritonq.integrations import offload
+from tritonq.core.errors import CheckpointError, InputError
+from tritonq.integrations import heads, offload
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -32,6 +32,8 @@ class Conversion:
         self._blocks = tuple(f"{name}." for name, place in self._places.items() if place == "disk")
         self._parameters = {name: own.dtype for name, own in model.named_parameters() if name.startswith(self._blocks)}
         self._stored = {name for path in paths if path.suffix == ".safetensors" for name in files.names_in(path)}
+        kinds = {name.rpartition(".")[2] for name in model.state_dict()}  # transformers may rename the rest
+        heads.check_no_scales(name for name in self._stored if name.rpartition(".")[2] not in kinds)
         self._scratch = tempfile.TemporaryDirectory(prefix="tritonq-")
         self._index: dict[str, dict[str, str]] = {}
 
@@ -68,7 +70,12 @@ class Conversion:
             hook.weights_map.dataset.index.update(self._index)
         devices = sorted({torch.device(place) for place in self._wanted.values()}, key=lambda own: own.type == "cpu")
         with self._scratch:
-            blockwise.convert_offloaded(model, devices[0], **options)
+            try:
+                blockwise.convert_offloaded(model, devices[0], **options)
+            except KeyError as error:  # from accelerate, when it looks for the tensor on disk
+                if error.args and error.args[0] in self._parameters:
+                    raise CheckpointError(f"the checkpoint lacks {error.args[0]}, which its config declares") from error
+                raise
         self._device_map.clear()  # an adapter is loaded by it next
         self._device_map.update(self._wanted)
         if len(devices) == 1:

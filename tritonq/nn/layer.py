@@ -321,7 +321,7 @@ class Int8Layer(nn.Module):
                 # Tools differ in whether such a weight is still to be multiplied by its scale.
                 raise InputError(
                     f"{prefix}{weights[0]} is quantized by another tool: it is {entries[weights[0]].dtype}, with "
-                    f"{', '.join(scales) or 'no scale'} beside it. Dequantize it, or use tritonq.load"
+                    f"{', '.join(scales) or 'no scale'} beside it; dequantize it first"
                 )
         rotation = state_dict.get(prefix + "rotation")
         if rotation is not None and not rotation.is_meta and rotation.numel() == 1:

@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import WeightsMapper
 
-from tritonq.checkpoint import header, native
+from tritonq.checkpoint import header, io, native
 from tritonq.checkpoint.restore import TRANSIENT
 from tritonq.core.errors import CheckpointError
+from tritonq.integrations.origin import Origin, is_hub_name
 from tritonq.integrations.vllm.method import SHARED, Int8Method
 
 _KINDS = ("linear", "embedding")
@@ -23,6 +26,7 @@ class Int8Config(QuantizationConfig):
     def __init__(self, layers: dict[str, dict[str, Any]]) -> None:
         super().__init__()
         self._layers = layers
+        self._unchecked: Origin | None = None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Int8Config":
@@ -44,6 +48,13 @@ class Int8Config(QuantizationConfig):
         """vLLM calls it once, before it starts its workers."""
         if Path(model_name).is_dir():
             native.verify(Path(model_name))
+        elif is_hub_name(model_name):  # only a worker knows which folder vLLM downloads into
+            self._unchecked = Origin(model_name, revision)
+
+    def _check_download(self) -> None:
+        origin, self._unchecked = self._unchecked, None
+        if origin is not None and get_tensor_model_parallel_rank() == 0:
+            native.verify(io.download(origin._replace(cache_dir=get_current_vllm_config().load_config.download_dir)))
 
     def apply_vllm_mapper(self, mapper: WeightsMapper) -> None:
         """Follow the layers to vLLM's names for them. Its rules are for the names of tensors."""
@@ -53,6 +64,7 @@ class Int8Config(QuantizationConfig):
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if not isinstance(layer, LinearBase | VocabParallelEmbedding):
             return None
+        self._check_download()
         parent, dot, last = prefix.rpartition(".")
         members = [last] if prefix in self._layers else self.packed_modules_mapping.get(last, [last])
         entries = [self._layers.get(parent + dot + member) for member in members]
