@@ -5,11 +5,12 @@ from pathlib import Path
 
 from torch import nn
 
-from tritonq.checkpoint.companions import MODULES, is_hub_name
+from tritonq.checkpoint.companions import MODULES
 from tritonq.checkpoint.header import FORMAT
 from tritonq.conversion.notes import get_note, get_remarks
 from tritonq.conversion.plan import find_layers
 from tritonq.conversion.report import fold_numbers
+from tritonq.integrations.origin import is_hub_name
 from tritonq.nn.layer import Int8Layer
 
 NAME = "README.md"
@@ -25,9 +26,11 @@ import tritonq
 ```
 """
 _EXPORTS = {
-    "compressed-tensors": "It is in the compressed-tensors format, which vLLM, transformers and `tritonq.load` read.\n",
+    "compressed-tensors": "It is in the compressed-tensors format, which transformers and `tritonq.load` run. "
+    "It is meant for vLLM, whose loader is tested with such exports, though its engine is not.\n",
     "compressed-tensors-rotated": "It is in the compressed-tensors format, with Hadamard transforms. `tritonq.load` "
-    "reads it. So does vLLM, on one GPU and if no rotated layer has a bias. transformers cannot run it.\n",
+    "runs it, and transformers cannot. It is meant for vLLM on one GPU, if no rotated layer has a bias. vLLM's loader "
+    "is tested with such exports, though its engine is not.\n",
 }
 
 
