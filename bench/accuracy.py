@@ -42,6 +42,7 @@ def recipes(data: list[Tensor], model_type: str) -> dict[str, list[dict[str, Any
         "rotation alone": [{"smooth": False}],
         "no data": [{}],
         "no data, int8 head and embeddings": [{"embeddings": True}],
+        "no data, int8 cache": [{"kv_cache": "int8"}],
         "self": [{"calibration": "self"}],
         "calibrated": [calibrated],
         "static": [calibrated | {"activations": "static"}],

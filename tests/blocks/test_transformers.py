@@ -1,10 +1,7 @@
 """The blocks of transformers' models. A new release that changes a body which we match fails here."""
 
-import contextlib
-import copy
 import importlib
 import inspect
-import unittest.mock
 
 import pytest
 import torch
@@ -13,9 +10,19 @@ import transformers
 import tritonq
 from bench import sweep
 from tests import models
-from tests.blocks.support import assert_same, both, kinds
+from tests.blocks.support import (
+    GREEDY,
+    IS_EARLY,
+    assert_same,
+    both,
+    build,
+    kinds,
+    logits,
+    native_calls,
+    needs_newer,
+    padded,
+)
 from tests.support import kernels
-from tritonq.backends.cpu import decoder
 from tritonq.blocks import layouts
 from tritonq.integrations import bodies
 
@@ -33,42 +40,6 @@ NEWER = (
     "gpt_oss",
 )
 OWN_MIXERS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "llama4_text", "deepseek_v3")
-IS_EARLY = transformers.__version__.startswith("5.0.")
-needs_newer = pytest.mark.skipif(IS_EARLY, reason="these bodies are known from transformers 5.17 on")
-GREEDY = {"do_sample": False, "pad_token_id": 0, "max_new_tokens": 6, "min_new_tokens": 6}
-
-
-def build(kind, **options):
-    """With weights large enough for attention to matter."""
-    sizes = {"head_dim": 16, "pad_token_id": 0, "initializer_range": 0.08, "num_local_experts": 4}
-    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 8}
-    sizes |= {
-        "smollm3": {"no_rope_layer_interval": 2},
-        "ministral3": {"rope_parameters": rope | {"llama_4_scaling_beta": 0.7}},
-        "granite": {"residual_multiplier": 0.4, "attention_multiplier": 0.2},
-        "granitemoe": {"residual_multiplier": 0.4, "attention_multiplier": 0.2},
-        "gemma2": {"attn_logit_softcapping": 0.5, "sliding_window": 6},
-        "gpt_oss": {"sliding_window": 6, "swiglu_limit": 0.7},
-    }.get(kind, {})
-    return models.causal(kind, **sizes | options)
-
-
-@contextlib.contextmanager
-def native_calls():
-    """The number of halves in each call of the CPU kernels' stack, and 0 for each of attention alone."""
-    counts, run = [], decoder.run
-    with unittest.mock.patch.object(decoder, "run", lambda *args: counts.append(args[1].count) or run(*args)):
-        yield counts
-
-
-def logits(model, ids, **options):
-    """Of each generated token. The tokens are forced, so that a near-tie cannot send two models different ways."""
-    forced = {"prefix_allowed_tokens_fn": lambda *_: [5], "output_logits": True, "return_dict_in_generate": True}
-    return torch.stack(model.generate(ids, **GREEDY | forced | options).logits)
-
-
-def padded(ids):
-    return {"attention_mask": (torch.arange(ids.shape[1]) >= 3 * torch.arange(len(ids))[:, None]).long()}
 
 
 def assert_nothing_is_unknown(model, but=()):
@@ -168,7 +139,8 @@ def test_on_the_cpu_a_llama_block_leaves_torch_no_arithmetic(tokens):
     seen = {event.name for event in profiler.events()}
     assert "aten::new_empty" in seen
     assert seen - {"detach"} <= {
-        f"aten::{name}" for name in ("new_empty", "empty", "as_strided", "expand", "set_", "detach", "slice", "is_set_to")
+        f"aten::{name}"
+        for name in ("new_empty", "empty", "as_strided", "expand", "set_", "detach", "slice", "is_set_to")
     }
 
 
@@ -219,25 +191,6 @@ def test_a_stack_in_one_call_is_its_blocks_bit_for_bit_on_any_number_of_threads(
         torch.set_num_threads(usual)
     assert torch.equal(hidden[0][:16], hidden[1])
     assert torch.equal(hidden[0][:1], hidden[2])
-
-
-def test_a_cache_that_is_copied_cropped_or_edited_stays_what_it_was():
-    def story(model):
-        cache = model(ids).past_key_values
-        step = lambda cache, token: model(ids[:, token : token + 1], past_key_values=cache).logits  # noqa: E731
-        step(cache, 0)
-        deep, shallow, keys = copy.deepcopy(cache), copy.copy(cache), cache.layers[0].keys
-        shallow.layers, before = list(map(copy.copy, cache.layers)), keys.clone()
-        outs = [step(cache, 1), step(shallow, 2), step(deep, 3), step(cache, 4), step(shallow, 5)]
-        cache.crop(-4)
-        outs += [step(cache, 6), model(ids[:, :5], past_key_values=cache).logits[:, -1:]]
-        assert torch.equal(keys, before)
-        cache.layers[0].values.mul_(-2)
-        cache.layers[1].keys = -cache.layers[1].keys
-        return torch.cat([*outs, step(cache, 7), step(deep, 8)])
-
-    ids = models.tokens()
-    assert_same(*map(story, both(build("llama"))))
 
 
 def test_attentions_and_hidden_states_are_tensors_and_asking_for_them_unfuses_nothing_for_good():

@@ -59,23 +59,41 @@ def test_an_option_that_cannot_take_effect_raises_and_changes_nothing(name, valu
 
 
 @pytest.mark.parametrize("name", ["codes", "weight_scale", "multiplier", "bias", "input_scale"])
-@pytest.mark.parametrize("is_swapped", [False, True])
-@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("how", ["in place", "through data", "new data", "swapped"])
+@pytest.mark.parametrize(("at", "fuse"), [(0, True), (2, True), (2, False)])
 @torch.no_grad()
-def test_an_edited_tensor_counts_as_it_would_after_a_load(name, is_swapped, at):
+def test_an_edited_tensor_counts_as_it_would_after_a_load(name, how, at, fuse):
     x = torch.randn(5, 48) + 1
-    model = tritonq.convert(models.mlp(), calibration=[torch.randn(64, 48) + 1], activations="static", fuse=at == 0)
+    model = tritonq.convert(models.mlp(), calibration=[torch.randn(64, 48) + 1], activations="static", fuse=fuse)
+    if getattr(model[at], name) is None:
+        assert any("hands the next layer int8" in line for line in tritonq.report(model).fusions)
+        return
     loaded, before = copy.deepcopy(model), [model(x) for _ in range(3)][-1]
     old = getattr(model[at], name)
     new = old / 2 if old.is_floating_point() else old // 2 + 9
-    if is_swapped:
+    if how == "swapped":
         setattr(model[at], name, nn.Parameter(new) if name == "bias" else new)
+    elif how == "new data":
+        old.data = new
     else:
-        old.copy_(new)
+        (old if how == "in place" else old.data).copy_(new)
     actual = model(x)
     loaded.load_state_dict(model.state_dict())
     assert sqnr(actual, before) < 40
     assert torch.equal(actual, loaded(x))
+
+
+@pytest.mark.parametrize("name", ["multiplier", "rotation"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_that_pytorch_does_not_count_reaches_one_layer_of_a_group(name, mode):
+    model, ids = tritonq.convert(models.causal("llama", initializer_range=0.1)), models.tokens(1, 4)
+    with mode():
+        loaded, before = copy.deepcopy(model), [model(ids).logits for _ in range(3)][-1]
+        getattr(model.model.layers[0].self_attn.v_proj, name).data.mul_(3 if name == "multiplier" else 0)
+        actual = model(ids).logits
+        loaded.load_state_dict(model.state_dict())
+        assert sqnr(actual, before) < 20
+        assert torch.equal(actual, loaded(ids).logits)
 
 
 @given(st.floats(0.01, 100))

@@ -22,6 +22,10 @@ def is_wanted(module: nn.Module) -> bool:
     return _SETTING in module.__dict__
 
 
+def is_used_in(model: nn.Module) -> bool:
+    return any(map(is_wanted, model.modules()))
+
+
 def attentions_of(model: nn.Module) -> list[nn.Module]:
     """All the modules that write to a cache. Raises InputError unless there are some, and we know each."""
     takers = {name: module for name, module in model.named_modules() if _takes_a_cache(module)}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tritonq.blocks import int8_cache
 from tritonq.conversion.convert import fuse_blocks
 from tritonq.conversion.habits import leave_float_fast_path
 from tritonq.conversion.install import install
@@ -72,7 +73,7 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
         }
         if "_tritonq_note" in vars(module):
             found["notes"][name] = {key: value for key, value in note.items() if key != "sqnr" or math.isfinite(value)}
-    return found | {"remarks": get_remarks(model)}
+    return found | {"remarks": get_remarks(model)} | ({"kv_cache": "int8"} if int8_cache.is_used_in(model) else {})
 
 
 def _name_of_owner(model: nn.Module, name: str, layer: Int8Matrix) -> str:
@@ -185,4 +186,6 @@ def finish(model: nn.Module, structure: Mapping[str, Any]) -> None:
     for name, note in structure["notes"].items():
         set_note(_module(model, name), note_from(note))
     set_remarks(model, current_remarks(structure["remarks"]))
+    if structure.get("kv_cache") == "int8":
+        int8_cache.ask_for_it(model)
     fuse_blocks(model, UNFUSED not in structure["remarks"])  # stored fusions are not read: blocks are matched anew

@@ -9,6 +9,7 @@ import torch
 
 import tritonq
 from tritonq.backends.choice import BACKENDS
+from tritonq.blocks import int8_cache
 from tritonq.calibration import inputs
 from tritonq.calibration.text import read_windows
 from tritonq.cli.loading import check_length, is_quantized, load_tokenizer
@@ -25,6 +26,7 @@ _WINDOW = 512
 #: The flags that say how to convert, each with its attribute and the value that this has without it.
 _CONVERTING = {f"--{name}": (name, None) for name in ("include", "exclude", "embeddings", "calibration")} | {
     "--activations": ("activations", "dynamic"),
+    "--kv-cache": ("kv_cache", None),
     "--min-sqnr": ("min_sqnr", None),
     "--no-smooth": ("smooth", True),
 }
@@ -79,12 +81,13 @@ def add_selection_arguments(parser: argparse.ArgumentParser, embeddings: bool = 
     patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
     parser.add_argument("--include", help="names or glob patterns of the only layers to convert", **patterns)
     parser.add_argument("--exclude", help="names or glob patterns of layers to keep in float", **patterns)
+    parser.add_argument("--kv-cache", choices=["int8"], help="keep keys and values in int8 (default: in float)")
 
 
 def selection(args: argparse.Namespace) -> dict[str, Any]:
     """For `convert`."""
     embeddings = args.usual_embeddings if args.embeddings is None else args.embeddings
-    return {"include": args.include, "exclude": args.exclude, "embeddings": embeddings}
+    return {"include": args.include, "exclude": args.exclude, "embeddings": embeddings, "kv_cache": args.kv_cache}
 
 
 def check_not_converting(args: argparse.Namespace, config: Any) -> None:
@@ -111,6 +114,7 @@ def describe_int8(model: Any) -> str:
     """How much of a language model is int8."""
     parts = {"output head": model.get_output_embeddings(), "embeddings": model.get_input_embeddings()}
     kinds = {name: "int8" if isinstance(part, Int8Layer) else "float" for name, part in parts.items()}
+    kinds |= {"KV cache": "int8"} if int8_cache.is_used_in(model) else {}
     share = f"{tritonq.report(model).coverage:.0%} of its matrix weights in int8"
     return f"{share}; " + ", ".join(f"{name} in {kind}" for name, kind in kinds.items())
 

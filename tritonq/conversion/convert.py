@@ -11,6 +11,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from tritonq import backends, blocks
+from tritonq.blocks import int8_cache
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
 from tritonq.conversion.habits import keep_habits, leave_float_fast_path
@@ -56,6 +57,7 @@ def convert(
     embeddings: bool = False,
     tokenizer: Any = None,
     text_fields: str | Iterable[str] | None = None,
+    kv_cache: Literal["int8"] | None = None,
 ) -> Model:
     """Replace the layers of `model` with int8 ones, in place, and return it. `report` tells what happened.
 
@@ -85,6 +87,7 @@ def convert(
         embeddings: also convert the output head and the embedding tables. Tied ones share one copy of their codes.
         tokenizer: for text as `calibration`, or its name. By default it is the one that the model was loaded with.
         text_fields: the fields that hold the text of each record of `calibration`, if they are not the usual ones.
+        kv_cache: "int8" keeps a decoder's keys and values in int8, which makes decoding after a long prompt faster.
     """
     flags = {"rotate": rotate, "fuse": fuse, "smooth": smooth, "embeddings": embeddings}
     _check_options(model, calibration, activations, alpha, min_sqnr, flags)
@@ -93,6 +96,8 @@ def convert(
     portable = format != "tritonq"
     if portable and embeddings:
         raise InputError(f"{format} cannot hold int8 embedding tables; leave `embeddings` out")
+    if kv_cache is not None:
+        _check_kv_cache(model, kv_cache, fuse, format)
     rotate, layers = rotate and format != "compressed-tensors", plan(model, include, exclude, portable, embeddings)
     _check_weights(layers)
     strength = None if isinstance(alpha, str) else float(alpha)
@@ -108,7 +113,11 @@ def convert(
     layers = [layer for layer in layers if id(layer.module) not in within]
     if calibration is not None:
         _warn_of_unreached_layers([layer for layer in layers if not layer.is_table], found, static)
-    _warn_of_float_layers(model, layers)
+    if kv_cache is None or not int8_layers(model):
+        _warn_of_float_layers(model, layers)
+    if fuse and (changed := blocks.changed_classes(model)):
+        message = f"tritonq does not know the forward of {_brief(changed)} in this version of transformers"
+        warnings.warn(f"{message}, so it runs unfused, which is slower", TritonqWarning, stacklevel=2)
 
     for layer in (layer for layer in layers if layer.source is None):
         _leave_float(layer, found)
@@ -117,6 +126,8 @@ def convert(
         _replace_all(model, layers, _with_defaults(layers, found, options, unreached))
         if calibration is None and any(recipe.scaling.multiplier is not None for recipe in found.values()):
             set_remarks(model, dict.fromkeys([*get_remarks(model), NO_DATA]))
+        if kv_cache is not None:
+            int8_cache.ask_for_it(model)
         fuse_blocks(model, fuse)
         for step in afterwards:
             step(model)
@@ -171,6 +182,14 @@ def _field_names(text_fields: Any, calibration: object) -> list[str]:
     if calibration is None:
         raise InputError("text_fields needs `calibration`")
     return names
+
+
+def _check_kv_cache(model: nn.Module, kv_cache: object, fuse: bool, format: str) -> None:
+    if not isinstance(kv_cache, str) or kv_cache != "int8":
+        raise InputError(f"kv_cache must be 'int8' or None, not {kv_cache!r}")
+    if not fuse or format != "tritonq":
+        raise InputError(f"kv_cache='int8' cannot go with {f'format={format!r}' if fuse else 'fuse=False'}")
+    int8_cache.attentions_of(model)
 
 
 def _check_weights(layers: list[Layer]) -> None:

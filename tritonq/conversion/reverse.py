@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tritonq.blocks import int8_cache
 from tritonq.conversion.convert import Model, afterwards, fuse_blocks
 from tritonq.conversion.notes import set_remarks
 from tritonq.core.errors import InputError
@@ -49,6 +50,7 @@ def dequantize(model: Model) -> Model:
             weights[owner] = _weight_of(owner)
     for module in model.modules():
         plans.forget(module)
+        int8_cache.forget(module)
     try:
         _restore(model, weights)
     finally:

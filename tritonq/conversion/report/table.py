@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tritonq import backends
 from tritonq.backends.triton.tiling import keys, lookup
+from tritonq.blocks import int8_cache
 from tritonq.conversion.notes import UNFUSED, get_note, get_remarks
 from tritonq.conversion.plan import Layer, find_layers, own_matrices
 from tritonq.conversion.report import plot
@@ -142,7 +143,7 @@ def report(model: nn.Module) -> Report:
     in_use = sorted({str(backends.select(module.compute_device)) for module in int8.values()})
     peaks = {name: both for name, module in int8.items() if (both := get_note(module).peaks) is not None}
     fusions, obstacles, kinds = describe_fusions(model)
-    remarks = get_remarks(model)
+    remarks = get_remarks(model) + ["the KV cache is int8"] * int8_cache.is_used_in(model)
     rows = [_row(layer)._replace(fusions=kinds.get(layer.module, "")) for layer in layers]
     remarks += [] if UNFUSED in remarks else _counted("not fused in", obstacles)
     return Report(rows, in_use, peaks, fusions, remarks, {layer.name for layer in layers if layer.is_table})
