@@ -1,11 +1,14 @@
-"""Ways to generate greedily from one Llama-style model: transformers, CTranslate2 and llama.cpp.
+"""Ways to generate greedily from one Llama-style model: transformers, CTranslate2, llama.cpp and OpenVINO GenAI.
 
 Each is a function of prompts [batch, tokens] and a number of new tokens. It times each step.
 """
 
+import contextlib
 import importlib.util
+import json
+import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,6 +111,25 @@ def in_llama_cpp(name: str, model: Any, folder: Path) -> Engine:
         return Run(times, [row[0] for row in steps[1]])
 
     return run
+
+
+@contextlib.contextmanager
+def in_openvino(name: str, environment: Path, folder: Path) -> Iterator[tuple[Engine, str]]:
+    """With int8 weights and its default 8-bit cache; and its version. Its exporter needs an environment of its own."""
+    task = ["--task", "text-generation-with-past", "--weight-format", "int8"]
+    export = [environment / "bin" / "optimum-cli", "export", "openvino", "-m", name, *task, folder / "openvino"]
+    subprocess.run(list(map(str, export)), check=True, stdout=subprocess.DEVNULL)
+    script = Path(__file__).with_name("openvino_worker.py")
+    command = [environment / "bin" / "python", "-I", script, folder / "openvino", torch.get_num_threads()]
+    with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+        assert worker.stdout is not None
+        answers = map(json.loads, worker.stdout)
+
+        def run(ids: Tensor, count: int) -> Run:
+            print(json.dumps([ids.tolist(), count]), file=worker.stdin, flush=True)
+            return Run(*next(answers))
+
+        yield run, next(answers)
 
 
 def _write_gguf(model: Any, path: Path) -> None:

@@ -20,7 +20,7 @@ from transformers.models.auto import modeling_auto
 
 import tritonq
 from bench.round_trips import round_trip
-from tritonq.blocks import is_fused
+from tritonq.blocks import fusions_in
 from tritonq.core.errors import first_line
 
 #: In decibels, for the worst token. A fused norm moves a few codes by one step; a wrong fusion is off by far more.
@@ -121,6 +121,14 @@ def worst_sqnr(actual: Tensor, expected: Tensor) -> float:
     return float((20 * torch.log10((expected.norm(dim=-1) + 1e-30) / ((actual - expected).norm(dim=-1) + 1e-40))).min())
 
 
+def extent_of_fusion(model: Any) -> str:
+    """ "wholly" means that no module keeps int8 layers from fusing, and no attention is left to PyTorch."""
+    found = list(fusions_in(model))
+    if not any(own.steps or own.remarks for own in found):
+        return "not at all"
+    return "in part" if any(own.obstacles for own in found) else "wholly"
+
+
 @torch.no_grad()
 def compare(kind: str, is_causal: bool, layers: int = 2) -> tuple[str, str]:
     """The outcome, and what there is to say about it."""
@@ -139,9 +147,11 @@ def compare(kind: str, is_causal: bool, layers: int = 2) -> tuple[str, str]:
     if not len(actual) == len(expected) == count or list(map(type, actual)) != list(map(type, expected)):
         return "FAILED", f"{len(actual)} outputs fused, {len(expected)} unfused and {count} in float, or other types"
     sqnr = min(worst_sqnr(*pair) for pair in zip(actual, expected, strict=True) if isinstance(pair[0], Tensor))
-    if not any(map(is_fused, fused.modules())):
-        return "same, with no known block" if sqnr > 100 else "FAILED", ""
-    return "same" if sqnr >= LEAST_SQNR else "FAILED", f"{len(tritonq.report(fused).fusions)} fusions, {sqnr:.0f} dB"
+    extent = extent_of_fusion(fused)
+    if sqnr < (100 if extent == "not at all" else LEAST_SQNR):
+        return "FAILED", f"{sqnr:.0f} dB"
+    is_one_call = any("blocks are one native call" in line for line in tritonq.report(fused).fusions)
+    return f"fused {extent}", f"{min(sqnr, 999):.0f} dB" + ", a token is one call" * is_one_call
 
 
 @torch.no_grad()

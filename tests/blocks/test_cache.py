@@ -81,7 +81,10 @@ def test_a_cache_is_not_copied_for_a_token_nor_after_a_crop_and_lets_go_of_its_m
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("kv_cache", [None, "int8"])
 def test_prompt_lookup_takes_one_native_call_for_each_step(kind, kv_cache):
-    model, ids = tritonq.convert(build(kind, sliding_window=8), kv_cache=kv_cache), torch.tensor([[4, 5, 6, 7] * 2])
+    model, ids = (
+        tritonq.convert(build(kind, sliding_window=None if kind == "llama" else 8), kv_cache=kv_cache),
+        torch.tensor([[4, 5, 6, 7] * 2]),
+    )
     options = {"do_sample": False, "max_new_tokens": 20, "min_new_tokens": 20, "pad_token_id": 0}
     with native_calls() as counts:
         looked_up = model.generate(ids, prompt_lookup_num_tokens=3, **options)

@@ -107,7 +107,7 @@ def test_every_class_that_a_family_names_has_a_known_body_and_a_changed_one_is_w
     monkeypatch.setattr(found["GraniteDecoderLayer"], "forward", lambda *args, **kwargs: forward(*args, **kwargs))
     with pytest.warns(tritonq.TritonqWarning, match="GraniteDecoderLayer"):
         model = tritonq.convert(build("granite"))
-    assert "not fused: model.layers.*: GraniteDecoderLayer has a forward that" in str(tritonq.report(model))
+    assert "not fused in model.layers.*: GraniteDecoderLayer has a forward that" in str(tritonq.report(model))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -285,7 +285,7 @@ def test_resnet(device, layer_type):
 
 def test_the_sweep_passes_sound_blocks_and_fails_a_wrong_one(monkeypatch, capsys):
     assert sweep.main(["llama", "bert", "opt"]) == 0
-    assert capsys.readouterr().out.splitlines()[-1] == "3 same, 1 same, with no known block"
+    assert capsys.readouterr().out.splitlines()[-1] == "3 fused wholly, 1 fused not at all"
     monkeypatch.setitem(tritonq.blocks.parts._ACTIVATIONS, "SiLUActivation", "relu")
     monkeypatch.setitem(tritonq.blocks.parts._ACTIVATIONS, "SiLU", "relu")
     assert sweep.main(["llama"]) == 1

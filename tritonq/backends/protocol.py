@@ -49,6 +49,7 @@ class Backend(NamedTuple):
     attention_tokens: float = 0  # up to so many new tokens in a sequence, that is faster than PyTorch's
     stack: Callable[[Sequence[Half], int, torch.dtype], DecoderCall] | None = None  # halves in turn, as one call
     stack_rows: float = math.inf  # up to so many rows, that is faster than its linear layers one by one
+    watch: Callable[..., Callable[[], bool]] | None = None  # a quicker check for `nn.plans`: see `cpu.watch`
 
     gpu: Gpu | None = None  # what tuning results are filed under
     sums: Callable[..., Tensor] = reference.sums  # of codes, for zero points

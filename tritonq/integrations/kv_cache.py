@@ -131,7 +131,7 @@ class Adapter(abc.ABC):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         tensors = {name: getattr(self, name) for name in _TENSORS}
         state = {name: value for name, value in vars(self).items() if name != "_room"} | tensors
-        return blank_layer, (bodies.own_class(self),), state
+        return blank_layer, (getattr(self, bodies.BASE),), state
 
 
 def blank_layer(base: Any) -> Any:
@@ -188,6 +188,11 @@ class _Dynamic(Adapter):
 
     def commit(self, view: CacheView, tokens: int) -> None:
         self._room.end += tokens  # type: ignore[union-attr]
+
+    def get_seq_length(self) -> int:
+        room, base = self._room, super()
+        is_quick = room is not None and "keys" not in self.__dict__ and not self.is_sliding  # type: ignore[attr-defined]
+        return room.end - room.start if is_quick else base.get_seq_length()  # type: ignore[union-attr, misc]
 
     def _make_room(self, heads: Heads, tokens: int) -> _Room | None:
         if (entries := self._entries(heads)) is None:

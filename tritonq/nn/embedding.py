@@ -12,6 +12,13 @@ from tritonq.nn.matrix import Int8Matrix
 from tritonq.nn.scaling import Scaling
 
 
+def _exact_product(rows: Tensor, matrix: Tensor) -> Tensor:
+    if not torch._C._is_any_autocast_enabled():  # to enter the context would take longer than the product
+        return rows @ matrix
+    with torch.autocast("cuda" if rows.is_cuda else "cpu", enabled=False):
+        return rows @ matrix
+
+
 class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[override]
     """A table whose rows are stored as those of a linear layer are, so that an output head can share them.
 
@@ -50,8 +57,7 @@ class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[override]
         ids = input.reshape(-1)
         rows = buffers["codes"].index_select(0, ids).float()
         if self.is_rotated:  # whole numbers times 1/8 and their sums are exact, even in tf32
-            with torch.autocast("cuda" if rows.is_cuda else "cpu", enabled=False):
-                rows = (rows.view(-1, BLOCK) @ buffers["_hadamard"]).view(rows.shape)
+            rows = _exact_product(rows.view(-1, BLOCK), buffers["_hadamard"]).view(rows.shape)
         rows = rows[:, : self.embedding_dim] * buffers["weight_scale"].index_select(0, ids)[:, None]
         rows = rows if buffers["multiplier"] is None else rows * buffers["multiplier"]
         rows = rows if self.factor == 1 else rows * self.factor

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tritonq import backends
 from tritonq.integrations.bodies import own_class
 
 Value = TypeVar("Value")
@@ -92,7 +93,7 @@ class Stamp(_Transient):
     """
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        small = [own for own in tensors if own.is_cpu and own.dtype != torch.int8 and own.is_contiguous()]
+        small = list(filter(_is_small, tensors))
         self._tensors, self._memory = list(map(weakref.ref, tensors)), [own.untyped_storage() for own in small]
         self._views = [(ctypes.c_char * own.nbytes).from_address(own.data_ptr()) for own in small]
         self._addresses, self._bytes = list(map(Tensor.data_ptr, tensors)), b"".join(self._views)
@@ -110,6 +111,10 @@ class Stamp(_Transient):
             and self._versions == list(map(_VERSION, itertools.compress(tensors, self._counts)))
             and self._bytes == b"".join(self._views)
         )
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype != torch.int8 and tensor.is_contiguous()
 
 
 class _FirstCall(_Transient):
@@ -139,22 +144,45 @@ class _Plan(_Transient):
         layers: list[Any] = [module for module in modules if "input_key" in vars(module)]
         self._watched = [tensor for layer in layers for tensor in layer.watched()]
         self._stamp = Stamp(self._watched)
+        self._tables_to_watch = [
+            *self._growing,
+            *(table for own in modules for table in (own._parameters, own._buffers)),
+        ]
+        self._is_untouched = self._watch()
+
+    def _watch(self) -> Callable[[], bool]:
+        """A native call that is true only if `_has_same_parts` is. For a whole model it takes a fifth of the time."""
+        is_plain = all(tensor.is_cpu and tensor.is_contiguous() for tensor in self._tensors)
+        if not (self._others and self._tensors and is_plain and all(map(_is_small, self._watched))):
+            return bool
+        watch = backends.select(self._tensors[0].device).watch
+        return bool if watch is None else watch(self._tables_to_watch, self._tensors, self._watched)
 
     def is_current(self, module: nn.Module) -> bool:
+        if not (
+            self._owner() is module
+            and self._own_count == len(module.__dict__)
+            and all(map(is_, map(module.__dict__.get, self._own_names), self._own_values))
+            and (not self._others or self._types == list(map(type, self._others)))
+            and self._forwards == list(map(_FORWARD, self._classes))
+            and (not self._facts or all(function(*args) is result for function, args, result in self._facts))
+        ):
+            return False
+        if self._is_untouched():
+            return True
+        if (is_same := self._has_same_parts()) and self._is_untouched is not bool:
+            self._is_untouched = self._watch()  # only something private has changed
+        return is_same
+
+    def _has_same_parts(self) -> bool:
         try:
             return (
-                self._owner() is module
-                and self._own_count == len(module.__dict__)
-                and all(map(is_, map(module.__dict__.get, self._own_names), self._own_values))
-                and all(map(is_, map(getitem, self._tables, self._names), self._values))
+                all(map(is_, map(getitem, self._tables, self._names), self._values))
                 and self._sizes == list(map(len, self._growing))
-                and (not self._others or self._types == list(map(type, self._others)))
-                and self._forwards == list(map(_FORWARD, self._classes))
                 and self._addresses == list(map(Tensor.data_ptr, self._tensors))
                 and self._bytes == list(map(_BYTES, self._tensors))
                 and self._stamp.is_current(self._watched)
                 and all(map(Tensor.is_contiguous, self._tensors))  # or a back end is reading a copy
-                and (not self._facts or all(function(*args) is result for function, args, result in self._facts))
             )
         except KeyError:
             return False

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonq.backends.cpu import decoder, layers, library, steps
+from tritonq.backends.cpu import decoder, layers, library, steps, watch
 from tritonq.backends.cpu.proof import first_wrong_step
 from tritonq.backends.protocol import Backend
 from tritonq.core.config import Epilogue
@@ -39,6 +39,7 @@ def backend() -> Backend:
         "bmm": steps.matmul,
         "attention": decoder.attention,
         "stack": decoder.stack,
+        "watch": watch.watch,
     }
     functions |= {step.__name__: step for step in (steps.quantize, steps.matmul, steps.activation, steps.softmax)}
     bound: dict[str, Any] = {field: functools.partial(function, kernels) for field, function in functions.items()}

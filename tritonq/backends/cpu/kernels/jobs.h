@@ -218,3 +218,17 @@ typedef struct {
   const Attention *attention;
   const Context *contexts;  // one for each attention
 } Call;
+
+// Python objects are given by their addresses.
+typedef struct {
+  void *next_entry;  // Python's PyDict_Next
+  void *describe;    // PyTorch's dltensor_from_py_object_no_sync
+  const int64_t *dicts;
+  int64_t dict_count;
+  const int64_t *tensors;
+  int64_t tensor_count;
+  int64_t digest;          // of those two, once it is known
+  const int64_t *regions;  // of memory: the address and the bytes of each
+  int64_t region_count;
+  const char *copies;  // of what they held, one after another
+} Watch;

@@ -4,3 +4,4 @@
 // Each entry point returns 0, or 1 if it has no memory: for its scratch, or because its output is a fake tensor.
 #include "requantize.h"
 #include "stack.h"
+#include "watch.h"

@@ -1,0 +1,47 @@
+"""One native call that tells that some dicts and tensors are as they were, through the C APIs of Python and DLPack."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonq.backends.cpu.jobs import Job
+
+#: The place of `dltensor_from_py_object_no_sync` in version 1 of DLPack's table of functions, in words.
+_DESCRIBE = 5
+
+
+@functools.cache
+def _describe() -> int | None:
+    if (capsule := getattr(Tensor, "__dlpack_c_exchange_api__", None)) is None:
+        return None
+    unpack = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    table = unpack(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    is_known = ctypes.c_uint32.from_address(table).value == 1
+    return (ctypes.c_void_p * (_DESCRIBE + 1)).from_address(table)[_DESCRIBE] if is_known else None
+
+
+def watch(library: Any, dicts: Sequence[Any], tensors: Sequence[Tensor], small: Sequence[Tensor]) -> Callable[[], bool]:
+    """Whether the dicts hold the same objects, the tensors lie where and as they did, and the `small` hold the same."""
+    if _describe() is None:
+        return bool
+    tensors, copies = [*tensors, *small], b"".join(ctypes.string_at(own.data_ptr(), own.nbytes) for own in small)
+    job = Job("Watch", dict_count=len(dicts), tensor_count=len(tensors), region_count=len(small))
+    job.fields.next_entry = ctypes.cast(ctypes.pythonapi.PyDict_Next, ctypes.c_void_p)
+    job.fields.describe, job.fields.copies = _describe(), ctypes.cast(copies, ctypes.c_void_p)
+    regions = [word for own in small for word in (own.data_ptr(), own.nbytes)]
+    for name, words in (("dicts", [*map(id, dicts)]), ("tensors", [*map(id, tensors)]), ("regions", regions)):
+        job.point(name, torch.tensor([*words, 0], dtype=torch.int64, device="cpu"), len(words) + 1, (torch.int64,))
+    digest_of = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(("digest_of", library))
+
+    def digest(kept: Any = (job, list(dicts), tensors, copies)) -> int:
+        try:
+            return digest_of(ctypes.addressof(job.fields))
+        except (RuntimeError, BufferError):  # a tensor has become one that DLPack cannot describe
+            return 0
+
+    job.fields.digest = digest()
+    return lambda: digest() != 0 != job.fields.digest
