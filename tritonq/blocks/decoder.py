@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tritonq.backends import Backend
 from tritonq.blocks import mixture, mlp
 from tritonq.blocks.attention import Attention
 from tritonq.blocks.layouts import (
@@ -50,7 +51,7 @@ class FusedHalf:
             planner.obstacles += [(branch.module, "routes in PyTorch on this back end")] * is_mixture
             return
         if is_mixture or (self._steps and (self.attention is None or self.attention.native is not None)):
-            self.native = planner.attempt(lambda: self._plan_native(planner, layer))
+            self.native = planner.attempt(lambda: self._plan_native(planner, layer, backend))
         if self.native is None and not self._steps and branch.before is not None:
             self._norm = lone_norm(branch.before, layer, planner)
 
@@ -64,7 +65,7 @@ class FusedHalf:
             raise NotFusableError(module, UNKNOWN)
         self.attention, self._steps = attention, (attention.project, attention.output)
 
-    def _plan_native(self, planner: Planner, layer: Any) -> Native:
+    def _plan_native(self, planner: Planner, layer: Any, backend: Backend) -> Native:
         module, before, after, _, _ = self._branch
         attentions: Any = [] if self.attention is None else [self.attention.native]
         if self._steps:
@@ -79,7 +80,7 @@ class FusedHalf:
         if not (is_alike and isinstance(self._scale, int | float) and half.fits(features)):
             raise NotFusableError(module, "has layers whose sizes, dtypes or devices do not fit each other")
         half = half._replace(before=before, after=after, scale=self._scale)
-        return _native(half, Shape(features, *kinds.pop()), planner.backend(layer), attentions)
+        return Native(backend, Shape(features, *kinds.pop()), [half], attentions)
 
     def __call__(self, x: Tensor, arguments: Arguments) -> Tensor:
         if self.native is not None and (out := self.native(x, [arguments])) is not None:
@@ -99,17 +100,14 @@ class FusedHalf:
         return x + (y if self._scale == 1 else y * self._scale)
 
 
-def _native(half: Half, shape: Shape, backend: Any, attentions: Any = ()) -> Native:
-    return Native(backend, shape, [half], attentions)
-
-
 def lone_norm(module: Any, layer: Any, planner: Planner) -> Native | None:
     """A norm as a native call of its own, for inputs like those of `layer`."""
     weight = getattr(module, "weight", None)
     width = weight.shape[0] if isinstance(weight, Tensor) and weight.dim() else 0
-    if (norm := planner.attempt(lambda: planner.norm(module, width, layer))) is None:
+    norm, backend = planner.attempt(lambda: planner.norm(module, width, layer)), planner.backend(layer)
+    if norm is None or backend is None:
         return None
-    return _native(Half(before=norm), Shape(width, layer.float_dtype, layer.compute_device), planner.backend(layer))
+    return Native(backend, Shape(width, layer.float_dtype, layer.compute_device), [Half(before=norm)])
 
 
 class Decoder:

@@ -60,7 +60,7 @@ def _projection(layer: Any, planner: Planner) -> Projection:
     return Projection(LayerSpec(layer.in_features, layer.dtype, layer.is_rotated), layer.quantized_weight(), NO_NORMS)
 
 
-def _bypass(module: Any, kind: type, planner: Planner) -> None:
+def _bypass(module: Any, kind: type[nn.Module], planner: Planner) -> None:
     planner.bypass(module)
     if not (isinstance(module, kind) and type(module).forward in _FORWARDS):
         raise NotFusableError(module, "is float, patched or wrapped by an adapter" if kind is Int8Experts else UNKNOWN)

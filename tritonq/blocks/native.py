@@ -54,12 +54,12 @@ class NativeAttention:
             query // size,
             key // size,
             size,
-            size**-0.5 if scale is None else float(scale),
-            rotary is not None and rotary.turns_pairs,
-            0,
-            float(applied.get("softcap") or 0),
-            *norms or (None, None),
-            planner.tensor(module, applied.get("s_aux"), (query // size,)),
+            scale=size**-0.5 if scale is None else float(scale),
+            turns_pairs=rotary is not None and rotary.turns_pairs,
+            soft_cap=float(applied.get("softcap") or 0),
+            query_norm=norms[0] if norms else None,
+            key_norm=norms[1] if norms else None,
+            sinks=planner.tensor(module, applied.get("s_aux"), (query // size,)),
         )
         if key != value or key % size or query % size or not self.spec.is_sound():
             raise _left_to_pytorch(module, "its heads differ in size")

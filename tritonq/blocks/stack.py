@@ -96,7 +96,7 @@ def forward(model: Any, current_plan: Callable[[Any], Any], args: tuple[Any, ...
 
     def run(x: Tensor) -> Tensor:
         stack = current_plan(model) if x.shape[:-1].numel() <= _MOST_ROWS else None
-        if (out := None if stack is None else stack(x, calls)) is not None:
+        if stack is not None and (out := stack(x, calls)) is not None:
             return out if stack.has_norm else getattr(model, loop.norm)(out)
         for block, (args, kwargs) in zip(blocks, calls, strict=False):
             x = block(x, *args, **kwargs)

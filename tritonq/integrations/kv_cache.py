@@ -11,6 +11,7 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tritonq.core.attention import SCALE_BYTES, CacheView, Storage, decode, encode
@@ -24,13 +25,13 @@ class Heads(NamedTuple):
     """The kind of keys and values that a call appends."""
 
     batch: int
-    count: int
+    heads: int
     size: int
     dtype: torch.dtype
     device: torch.device
 
     def empty(self, slots: int) -> Tensor:
-        return torch.empty((self.batch, self.count, slots, self.size), dtype=self.dtype, device=self.device)
+        return torch.empty((self.batch, self.heads, slots, self.size), dtype=self.dtype, device=self.device)
 
     def describes(self, *tensors: Any) -> bool:
         first = tensors[0]
@@ -70,7 +71,7 @@ def layer_of(cache: Any, index: int) -> "Adapter | None":
     if (adapter := _ADAPTERS.get(bodies.method_name(layer, "update"))) is None:
         return None
     if bodies.BASE not in vars(type(layer)):
-        layer.__class__ = _adapted(adapter, type(layer))
+        layer.__class__ = _adapted(adapter, bodies.own_class(layer))
     return layer
 
 
@@ -92,6 +93,7 @@ class Adapter(abc.ABC):
     keys: Any
     values: Any
     is_initialized: bool
+    is_sliding: bool
 
     @abc.abstractmethod
     def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
@@ -184,15 +186,17 @@ class _Dynamic(Adapter):
         room = self._room
         if room is None or "keys" in self.__dict__ or room.heads != heads or room.end + tokens > room.slots:
             room = self._make_room(heads, tokens)
-        return room and (CacheView(room.storage, room.start, room.end - room.start), room.end - room.start + tokens)
+        if room is None:
+            return None
+        return CacheView(room.storage, room.start, room.end - room.start), room.end - room.start + tokens
 
     def commit(self, view: CacheView, tokens: int) -> None:
         self._room.end += tokens  # type: ignore[union-attr]
 
     def get_seq_length(self) -> int:
-        room, base = self._room, super()
-        is_quick = room is not None and "keys" not in self.__dict__ and not self.is_sliding  # type: ignore[attr-defined]
-        return room.end - room.start if is_quick else base.get_seq_length()  # type: ignore[union-attr, misc]
+        if self._room is None or "keys" in self.__dict__ or self.is_sliding:
+            return super().get_seq_length()  # type: ignore[misc]
+        return self._room.end - self._room.start
 
     def _make_room(self, heads: Heads, tokens: int) -> _Room | None:
         if (entries := self._entries(heads)) is None:
@@ -279,7 +283,7 @@ class _StaticSliding(_Static):
         if length + tokens <= (slots := self.keys.shape[2]):
             return super()._view(length, tokens)
         old = [own[:, :, 1:] if length >= slots else own[:, :, :length] for own in (self.keys, self.values)]
-        keys, values = (torch.nn.functional.pad(own, (0, 0, 0, tokens)) for own in old)
+        keys, values = (F.pad(own, (0, 0, 0, tokens)) for own in old)
         return CacheView(Storage(keys, values, self.key_offset), 0, old[0].shape[2]), keys.shape[2]
 
     def commit(self, view: CacheView, tokens: int) -> None:

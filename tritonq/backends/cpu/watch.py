@@ -31,7 +31,7 @@ def watch(library: Any, dicts: Sequence[Any], tensors: Sequence[Tensor], small: 
     tensors, copies = [*tensors, *small], b"".join(ctypes.string_at(own.data_ptr(), own.nbytes) for own in small)
     job = Job("Watch", dict_count=len(dicts), tensor_count=len(tensors), region_count=len(small))
     job.fields.next_entry = ctypes.cast(ctypes.pythonapi.PyDict_Next, ctypes.c_void_p)
-    job.fields.describe, job.fields.copies = _describe(), ctypes.cast(copies, ctypes.c_void_p)
+    job.fields.describe, job.fields.copies = _describe(), ctypes.cast(ctypes.c_char_p(copies), ctypes.c_void_p)
     regions = [word for own in small for word in (own.data_ptr(), own.nbytes)]
     for name, words in (("dicts", [*map(id, dicts)]), ("tensors", [*map(id, tensors)]), ("regions", regions)):
         job.point(name, torch.tensor([*words, 0], dtype=torch.int64, device="cpu"), len(words) + 1, (torch.int64,))

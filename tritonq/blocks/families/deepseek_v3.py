@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from tritonq.blocks.layouts import (
-    Mixture,
-    layout,
-)
+from tritonq.blocks.layouts import Mixture, layout
 from tritonq.core.decoder import Router
 
 

@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from tritonq.blocks.layouts import (
-    Block,
-    Branch,
-    SelfAttention,
-    layout,
-    own_window,
-    usual_attention,
-)
+from tritonq.blocks.layouts import Block, Branch, SelfAttention, layout, own_window, usual_attention
 
 
 @layout(

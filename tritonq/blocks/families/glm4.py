@@ -2,11 +2,7 @@
 
 from typing import Any
 
-from tritonq.blocks.layouts import (
-    Block,
-    Branch,
-    layout,
-)
+from tritonq.blocks.layouts import Block, Branch, layout
 
 
 @layout(Block, "Glm4DecoderLayer", {"fe7e3a31fab87135": "5.17", "3e5b21f82fbce6cb": "5.27"})

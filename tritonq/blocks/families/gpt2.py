@@ -4,16 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonq.blocks.layouts import (
-    Arguments,
-    Block,
-    Branch,
-    Mlp,
-    SelfAttention,
-    layout,
-    scaling,
-    without,
-)
+from tritonq.blocks.layouts import Arguments, Block, Branch, Mlp, SelfAttention, layout, scaling, without
 from tritonq.blocks.planner import NotFusableError
 
 

@@ -2,15 +2,7 @@
 
 from typing import Any
 
-from tritonq.blocks.layouts import (
-    Block,
-    Branch,
-    Mixture,
-    SelfAttention,
-    layout,
-    own_window,
-    usual_attention,
-)
+from tritonq.blocks.layouts import Block, Branch, Mixture, SelfAttention, layout, own_window, usual_attention
 from tritonq.core.decoder import Router
 
 

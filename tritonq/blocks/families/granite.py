@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from tritonq.blocks.layouts import (
-    Block,
-    Branch,
-    Mixture,
-    layout,
-)
+from tritonq.blocks.layouts import Block, Branch, Mixture, layout
 from tritonq.core.decoder import Router
 
 

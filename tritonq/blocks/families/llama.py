@@ -2,14 +2,7 @@
 
 from typing import Any
 
-from tritonq.blocks.layouts import (
-    Block,
-    Branch,
-    Mlp,
-    SelfAttention,
-    layout,
-    usual_attention,
-)
+from tritonq.blocks.layouts import Block, Branch, Mlp, SelfAttention, layout, usual_attention
 
 
 @layout(

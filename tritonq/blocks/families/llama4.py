@@ -4,16 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonq.blocks.layouts import (
-    Arguments,
-    Block,
-    Branch,
-    Mixture,
-    Mlp,
-    call_mixer,
-    layout,
-    without,
-)
+from tritonq.blocks.layouts import Arguments, Block, Branch, Mixture, Mlp, call_mixer, layout, without
 from tritonq.core.decoder import Router
 
 

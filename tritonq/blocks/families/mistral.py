@@ -4,13 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonq.blocks.layouts import (
-    Mixture,
-    SelfAttention,
-    config_window,
-    layout,
-    usual_attention,
-)
+from tritonq.blocks.layouts import Mixture, SelfAttention, config_window, layout, usual_attention
 from tritonq.core.decoder import Router
 from tritonq.integrations import bodies
 

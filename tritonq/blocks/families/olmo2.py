@@ -2,13 +2,7 @@
 
 from typing import Any
 
-from tritonq.blocks.layouts import (
-    Block,
-    Branch,
-    SelfAttention,
-    layout,
-    usual_attention,
-)
+from tritonq.blocks.layouts import Block, Branch, SelfAttention, layout, usual_attention
 
 
 @layout(Block, "Olmo2DecoderLayer", {"d03818cc92f1af30": "5.17", "5be5f27faeb93b3d": "5.27"})

@@ -2,15 +2,7 @@
 
 from typing import Any
 
-from tritonq.blocks.layouts import (
-    Block,
-    Branch,
-    Mlp,
-    SelfAttention,
-    config_window,
-    layout,
-    usual_attention,
-)
+from tritonq.blocks.layouts import Block, Branch, Mlp, SelfAttention, config_window, layout, usual_attention
 
 
 @layout(Block, "Phi3DecoderLayer", {"ef1b27278be4c188": "5.0", "0d5137b521df5ccf": "5.17", "1750dfc5c80bfc55": "5.27"})

@@ -4,13 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonq.blocks.layouts import (
-    Arguments,
-    Block,
-    Branch,
-    layout,
-    without,
-)
+from tritonq.blocks.layouts import Arguments, Block, Branch, layout, without
 from tritonq.blocks.planner import NotFusableError
 from tritonq.core.decoder import Router
 

@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from tritonq.blocks.layouts import (
-    SelfAttention,
-    layout,
-    own_window,
-    usual_attention,
-)
+from tritonq.blocks.layouts import SelfAttention, layout, own_window, usual_attention
 
 
 @layout(SelfAttention, "SmolLM3Attention", {"9bb43434f0daa010": "5.17", "0513400032174168": "5.27"})

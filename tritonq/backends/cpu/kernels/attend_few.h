@@ -27,7 +27,8 @@ typedef struct {
 } Pieces;
 
 INLINE Line *line_at(const Pieces *pieces, int64_t pair, int64_t piece, int64_t query) {
-  return (Line *)(pieces->lines + ((pair * (pieces->pieces + 1) + piece + 1) * pieces->queries + query) * pieces->line_bytes);
+  return (Line *)(pieces->lines +
+                  ((pair * (pieces->pieces + 1) + piece + 1) * pieces->queries + query) * pieces->line_bytes);
 }
 
 // scores[q] = keys @ queries[q], four keys at a time. Meanwhile it fetches the entries at `ahead`.
@@ -79,7 +80,8 @@ INLINE void mix(int dtype, int count, Line *const *results, float (*weights)[PIE
 }
 
 // Turns one query's products with the keys from `first` on into weights. It sets their peak and sum in `result`.
-static void weigh(const Heads *job, int64_t row, float shift, float *scores, int64_t first, int64_t tokens, Line *result) {
+static void weigh(const Heads *job, int64_t row, float shift, float *scores, int64_t first, int64_t tokens,
+                  Line *result) {
   const Span span = job->spans[row];
   const float cap = job->spec.soft_cap;
   vf peak = splat(-__FLT_MAX__), sum = {0};
@@ -96,10 +98,12 @@ static void weigh(const Heads *job, int64_t row, float shift, float *scores, int
 }
 
 // The scales of an int8 cache go on the scores and on the weights.
-INLINE void apply_scales(int count, float (*scores)[PIECE], Entries entries, int64_t first, int64_t tokens, int64_t size) {
+INLINE void apply_scales(int count, float (*scores)[PIECE], Entries entries, int64_t first, int64_t tokens,
+                         int64_t size) {
   ALIGNED float scales[PIECE];
   for (int64_t t = 0; t < tokens; t++) scales[t] = scale_of(entry(entries, first + t), size);
-  for (int q = 0; q < count; q++) EACH_VECTOR(t, tokens) AT(scores[q], t) *= AT(scales, t);
+  for (int q = 0; q < count; q++)
+    EACH_VECTOR(t, tokens) AT(scores[q], t) *= AT(scales, t);
 }
 
 // The keys that any new token of the sequence sees.
@@ -139,11 +143,13 @@ static void attend_pieces(const void *context, int64_t number, void *scratch) {
     if (!has_few(sequence)) continue;
     const Span reach = reach_of(job, sequence);
     const int64_t first = reach.first + piece * PIECE, tokens = MIN(reach.end - first, PIECE);
-    for (int64_t query = 0, queries = sequence.tokens * job->group; tokens > 0 && query < queries; query += MOST_QUERIES) {
+    for (int64_t query = 0, queries = sequence.tokens * job->group; tokens > 0 && query < queries;
+         query += MOST_QUERIES) {
       UNROLL for (int count = 1; count <= MOST_QUERIES; count++) {
         if (count != MIN(queries - query, MOST_QUERIES)) continue;
         if (size % (4 * LANES) == 0)  // the compiler then knows that every vector is whole
-          WITH_CACHE_DTYPE(dtype, attend_tile, count, size & -(4 * LANES), pieces, pair, piece, query, sequence, first, tokens);
+          WITH_CACHE_DTYPE(dtype, attend_tile, count, size & -(4 * LANES), pieces, pair, piece, query, sequence, first,
+                           tokens);
         else
           WITH_CACHE_DTYPE(dtype, attend_tile, count, size, pieces, pair, piece, query, sequence, first, tokens);
       }
@@ -157,7 +163,8 @@ static void read_queries(const void *context, int64_t pair, void *scratch) {
   const Sequence sequence = sequence_of(job, pair / job->spec.kv_heads);
   for (int64_t query = 0, group = job->group; has_few(sequence) && query < sequence.tokens * group; query++) {
     Line *to = line_at(pieces, pair, -1, query);
-    to->peak = read_query(job, sequence.row + query / group, pair % job->spec.kv_heads * group + query % group, to->line, scratch);
+    to->peak = read_query(job, sequence.row + query / group, pair % job->spec.kv_heads * group + query % group,
+                          to->line, scratch);
   }
 }
 
@@ -200,9 +207,11 @@ static int attend_few(const Heads *job, int64_t threads) {
   const int64_t total = pairs * pieces.pieces, scratch = (2 * job->width + pieces.pieces + LANES) * sizeof(float);
   void *memory = malloc((total + pairs) * pieces.queries * pieces.line_bytes + 64);
   pieces.lines = align(memory), pieces.each = CDIV(total, threads * CDIV(total, threads * 32));
-  const int failed = !memory || run_tasks(read_queries, &pieces, pairs, scratch, values < TASK_VALUES / 4 ? 1 : threads) ||
-                     run_tasks(attend_pieces, &pieces, CDIV(total, pieces.each), 0, values * keys < LEAST_SHARED_VALUES ? 1 : threads) ||
-                     run_tasks(merge_pieces, &pieces, pairs, scratch, values * pieces.pieces < 4 * TASK_VALUES ? 1 : threads);
+  const int failed =
+      !memory || run_tasks(read_queries, &pieces, pairs, scratch, values < TASK_VALUES / 4 ? 1 : threads) ||
+      run_tasks(attend_pieces, &pieces, CDIV(total, pieces.each), 0,
+                values * keys < LEAST_SHARED_VALUES ? 1 : threads) ||
+      run_tasks(merge_pieces, &pieces, pairs, scratch, values * pieces.pieces < 4 * TASK_VALUES ? 1 : threads);
   free(memory);
   return failed;
 }

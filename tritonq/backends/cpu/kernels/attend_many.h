@@ -61,7 +61,8 @@ static void read_entries(const Heads *job, float *lines, int64_t width, Entries 
   for (float *line = lines; count--; line += width) {
     const char *from = entry(entries, first++);
     read_line(SET, line, from, dtype, size);
-    if (dtype == INT8) EACH_VECTOR(i, size) AT(line, i) *= scale_of(from, size);
+    if (dtype == INT8)
+      EACH_VECTOR(i, size) AT(line, i) *= scale_of(from, size);
   }
 }
 
@@ -90,12 +91,14 @@ static void attend_queries(const void *context, int64_t number, void *scratch) {
   vi square[LANES];
   for (int i = 0; i < vectors; i++) {
     for (int n = 0, lane = i * LANES; n < LANES; n++, lane++) {
-      const int64_t own = query + MIN(lane, count - 1), row = sequence.row + own / group, head = kv_head * group + own % group;
+      const int64_t own = query + MIN(lane, count - 1), row = sequence.row + own / group,
+                    head = kv_head * group + own % group;
       const Span span = job->spans[row];
       lanes.row[lane] = row, lanes.first[lane] = span.first, lanes.end[lane] = span.end;
       lanes.shift[lane] = read_query(job, row, head, lines + n * width, spare);
       lanes.peak[lane] = MAX(sink_of(job, head), -__FLT_MAX__), lanes.sum[lane] = sink_of(job, head) != HIDDEN;
-      lanes.any = (Span){MIN(lanes.any.first, span.first), MAX(lanes.any.end, span.end), lanes.any.is_masked | span.is_masked};
+      lanes.any =
+          (Span){MIN(lanes.any.first, span.first), MAX(lanes.any.end, span.end), lanes.any.is_masked | span.is_masked};
       lanes.all = (Span){MAX(lanes.all.first, span.first), MIN(lanes.all.end, span.end)};
     }
     EACH_VECTOR(channel, size) {
@@ -113,7 +116,8 @@ static void attend_queries(const void *context, int64_t number, void *scratch) {
     read_entries(job, lines, width, entries_of(job, job->storage.keys, sequence, kv_head), key, keys);
     accumulate(vectors, scores, NULL, lines, width, 1, queries, keys, size);
     for (int i = 0; i < vectors; i++) {
-      if (!is_plain || key < lanes.all.first || key + keys > lanes.all.end) finish_scores(job, &lanes, i, scores, key, keys);
+      if (!is_plain || key < lanes.all.first || key + keys > lanes.all.end)
+        finish_scores(job, &lanes, i, scores, key, keys);
       vf peak = AT(lanes.peak, i * LANES);
       for (int64_t j = 0; j < keys; j++) peak = larger(scores[j][i], peak);
       vf sum = AT(lanes.sum, i * LANES) * (decay[i] = exponential(AT(lanes.peak, i * LANES) - peak));

@@ -6,8 +6,9 @@
 // Causality, a window and the usual masks all come down to a span of keys, within which no mask need be read.
 static Span span_of(const Heads *job, int64_t row, int64_t position, int64_t seen) {
   const Positions *positions = &job->positions;
-  Span span = {job->spec.window ? MAX(position + 1 - job->spec.window, 0) : 0,
-               positions->is_causal ? position + 1 : positions->mask ? positions->mask_width : seen};
+  Span span = {job->spec.window ? MAX(position + 1 - job->spec.window, 0) : 0, positions->is_causal ? position + 1
+                                                                               : positions->mask ? positions->mask_width
+                                                                                                 : seen};
   if (!positions->mask) return span;
   // transformers hides a key by adding the lowest number of the dtype.
   const float lowest = positions->mask_dtype == FLOAT16 ? -65504 : -3e38f;
@@ -36,7 +37,8 @@ static void append(const void *context, int64_t number, void *scratch) {
     job->spans[row] = span_of(job, row, position, sequence.length + sequence.tokens);
     for (int64_t head = 0; head < kv_heads; head++) {
       read_turned(job, row, heads + head, line, line + job->width);
-      if (offset) EACH_VECTOR(i, size) AT(line, i) -= load_some(FLOAT32, offset + head * size + i, size - i);
+      if (offset)
+        EACH_VECTOR(i, size) AT(line, i) -= load_some(FLOAT32, offset + head * size + i, size - i);
       write_entry(job, entry(entries_of(job, job->storage.keys, sequence, head), position), line);
       read_line(SET, line, projected(job, row, heads + kv_heads + head), job->dtype, size);
       write_entry(job, entry(entries_of(job, job->storage.values, sequence, head), position), line);

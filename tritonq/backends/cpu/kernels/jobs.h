@@ -29,7 +29,7 @@ typedef struct {
   // Quantization, into `codes` [rows, width] and `x_scales`. Without `x`, those two are the input.
   const float *multiplier;
   int64_t multiplier_stride;  // from one expert's multiplier to the next
-  int64_t rotate;  // the block: 0, 64 or 256
+  int64_t rotate;             // the block: 0, 64 or 256
   const float *input_scale;
   const int32_t *input_zero_point;
   int64_t width;

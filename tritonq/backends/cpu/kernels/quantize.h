@@ -123,14 +123,15 @@ static void quantize_rows(const void *job, int64_t number, void *scratch) {
       activate(line, k, layer->gate, layer->gate_param);
       read_line(MULTIPLY_BY, line, element(layer->up, dtype, row * layer->up_stride), dtype, k);
     } else if (layer->norm) {
-      const Norm norm = {layer->norm, layer->norm_weight, layer->norm_bias, layer->norm_dtype, k,
-                         layer->eps,  layer->offset};
+      const Norm norm = {layer->norm, layer->norm_weight, layer->norm_bias, layer->norm_dtype,
+                         k,           layer->eps,         layer->offset};
       normalize(line, &norm);
     }
     const float *multiplier = layer->multiplier;
     if (layer->multiplier_stride)
       multiplier += MAX(MIN(layer->index[row], layer->items - 1), 0) * layer->multiplier_stride;
-    encode(layer, row, line, layer->x_scales[row] = scale_for(layer->input_scale, max_lane(transform(layer, line, multiplier))));
+    encode(layer, row, line,
+           layer->x_scales[row] = scale_for(layer->input_scale, max_lane(transform(layer, line, multiplier))));
   }
 }
 
@@ -205,7 +206,8 @@ static int quantize_images(const Layer *layer) {
     failed = run_tasks(quantize_pixels, &pixels, tasks, scratch, layer->threads);
   pixels.encodes = 1;
   failed = failed || run_tasks(quantize_pixels, &pixels, tasks, scratch, layer->threads);
-  for (int64_t i = 0; pixels.peaks && i < planes; i++) layer->x_scales[i] = scale_for(layer->input_scale, pixels.peaks[i]);
+  for (int64_t i = 0; pixels.peaks && i < planes; i++)
+    layer->x_scales[i] = scale_for(layer->input_scale, pixels.peaks[i]);
   free(pixels.peaks);
   return failed;
 }

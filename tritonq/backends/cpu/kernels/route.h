@@ -17,10 +17,10 @@ typedef struct {
   const Half *half;
   const void *x;  // already normalised
   int64_t rows, step;
-  int64_t *index;                  // [rows, top_k]
-  float *weights;                  // [rows, top_k + 1], with that of the shared expert last
-  void *copies;                    // of each row for each of its experts, if they need their own
-  void *wide, *hidden, *results;   // of the first projection, the gate and the second projection, for each slot
+  int64_t *index;                 // [rows, top_k]
+  float *weights;                 // [rows, top_k + 1], with that of the shared expert last
+  void *copies;                   // of each row for each of its experts, if they need their own
+  void *wide, *hidden, *results;  // of the first projection, the gate and the second projection, for each slot
   void *out;
 } Mixture;
 
@@ -62,7 +62,8 @@ static void drop_groups(const Router *router, float *merits, int64_t experts, fl
 static void route_rows(const void *context, int64_t number, void *scratch) {
   const Mixture *job = context;
   const Router *router = job->half->router;
-  const int64_t k = job->call->features, dtype = job->call->dtype, experts = job->half->first->items, top_k = router->top_k;
+  const int64_t k = job->call->features, dtype = job->call->dtype, experts = job->half->first->items,
+                top_k = router->top_k;
   float *line = scratch, *scores = line + ROUND_UP(k, LANES), *merits = scores + ROUND_UP(experts, LANES);
   float *spare = merits + ROUND_UP(experts, LANES);
   for (int64_t row = number * job->step; row < MIN((number + 1) * job->step, job->rows); row++) {
@@ -94,7 +95,8 @@ static void route_rows(const void *context, int64_t number, void *scratch) {
     }
     weights[top_k] = 1;
     if (router->shared_gate)
-      weights[top_k] = times_sigmoid(splat(1), splat(WITH_FLOAT_DTYPE(router->shared_dtype, dot_line, line, router->shared_gate, k)))[0];
+      weights[top_k] = times_sigmoid(
+          splat(1), splat(WITH_FLOAT_DTYPE(router->shared_dtype, dot_line, line, router->shared_gate, k)))[0];
   }
 }
 
@@ -127,7 +129,9 @@ static void sum_rows(const void *context, int64_t number, void *scratch) {
   for (int64_t row = number * job->step; row < MIN((number + 1) * job->step, job->rows); row++) {
     memset(sum, 0, ROUND_UP(k, LANES) * sizeof(float));
     for (int64_t i = 0; i < top_k + (job->half->router->shared_up != NULL); i++) {
-      read_line(SET, line, i < top_k ? element(job->results, dtype, (row * top_k + i) * k) : element(job->out, dtype, row * k), dtype, k);
+      read_line(SET, line,
+                i < top_k ? element(job->results, dtype, (row * top_k + i) * k) : element(job->out, dtype, row * k),
+                dtype, k);
       EACH_VECTOR(j, k) AT(sum, j) = multiply_add(AT(line, j), splat(job->weights[row * (top_k + 1) + i]), AT(sum, j));
     }
     write_floats(element(job->out, dtype, row * k), dtype, sum, k);
@@ -138,15 +142,20 @@ static void sum_rows(const void *context, int64_t number, void *scratch) {
 static int run_mixture(const Call *call, const Half *half, const void *x, void *out) {
   const Router *router = half->router;
   const Layer *first = half->first, *second = half->second, *shared = router->shared_up;
-  const int64_t rows = call->batch * call->tokens, slots = rows * router->top_k, k = call->features, dtype = call->dtype;
-  const int64_t wide = MAX(slots * first->n, shared ? rows * shared->n : 0), hidden = router->gate_limit ? slots * second->k : 0;
+  const int64_t rows = call->batch * call->tokens, slots = rows * router->top_k, k = call->features,
+                dtype = call->dtype;
+  const int64_t wide = MAX(slots * first->n, shared ? rows * shared->n : 0),
+                hidden = router->gate_limit ? slots * second->k : 0;
   Mixture job = {call, half, x, rows, CDIV(rows_per_task(k), 4), .out = out};
-  job.index = malloc(slots * sizeof(int64_t) + (slots + rows) * sizeof(float) + (wide + hidden + slots * k) * size_of(dtype));
+  job.index =
+      malloc(slots * sizeof(int64_t) + (slots + rows) * sizeof(float) + (wide + hidden + slots * k) * size_of(dtype));
   if (!job.index) return 1;
   job.weights = (float *)(job.index + slots), job.wide = job.weights + slots + rows;
-  job.hidden = hidden ? element(job.wide, dtype, wide) : job.wide, job.results = element(job.wide, dtype, wide + hidden);
+  job.hidden = hidden ? element(job.wide, dtype, wide) : job.wide,
+  job.results = element(job.wide, dtype, wide + hidden);
   job.copies = router->weighs_input || first->multiplier_stride ? job.results : NULL;
-  const int64_t tasks = CDIV(rows, job.step), scratch = (2 * k + first->n + 4 * first->items + 8 * LANES) * sizeof(float);
+  const int64_t tasks = CDIV(rows, job.step),
+                scratch = (2 * k + first->n + 4 * first->items + 8 * LANES) * sizeof(float);
   const int failed =
       run_tasks(route_rows, &job, tasks, scratch, call->threads) ||
       run_rows(call, first, job.copies ? job.copies : x, job.copies ? slots : rows, job.index, slots, NULL, job.wide) ||

@@ -40,7 +40,8 @@ static int run_half(const Call *call, const Half *half, const Context *context, 
   const int64_t wide = half->router ? 0 : rows * first->n, inner = half->attention ? rows * second->k : 0;
   void *memory = malloc((wide + inner + adds_later * rows * call->features) * size_of(dtype));
   if (!memory) return 1;
-  void *middle = inner ? element(memory, dtype, wide) : memory, *y = adds_later ? element(memory, dtype, wide + inner) : out;
+  void *middle = inner ? element(memory, dtype, wide) : memory,
+       *y = adds_later ? element(memory, dtype, wide + inner) : out;
   int failed;
   if (half->router)
     failed = run_sum((Sum){call, x, half->before, 1, NULL, y}) || run_mixture(call, half, y, y);

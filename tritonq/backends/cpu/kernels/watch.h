@@ -37,7 +37,8 @@ uint64_t digest_of(const Watch *job) {
   }
   if (job->digest && job->digest != (int64_t)digest) return 0;  // the regions may be gone
   const char *copy = job->copies;
-  for (const int64_t *region = job->regions; region < job->regions + 2 * job->region_count; copy += region[1], region += 2)
+  for (const int64_t *region = job->regions; region < job->regions + 2 * job->region_count;
+       copy += region[1], region += 2)
     if (memcmp((void *)region[0], copy, region[1])) return 0;
   return digest;
 }
