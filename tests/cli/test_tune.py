@@ -50,7 +50,9 @@ def test_without_a_gpu(capsys):
     assert "on a GPU" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("arguments", [[], ["--shapes", "8"], ["--shapes", "0x8"], ["model", "--shapes", "8x8"]])
+@pytest.mark.parametrize(
+    "arguments", [[], ["--shapes", "8"], ["--shapes", "0x8"], ["--shapes", "2097153x8"], ["model", "--shapes", "8x8"]]
+)
 def test_bad_usage(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(["tune", *arguments])

@@ -20,6 +20,9 @@ from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.tuner.autotune import gpu_for, tune
 from tritonq.tuner.survey import problems_of
 
+#: The widest real layers are output heads, and this is several times the largest vocabulary.
+MAX_OUT_FEATURES = 2**21
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
@@ -54,8 +57,10 @@ def run(args: argparse.Namespace) -> None:
 
 def _shape(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", text)
-    if match is None or int(match[2]) > MAX_IN_FEATURES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NxK, such as 14336x4096, with K up to {MAX_IN_FEATURES}")
+    if match is None or int(match[1]) > MAX_OUT_FEATURES or int(match[2]) > MAX_IN_FEATURES:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NxK, such as 14336x4096, with N up to {MAX_OUT_FEATURES} and K up to {MAX_IN_FEATURES}"
+        )
     return int(match[1]), int(match[2])
 
 

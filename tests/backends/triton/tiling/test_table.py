@@ -89,6 +89,7 @@ def test_a_truncated_table_is_a_miss_and_is_moved_aside_on_writing(path, kept):
         pytest.param("[" * 10**6, "limit of 32 levels", id="deep"),
         pytest.param(VERSION_1.replace('"n": 256', '"n": ' + "[" * 30 + "]" * 30), "limit of 32", id="deep entry"),
         pytest.param('"\\' * 10**6, "not valid JSON", id="unclosed strings"),
+        pytest.param(table._HEADER + "0," * 100_000 + "0]}", "limit of 100,000 entries", id="many entries"),
     ],
 )
 def test_a_file_that_is_not_ours_to_replace_is_left_alone(path, text, message):
@@ -114,9 +115,10 @@ def test_a_file_that_could_take_for_ever_is_refused_unread(path, kind, message):
     assert os.path.samestat(path.stat(), before)
 
 
-def test_a_table_is_never_written_too_large_to_be_read(path, monkeypatch):
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ENTRIES"])
+def test_a_table_is_never_written_too_large_to_be_read(path, monkeypatch, limit):
     table.merge(path, [MATMUL])
-    monkeypatch.setattr(table, "MAX_BYTES", path.stat().st_size)
+    monkeypatch.setattr(table, limit, path.stat().st_size if limit == "MAX_BYTES" else 1)
     with pytest.raises(TritonqError, match="outgrow the limit"):
         table.merge(path, [QUANTIZE])
     assert table.read(path) == {MATMUL.key: MATMUL}

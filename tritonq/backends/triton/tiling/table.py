@@ -19,7 +19,7 @@ FORMAT = "tritonq-tuning"
 VERSION = 1
 
 #: An entry takes about 350 bytes, and its configuration lies 4 levels deep.
-MAX_BYTES, MAX_DEPTH = 16 * 2**20, 32
+MAX_BYTES, MAX_ENTRIES, MAX_DEPTH = 16 * 2**20, 100_000, 32
 
 _LOCK_SECONDS = 60
 _HEADER = f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": ['
@@ -100,6 +100,8 @@ def _records(path: Path) -> list[Any]:
         raise TableError(f"{path} has format version {table.get('version')!r}, and this tritonq reads {VERSION}")
     if not isinstance(table.get("entries"), list):
         raise _DamagedError(f"{path} has no list of entries")
+    if len(table["entries"]) > MAX_ENTRIES:
+        raise TableError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries")
     return table["entries"]
 
 
@@ -124,8 +126,8 @@ def _records_to_keep(path: Path) -> list[Any]:
 def _write(path: Path, records: list[Any]) -> None:
     """An entry to a line, sorted, so that tables compare well. The caller holds the lock."""
     data = (_HEADER + "\n" + ",\n".join(sorted(map(json.dumps, records))) + "\n]}\n").encode()
-    if len(data) > MAX_BYTES:
-        raise OSError(f"it would outgrow the limit of {MAX_BYTES / 2**20:g} MiB")
+    if len(data) > MAX_BYTES or len(records) > MAX_ENTRIES:
+        raise OSError(f"it would outgrow the limit of {MAX_BYTES / 2**20:g} MiB or {MAX_ENTRIES:,} entries")
     draft = Path(f"{path}.tmp")
     draft.unlink(missing_ok=True)  # left by a writer that was killed, or a link to some other file
     try:
