@@ -9,6 +9,8 @@ import torch
 
 import tritonq
 from tritonq.backends.choice import BACKENDS
+from tritonq.blocks import int8_cache
+from tritonq.calibration import inputs
 from tritonq.calibration.text import read_windows
 from tritonq.cli.loading import check_length, is_quantized, load_tokenizer
 from tritonq.conversion.report import Report
@@ -17,15 +19,14 @@ from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.ops.checks import usable_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA = "a text, JSON, CSV or Parquet file, or a saved data set"
 _USUAL_DTYPE = "16-bit on a GPU, else float32"
 _WINDOW = 512
-
-#: `convert` pads short lists of token ids into batches, but reads no more of them than this.
-_BATCHED_TOKENS = 16384
 
 #: The flags that say how to convert, each with its attribute and the value that this has without it.
 _CONVERTING = {f"--{name}": (name, None) for name in ("include", "exclude", "embeddings", "calibration")} | {
     "--activations": ("activations", "dynamic"),
+    "--kv-cache": ("kv_cache", None),
     "--min-sqnr": ("min_sqnr", None),
     "--no-smooth": ("smooth", True),
 }
@@ -80,12 +81,13 @@ def add_selection_arguments(parser: argparse.ArgumentParser, embeddings: bool = 
     patterns: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
     parser.add_argument("--include", help="names or glob patterns of the only layers to convert", **patterns)
     parser.add_argument("--exclude", help="names or glob patterns of layers to keep in float", **patterns)
+    parser.add_argument("--kv-cache", choices=["int8"], help="keep keys and values in int8 (default: in float)")
 
 
 def selection(args: argparse.Namespace) -> dict[str, Any]:
     """For `convert`."""
     embeddings = args.usual_embeddings if args.embeddings is None else args.embeddings
-    return {"include": args.include, "exclude": args.exclude, "embeddings": embeddings}
+    return {"include": args.include, "exclude": args.exclude, "embeddings": embeddings, "kv_cache": args.kv_cache}
 
 
 def check_not_converting(args: argparse.Namespace, config: Any) -> None:
@@ -112,14 +114,13 @@ def describe_int8(model: Any) -> str:
     """How much of a language model is int8."""
     parts = {"output head": model.get_output_embeddings(), "embeddings": model.get_input_embeddings()}
     kinds = {name: "int8" if isinstance(part, Int8Layer) else "float" for name, part in parts.items()}
+    kinds |= {"KV cache": "int8"} if int8_cache.is_used_in(model) else {}
     share = f"{tritonq.report(model).coverage:.0%} of its matrix weights in int8"
     return f"{share}; " + ", ".join(f"{name} in {kind}" for name, kind in kinds.items())
 
 
 def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--calibration", metavar="FILE", help="smooth on a text or JSONL file, a .pt file of maxima, or 'self'"
-    )
+    parser.add_argument("--calibration", metavar="FILE", help=f"smooth on {DATA}; a .pt file of maxima; or 'self'")
     parser.add_argument(
         "--no-smooth", dest="smooth", action="store_false", help="do not smooth, not even on made-up token ids"
     )
@@ -135,6 +136,13 @@ def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--length", type=positive_int, metavar="N", help=f"tokens in a window (default: {_WINDOW})")
     parser.add_argument("--encoding", help="of text files (default: what a byte order mark says, or UTF-8)")
+    parser.add_argument(
+        "--text-fields",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the fields or columns that hold each record's text (default: the usual ones, such as text or messages)",
+    )
 
 
 def windows_of(path: Path, args: argparse.Namespace, config: Any, tokenizer: Any = None) -> list[torch.Tensor]:
@@ -143,7 +151,7 @@ def windows_of(path: Path, args: argparse.Namespace, config: Any, tokenizer: Any
         raise InputError("--length must be at least 2, for one token to predict another")
     check_length(config, length, 0)
     tokenizer = tokenizer or load_tokenizer(args.model, **source(args))
-    windows = read_windows(tokenizer, path, args.windows, length, args.encoding)
+    windows = read_windows(tokenizer, path, args.windows, length, args.encoding, args.text_fields or ())
     if (largest := max(int(window.max()) for window in windows)) >= (size := getattr(config, "vocab_size", math.inf)):
         raise InputError(f"{path} has the token id {largest}, and the model only {size} tokens")
     return windows
@@ -154,7 +162,8 @@ def calibration_options(args: argparse.Namespace, config: Any) -> dict[str, Any]
     data: Any = args.calibration
     if data not in (None, "self") and not data.endswith((".pt", ".pth")):
         data = windows_of(Path(data), args, config.get_text_config())
-        if sum(window.shape[1] for window in data) <= _BATCHED_TOKENS:
+        # `convert` pads lists of token ids into batches, but reads only so many. Tensors it takes as they are.
+        if args.windows <= inputs.WINDOWS and max(window.shape[1] for window in data) <= inputs.LENGTH:
             data = [window[0].tolist() for window in data]
     return {"calibration": data, "activations": args.activations, "min_sqnr": args.min_sqnr, "smooth": args.smooth}
 

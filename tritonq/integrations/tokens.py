@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from tritonq.core.errors import InputError, first_line
+from tritonq.core.errors import CheckpointError, InputError, first_line
+from tritonq.integrations import origin
 
 
 def is_from_transformers(model: Any) -> bool:
@@ -54,11 +55,20 @@ def longest_input(model: Any, most: int) -> int:
     return min(most, positions)
 
 
+def is_blank(tokenizer: Any) -> bool:
+    """Where the vocabulary's file is missing, transformers makes a tokenizer of the special tokens alone."""
+    return hasattr(tokenizer, "added_tokens_decoder") and len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1
+
+
 def find_tokenizer(model: nn.Module, given: Any) -> Any:
     """`given` is a tokenizer, a processor, the name of one, or None for the one that belongs to the model."""
+    given = getattr(model, "tokenizer", None) if given is None else given
     if given is None:
-        names = (getattr(own.config, "name_or_path", "") for own in _outermost(model))
-        given = getattr(model, "tokenizer", None) or next(filter(None, names), None)
+        try:
+            known = next(filter(None, map(origin.origin_of, _outermost(model))), None)
+            given = known and origin.tokenizer_folder(known)
+        except CheckpointError as error:
+            raise InputError(f"cannot load the model's tokenizer; pass `tokenizer`: {error}") from error
     if given is None:
         raise InputError(f"this {type(model).__name__} names no tokenizer; to calibrate on text, pass `tokenizer`")
     if not isinstance(given, str | os.PathLike):
@@ -69,6 +79,6 @@ def find_tokenizer(model: nn.Module, given: Any) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(given, trust_remote_code=False)
     except Exception as error:  # the hub and the tokenizers have error types of their own
         raise InputError(f"cannot load the tokenizer of {given}; pass `tokenizer`: {first_line(error)}") from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # transformers makes an empty one up from a config
+    if is_blank(tokenizer):
         raise InputError(f"{given} has no tokenizer's files; pass `tokenizer`")
     return tokenizer

@@ -4,14 +4,17 @@ A plan may hold the addresses of weights and the values of settings. So before e
 class and tensor of the modules that it was made from is compared with what it was, in a few calls into C.
 """
 
+import ctypes
+import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter, call, getitem, is_
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from tritonq import backends
 from tritonq.integrations.bodies import own_class
 
 Value = TypeVar("Value")
@@ -21,22 +24,32 @@ _GROWING = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _FORWARD, _BYTES, _VERSION = attrgetter("forward"), attrgetter("nbytes"), attrgetter("_version")
 
 
-def plan_for(
-    module: nn.Module, key: Hashable, make: Callable[..., tuple[Value, Iterable[nn.Module]]], *args: Any
-) -> Value:
-    """`make(module, *args)` gives the value, which must not hold `module`, and the other modules that it rests on."""
+class Fact(NamedTuple):
+    """`function(*args)` was `result`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    result: Any
+
+
+#: A value, which must not hold its module; and the other modules and the facts that it rests on.
+Made = tuple[Value, Iterable[nn.Module], Sequence[Fact]]
+
+
+def plan_for(module: nn.Module, key: Hashable, make: Callable[..., Made[Value]], *args: Any) -> Value:
+    """The value of `make(module, *args)`."""
     if torch._C._is_torch_function_mode_enabled():  # a tracer would take our look at a tensor for a use of it
         with torch._C.DisableTorchFunction():
             return plan_for(module, key, make, *args)
     kept = module.__dict__.get(_KEY)
     if type(kept) is _Plan and kept.key == key and kept.is_current(module):
         return kept.value
-    value, others = make(module, *args)
+    value, others, facts = make(module, *args)
     modules = [module, *dict.fromkeys(other for other in others if other is not module)]
     # An offloaded module has new tensors for each call, which a plan must not keep alive. So only a second call with
     # the same ones makes a plan.
     if type(kept) is _FirstCall and all(storage() is not None for storage in kept.storages):
-        module.__dict__[_KEY] = _Plan(key, value, modules)
+        module.__dict__[_KEY] = _Plan(key, value, modules, facts)
     else:
         module.__dict__[_KEY] = _FirstCall(modules)
     return value
@@ -73,18 +86,35 @@ class _Transient:
 
 
 class Stamp(_Transient):
-    """Which tensors these are, and how often each has been written. One made in inference mode has no such count."""
+    """Which tensors these are, and what they hold.
+
+    PyTorch counts writes, but not those through `.data` or in inference mode. So the bytes of scales and other small
+    tensors on the CPU are compared too. To read those on another device would wait for it.
+    """
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors, self._versions = list(map(weakref.ref, tensors)), list(map(_VERSION, _counted(tensors)))
+        small = list(filter(_is_small, tensors))
+        self._tensors, self._memory = list(map(weakref.ref, tensors)), [own.untyped_storage() for own in small]
+        self._views = [(ctypes.c_char * own.nbytes).from_address(own.data_ptr()) for own in small]
+        self._addresses, self._bytes = list(map(Tensor.data_ptr, tensors)), b"".join(self._views)
+        self._counts = [not own.is_inference() for own in tensors]
+        self._versions = list(map(_VERSION, itertools.compress(tensors, self._counts)))
 
     def matches(self, tensors: list[Tensor]) -> bool:
         are_same = len(tensors) == len(self._tensors) and all(map(is_, tensors, map(call, self._tensors)))
-        return are_same and self._versions == list(map(_VERSION, _counted(tensors)))
+        return are_same and self.is_current(tensors)
+
+    def is_current(self, tensors: list[Tensor]) -> bool:
+        """For the tensors that it was made from."""
+        return (
+            self._addresses == list(map(Tensor.data_ptr, tensors))  # or the views may have no memory
+            and self._versions == list(map(_VERSION, itertools.compress(tensors, self._counts)))
+            and self._bytes == b"".join(self._views)
+        )
 
 
-def _counted(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if not tensor.is_inference()]
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype != torch.int8 and tensor.is_contiguous()
 
 
 class _FirstCall(_Transient):
@@ -95,7 +125,8 @@ class _FirstCall(_Transient):
 class _Plan(_Transient):
     """Decoding pushes all this out of the CPU's caches between calls, so its cost is the objects that it touches."""
 
-    def __init__(self, key: Hashable, value: Any, modules: list[nn.Module]) -> None:
+    def __init__(self, key: Hashable, value: Any, modules: list[nn.Module], facts: Sequence[Fact]) -> None:
+        self._facts = facts
         self.key, self.value, self._owner, self._others = key, value, weakref.ref(modules[0]), modules[1:]
         self._own_names = _settings(modules[0])  # to hold its dict, as for the others, would make a cycle
         self._own_values, self._own_count = list(map(vars(modules[0]).get, self._own_names)), len(vars(modules[0]))
@@ -111,22 +142,46 @@ class _Plan(_Transient):
         self._addresses, self._bytes = list(map(Tensor.data_ptr, self._tensors)), list(map(_BYTES, self._tensors))
         self._memory = [tensor.untyped_storage() for tensor in self._tensors]  # so that no address is used again
         layers: list[Any] = [module for module in modules if "input_key" in vars(module)]
-        self._watched = _counted(tensor for layer in layers for tensor in layer.watched())
-        self._versions = list(map(_VERSION, self._watched))
+        self._watched = [tensor for layer in layers for tensor in layer.watched()]
+        self._stamp = Stamp(self._watched)
+        self._tables_to_watch = [
+            *self._growing,
+            *(table for own in modules for table in (own._parameters, own._buffers)),
+        ]
+        self._is_untouched = self._watch()
+
+    def _watch(self) -> Callable[[], bool]:
+        """A native call that is true only if `_has_same_parts` is. For a whole model it takes a fifth of the time."""
+        is_plain = all(tensor.is_cpu and tensor.is_contiguous() for tensor in self._tensors)
+        if not (self._others and self._tensors and is_plain and all(map(_is_small, self._watched))):
+            return bool
+        watch = backends.select(self._tensors[0].device).watch
+        return bool if watch is None else watch(self._tables_to_watch, self._tensors, self._watched)
 
     def is_current(self, module: nn.Module) -> bool:
+        if not (
+            self._owner() is module
+            and self._own_count == len(module.__dict__)
+            and all(map(is_, map(module.__dict__.get, self._own_names), self._own_values))
+            and (not self._others or self._types == list(map(type, self._others)))
+            and self._forwards == list(map(_FORWARD, self._classes))
+            and (not self._facts or all(function(*args) is result for function, args, result in self._facts))
+        ):
+            return False
+        if self._is_untouched():
+            return True
+        if (is_same := self._has_same_parts()) and self._is_untouched is not bool:
+            self._is_untouched = self._watch()  # only something private has changed
+        return is_same
+
+    def _has_same_parts(self) -> bool:
         try:
             return (
-                self._owner() is module
-                and self._own_count == len(module.__dict__)
-                and all(map(is_, map(module.__dict__.get, self._own_names), self._own_values))
-                and all(map(is_, map(getitem, self._tables, self._names), self._values))
+                all(map(is_, map(getitem, self._tables, self._names), self._values))
                 and self._sizes == list(map(len, self._growing))
-                and (not self._others or self._types == list(map(type, self._others)))
-                and self._forwards == list(map(_FORWARD, self._classes))
                 and self._addresses == list(map(Tensor.data_ptr, self._tensors))
                 and self._bytes == list(map(_BYTES, self._tensors))
-                and self._versions == list(map(_VERSION, self._watched))
+                and self._stamp.is_current(self._watched)
                 and all(map(Tensor.is_contiguous, self._tensors))  # or a back end is reading a copy
             )
         except KeyError:
