@@ -42,7 +42,9 @@ def assert_attends_as_the_reference(cpu, spec, qkv, old, is_int8, view, position
         torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.02)
     else:
         torch.testing.assert_close((ours.keys, ours.values), (theirs.keys, theirs.values))
-        torch.testing.assert_close(actual, expected, atol=2e-5 + torch.finfo(qkv.dtype).eps, rtol=1e-5)
+        error = 2e-5 if qkv.shape[1] <= 8 else 2e-3  # more tokens are multiplied in int16
+        assert qkv.dtype != torch.float32 or not expected.any() or sqnr(actual, expected) > 58
+        torch.testing.assert_close(actual, expected, atol=error + torch.finfo(qkv.dtype).eps, rtol=torch.finfo(qkv.dtype).eps)
 
 
 @settings(max_examples=120)

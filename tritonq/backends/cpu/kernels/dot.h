@@ -47,6 +47,19 @@ INLINE vi dot(vi acc, vi a, vi b) {
 #endif
 }
 
+// Adds two products of int16 to each lane.
+INLINE vi dot_pairs(vi acc, vi a, vi b) {
+#if defined(__AVX512VNNI__)
+  return X86(dpwssd_epi32, (vraw)acc, (vraw)a, (vraw)b);
+#elif defined(__AVXVNNI__)
+  return X86(dpwssd_avx_epi32, (vraw)acc, (vraw)a, (vraw)b);
+#elif defined(__AVX2__)
+  return acc + X86(madd_epi16, (vraw)a, (vraw)b);
+#else
+  return acc + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
 // It is always exact. Where a dot SATURATES, the weights get no FLIP, and `symmetric` promises an input with no -128.
 INLINE vi exact_dot(vi acc, vi weights, vi input, int symmetric) {
 #if SATURATES
