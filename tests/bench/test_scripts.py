@@ -77,7 +77,7 @@ def test_a_rerun_replaces_its_own_rows(tmp_path):
         options = ["--models", "tiny", "--cases", f"2x{tokens}", "--rounds", "1", "--device", "cpu"]
         assert models.main([*options, "--out", str(tmp_path)]) == 0
     (rows,) = map(pd.read_csv, tmp_path.glob("cpu-*/models.csv"))
-    assert rows.prompt_tokens.tolist() == [6] * 6
+    assert rows.prompt_tokens.tolist() == [6] * 8
 
 
 def test_conversion_is_measured_at_two_sizes(tmp_path):

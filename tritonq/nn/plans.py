@@ -151,9 +151,9 @@ class _Plan(_Transient):
         self._is_untouched = self._watch()
 
     def _watch(self) -> Callable[[], bool]:
-        """A native call that is true only if `_has_same_parts` is. For a whole model it takes a fifth of the time."""
+        """A native call that is true only if `_has_same_parts` is. For a whole model it takes a third of the time."""
         is_plain = all(tensor.is_cpu and tensor.is_contiguous() for tensor in self._tensors)
-        if not (self._others and self._tensors and is_plain and all(map(_is_small, self._watched))):
+        if not (self._tensors and is_plain and all(map(_is_small, self._watched))):
             return bool
         watch = backends.select(self._tensors[0].device).watch
         return bool if watch is None else watch(self._tables_to_watch, self._tensors, self._watched)

@@ -30,18 +30,13 @@ def watch(library: Any, dicts: Sequence[Any], tensors: Sequence[Tensor], small: 
         return bool
     tensors, copies = [*tensors, *small], b"".join(ctypes.string_at(own.data_ptr(), own.nbytes) for own in small)
     job = Job("Watch", dict_count=len(dicts), tensor_count=len(tensors), region_count=len(small))
-    job.fields.next_entry = ctypes.cast(ctypes.pythonapi.PyDict_Next, ctypes.c_void_p)
+    functions = ctypes.pythonapi.PyDict_Next, ctypes.pythonapi.PyErr_Clear
+    job.fields.next_entry, job.fields.clear_error = (ctypes.cast(own, ctypes.c_void_p) for own in functions)
     job.fields.describe, job.fields.copies = _describe(), ctypes.cast(ctypes.c_char_p(copies), ctypes.c_void_p)
     regions = [word for own in small for word in (own.data_ptr(), own.nbytes)]
     for name, words in (("dicts", [*map(id, dicts)]), ("tensors", [*map(id, tensors)]), ("regions", regions)):
         job.point(name, torch.tensor([*words, 0], dtype=torch.int64, device="cpu"), len(words) + 1, (torch.int64,))
     digest_of = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(("digest_of", library))
-
-    def digest(kept: Any = (job, list(dicts), tensors, copies)) -> int:
-        try:
-            return digest_of(ctypes.addressof(job.fields))
-        except (RuntimeError, BufferError):  # a tensor has become one that DLPack cannot describe
-            return 0
-
-    job.fields.digest = digest()
-    return lambda: digest() != 0 != job.fields.digest
+    check: Any = functools.partial(digest_of, ctypes.addressof(job.fields))
+    check.kept, job.fields.digest = (job, list(dicts), tensors, copies), check()
+    return check if job.fields.digest else bool

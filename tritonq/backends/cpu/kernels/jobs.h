@@ -221,8 +221,9 @@ typedef struct {
 
 // Python objects are given by their addresses.
 typedef struct {
-  void *next_entry;  // Python's PyDict_Next
-  void *describe;    // PyTorch's dltensor_from_py_object_no_sync
+  void *next_entry;   // Python's PyDict_Next
+  void *clear_error;  // Python's PyErr_Clear
+  void *describe;     // PyTorch's dltensor_from_py_object_no_sync
   const int64_t *dicts;
   int64_t dict_count;
   const int64_t *tensors;

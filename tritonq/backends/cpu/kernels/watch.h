@@ -17,7 +17,7 @@ static uint64_t mixed(uint64_t digest, uint64_t word) {
   return digest ^ digest >> 29;
 }
 
-// Of the entries of the dicts, and of the places and shapes of the tensors. It is 0 if a region differs from its copy.
+// Of the entries of the dicts, and of the places and shapes of the tensors. It is 0 if anything has changed.
 uint64_t digest_of(const Watch *job) {
   int (*next_entry)(void *, intptr_t *, void **, void **) = job->next_entry;
   int (*describe)(void *, DLTensor *) = job->describe;
@@ -31,7 +31,7 @@ uint64_t digest_of(const Watch *job) {
   for (int64_t i = 0; i < job->tensor_count; i++) {
     if (i + 8 < job->tensor_count) __builtin_prefetch((void *)job->tensors[i + 8]);
     DLTensor tensor;
-    if (describe((void *)job->tensors[i], &tensor)) return 0;
+    if (describe((void *)job->tensors[i], &tensor)) return ((void (*)(void))job->clear_error)(), 0;
     digest = mixed(mixed(digest, (uintptr_t)tensor.data + tensor.byte_offset), (uint32_t)tensor.dtype);
     for (int j = 0; j < tensor.dimensions; j++) digest = mixed(mixed(digest, tensor.shape[j]), tensor.strides[j]);
   }
