@@ -99,7 +99,7 @@ def small_model(kind: str, auto: Any, layers: int = 2) -> Any:
 
 def outputs(model: Any, is_causal: bool) -> list[Any]:
     """The logits and every hidden state of a padded batch; then the logits of tokens decoded from a cache."""
-    ids = torch.randint(3, _VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(3, _VOCABULARY, (2, 8), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
     mask[1, slice(3) if is_causal else slice(-3, None)] = 0
     torch.manual_seed(0)

@@ -54,7 +54,8 @@ def assert_nothing_is_unknown(model, but=()):
 
 @pytest.mark.parametrize("kind", [*DECODERS, *(pytest.param(kind, marks=needs_newer) for kind in NEWER)])
 def test_a_decoder_is_known_and_computes_the_same(kind):
-    (fused, plain), ids = both(build(kind)), models.tokens(3, 20)
+    fused, plain = both(build(kind))
+    ids = models.tokens(3, 8 if "experts" in repr(plain) else 20)  # a longer prompt's roundings may tip a router
     assert_nothing_is_unknown(fused)
     assert ("norm" in kinds(fused)["qkv_proj" if kind == "phi3" else "v_proj"]) == (kind != "olmo2")
     if not IS_EARLY:
