@@ -10,13 +10,13 @@ import torch
 
 import tritonq
 from tritonq.calibration.batches import call, tensors_in
-from tritonq.conversion.analysis.example import made_up
+from tritonq.conversion.analysis.example import dummy_inputs
 from tritonq.core.errors import first_line
 
 
 def _outputs(model: Any) -> list[Any]:
     """Nothing, for a model that wants other inputs than the made-up one."""
-    example = made_up(model)
+    example = dummy_inputs(model)
     torch.manual_seed(0)
     try:
         return tensors_in(call(model, example.batches[0], example.label)) if example else []

@@ -5,14 +5,9 @@ import torch
 
 from tests.support import ROOT
 
-#: Each may import only those before it. `integrations` has two parts: what modules and blocks use, and the loader's.
-ORDER = (
-    "core backends ops integrations nn blocks calibration conversion checkpoint benchmark tuner cli released".split()
-)
-LOADER = {
-    f"integrations.{name}"
-    for name in ("hub", "quantizer", "registration", "on_load", "diffusion", "diffusion_quantizer", "vllm")
-}
+#: Each may import only those before it.
+ORDER = ["core", "legacy", "backends", "ops", "introspect", "nn", "blocks", "calibration", "conversion", "checkpoint"]
+ORDER += ["plugins", "benchmark", "tuner", "cli"]
 
 PATHS = [path for path in (ROOT / "tritonq").rglob("*.py") if path.parent.name != "tritonq" or path.stem[0] != "_"]
 
@@ -22,7 +17,7 @@ def parts(path):
 
 
 def rank(parts):
-    return ORDER.index("checkpoint" if ".".join(parts[:2]) in LOADER else parts[0])
+    return ORDER.index(parts[0])
 
 
 def nodes(path):

@@ -1,12 +1,12 @@
 """What programs and stored models rely on. `released.json` only ever grows; to add to it, run this file."""
 
 import argparse
+import functools
 import inspect
 import io
 import json
 import pickle
 import pkgutil
-import re
 
 import pytest
 import safetensors.torch
@@ -16,7 +16,7 @@ from torch import nn
 import tritonq
 from tests import models
 from tests.checkpoint.test_native import Zoo
-from tests.support import ROOT, run_python, sqnr
+from tests.support import ROOT, sqnr
 from tritonq import cli
 from tritonq.conversion.report import Report
 
@@ -31,6 +31,7 @@ def parameters(function):
     ]
 
 
+@functools.cache
 def signatures():
     public = {"Report": Report}
     for package in (tritonq, tritonq.nn, tritonq.ops):
@@ -52,11 +53,6 @@ def flags():
         yield from (f"{name} {flag}" for action in parser._actions for flag in action.option_strings or [action.dest])
 
 
-def schemas():
-    """An exported program calls these."""
-    return [str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("tritonq::")]
-
-
 def pickled_names():
     names = set()
 
@@ -68,6 +64,7 @@ def pickled_names():
     convolutions = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1)).eval()
     converted = [
         tritonq.convert(models.causal("mixtral")),
+        tritonq.convert(models.llama(), kv_cache="int8")(models.tokens()).past_key_values,
         tritonq.convert(nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)),
         tritonq.convert(convolutions, calibration=[torch.randn(2, 8, 4, 4)], activations="static"),
     ]
@@ -76,7 +73,7 @@ def pickled_names():
 
 
 def listed():
-    return {"flags": sorted(flags()), "schemas": sorted(schemas()), "pickled": sorted(pickled_names())}
+    return {"flags": sorted(flags()), "pickled": sorted(pickled_names())}
 
 
 @pytest.fixture
@@ -84,27 +81,38 @@ def released():
     return json.loads(RELEASED.read_text())
 
 
-def test_every_released_call_still_binds(released):
-    now = signatures()
-    assert now.keys() == released["signatures"].keys()
-    for name, old in released["signatures"].items():
-        positional = [own for own in old if "*" not in own]
-        assert now[name][: len(positional)] == positional, name
-        assert set(old) <= set(now[name]), name
-        assert all("=" in own for own in set(now[name]) - set(old)), name
+def broken_calls(released, now):
+    """A call may gain arguments that have defaults, after its positional ones."""
+    for name, old in released.items():
+        new, positional = now.get(name, [None]), [parameter for parameter in old if "*" not in parameter]
+        is_kept = set(old) <= set(new) and new[: len(positional)] == positional
+        if not (name in now and is_kept and all("=" in parameter for parameter in set(new) - set(old))):
+            yield name
 
 
-def test_flags_and_op_schemas_are_the_released_ones(released):
+def test_every_released_call_still_binds_and_none_is_missing_from_the_list(released):
+    assert list(broken_calls(released["signatures"], signatures())) == []
+    assert signatures() == released["signatures"]
+
+
+def test_the_loss_of_any_argument_is_noticed(released):
+    for name, now in signatures().items():
+        for lost in now:
+            changed = signatures_without(name, lost)
+            assert list(broken_calls(released["signatures"], changed)) == [name], lost
+
+
+def signatures_without(name, lost):
+    return signatures() | {name: [parameter for parameter in signatures()[name] if parameter != lost]}
+
+
+def test_flags_are_the_released_ones(released):
     assert sorted(flags()) == released["flags"]
-    now = schemas()
-    assert set(now) <= set(released["schemas"])
-    for old in released["schemas"]:  # an op may gain arguments, at its end and with defaults
-        start, end = old.rsplit(") ->", 1)
-        assert any(re.fullmatch(rf"{re.escape(start)}(, [^,=]+=[^,]+)*\) ->{re.escape(end)}", new) for new in now), old
 
 
 def test_what_a_pickled_model_names_is_still_there(released):
     assert set(pickled_names()) <= set(released["pickled"])
+    assert not [name for name in pickled_names() if ":_" in name]
     assert all(map(pkgutil.resolve_name, released["pickled"]))
 
 
@@ -145,51 +153,8 @@ def test_a_state_dict_with_a_folded_batch_norm_loads_into_a_new_conversion():
     assert sqnr(model[:2](x), original[:2](x)) > 25
 
 
-def test_the_op_that_exported_fusions_call_still_lays_its_outputs_end_to_end(device):
-    layers = [tritonq.nn.Int8Linear.from_float(nn.Linear(64, n).to(device)) for n in (8, 24)]
-    gate, up = torch.randn(2, 3, 5, 64, device=device)
-    weights = ([getattr(layer, name).detach() for layer in layers] for name in ("codes", "weight_scale", "bias"))
-    arguments = (
-        gate,
-        up,
-        None,
-        None,
-        None,
-        0.0,
-        0.0,
-        "silu",
-        0.0,
-        *weights,
-        None,
-        None,
-        torch.float32,
-        True,
-        None,
-        0.0,
-        None,
-        0,
-    )
-    expected = torch.cat([layer(nn.functional.silu(gate) * up).flatten() for layer in layers])
-    assert sqnr(torch.ops.tritonq.shared(*arguments), expected) > 50
-    assert set(torch.library.opcheck(torch.ops.tritonq.shared, arguments).values()) == {"SUCCESS"}
-
-
-def test_modules_that_moved_import_where_they_were():
-    script = """
-        import tritonq
-        assert tritonq.errors.InputError is tritonq.core.errors.InputError
-        from tritonq.ops.backend import use_backend
-        from tritonq.tuning.lookup import user_table
-        from tritonq.tuning import search, keys
-        from tritonq.config import BLOCK, Grid
-        from tritonq.conversion.report import Report
-        assert (use_backend, user_table) == (tritonq.use_backend, tritonq.backends.triton.tiling.lookup.user_table)
-        assert search.search is tritonq.tuner.search.search and keys.BUCKETS
-    """
-    run_python(script)
-
-
 if __name__ == "__main__":
     earlier = json.loads(RELEASED.read_text())
+    assert not list(broken_calls(earlier["signatures"], signatures()))
     lists = {kind: sorted({*names, *earlier[kind]}) for kind, names in listed().items()}
-    RELEASED.write_text(json.dumps({"signatures": signatures() | earlier["signatures"]} | lists, indent=1) + "\n")
+    RELEASED.write_text(json.dumps({"signatures": signatures()} | lists, indent=1) + "\n")

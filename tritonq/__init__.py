@@ -2,8 +2,8 @@
 
 from typing import Any as _Any
 
+from tritonq import legacy as _legacy
 from tritonq import nn, ops
-from tritonq import released as _released
 from tritonq.backends.choice import use_backend
 from tritonq.blocks import register_block
 from tritonq.checkpoint.io import load, save
@@ -13,8 +13,8 @@ from tritonq.conversion.lora import merge_lora
 from tritonq.conversion.report import report
 from tritonq.conversion.reverse import dequantize
 from tritonq.core.errors import TritonqError, TritonqWarning
-from tritonq.integrations import registration as _registration
 from tritonq.nn.qtensor import QTensor
+from tritonq.plugins import registration as _registration
 from tritonq.tuner.autotune import autotune
 
 __version__ = "0.1.0"
@@ -43,10 +43,10 @@ def __getattr__(name: str) -> _Any:
     """`TritonqConfig` imports transformers, which is slow and optional. So it is not in `__all__` either."""
     if name != "TritonqConfig":
         raise AttributeError(f"module 'tritonq' has no attribute {name!r}")
-    from tritonq.integrations.quantizer import TritonqConfig
+    from tritonq.plugins.transformers_quantizer import TritonqConfig
 
     return TritonqConfig
 
 
 _registration.install()
-_released.install()
+_legacy.install()

@@ -24,7 +24,7 @@ from tests.blocks.support import (
 )
 from tests.support import kernels
 from tritonq.blocks import layouts
-from tritonq.integrations import bodies
+from tritonq.introspect import fingerprints
 
 DECODERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3")
 NEWER = (
@@ -45,9 +45,9 @@ OWN_MIXERS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "llama4_text", "
 def assert_nothing_is_unknown(model, but=()):
     lines = [line for line in str(tritonq.report(model)).splitlines() if line.startswith("not fused")]
     unknown = {
-        type(module).__name__: bodies.fingerprint(inspect.getsource(bodies.unwrapped(type(module).forward)))
+        type(module).__name__: fingerprints.fingerprint(inspect.getsource(fingerprints.unwrapped(type(module).forward)))
         for module in model.modules()
-        if type(module).__module__.startswith("transformers.") and not bodies.name_of(module)
+        if type(module).__module__.startswith("transformers.") and not fingerprints.name_of(module)
     }
     assert not [line for line in lines if not any(name in line for name in but)], f"read these: {unknown}"
 
@@ -103,7 +103,7 @@ def test_every_class_that_a_family_names_has_a_known_body_and_a_changed_one_is_w
         family = family.removesuffix("_text")
         found |= vars(importlib.import_module(f"transformers.models.{family}.modeling_{family}"))
     names = [name for name in layouts.EXPECTED if not name.endswith("-5.0")]
-    assert not [name for name in names if bodies.function_name(found[name].forward) not in layouts.LAYOUTS]
+    assert not [name for name in names if fingerprints.function_name(found[name].forward) not in layouts.LAYOUTS]
     forward = found["GraniteDecoderLayer"].forward
     monkeypatch.setattr(found["GraniteDecoderLayer"], "forward", lambda *args, **kwargs: forward(*args, **kwargs))
     with pytest.warns(tritonq.TritonqWarning, match="GraniteDecoderLayer"):

@@ -19,7 +19,7 @@ from tests.checkpoint.test_native import saved
 from tests.checkpoint.test_ownership import template_in
 from tritonq import TritonqError, TritonqWarning
 from tritonq.cli import main
-from tritonq.integrations import tokens
+from tritonq.introspect import tokens
 
 GATED = "Access to this model is restricted. You must be authenticated to access it."
 

@@ -189,7 +189,7 @@ def test_mistakes_are_found_before_the_model_loads(folders, capsys, monkeypatch)
 
 
 def test_tokens_are_drawn_by_their_probabilities():
-    from tritonq.integrations.server import _draw
+    from tritonq.plugins.server import _draw
 
     torch.manual_seed(0)
     probabilities = torch.tensor([[0, 0.1, 0, 0.6, 0.3, 0], [1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1]])

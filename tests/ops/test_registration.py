@@ -15,14 +15,13 @@ from tritonq.nn import Int8Linear
 from tritonq.ops.fused import fused
 
 
-@pytest.mark.parametrize("op", ["quantize", "matmul", "linear", "experts"])
+@pytest.mark.parametrize("op", ["quantize", "matmul", "experts"])
 def test_opcheck(device, op):
     x, weight = torch.randn(100, 5, device=device).T, codes(24, 128, device=device)
     scale, bias, multiplier = (torch.rand(size, device=device) + 0.5 for size in (24, 24, 100))
     arguments = {
         "quantize": (x, True, multiplier, None, None),
         "matmul": (weight, weight, torch.float16, scale / 999, scale, bias, None, None, None, None, "relu", 0.0),
-        "linear": (x.clone().requires_grad_(), weight, scale, bias, multiplier, True, torch.float32),
         "experts": (
             *(x.clone().requires_grad_(), weight.view(3, 8, 128), scale.view(3, 8), bias.view(3, 8), multiplier),
             *(torch.arange(10, device=device) % 4, True, torch.float32),
@@ -32,7 +31,7 @@ def test_opcheck(device, op):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("op", ["bmm", "conv", "fused_linear", "fused", "activation", "softmax"])
+@pytest.mark.parametrize("op", ["bmm", "conv", "linear", "fused", "activation", "softmax"])
 def test_opcheck_with_the_arguments_that_modules_pass(device, op):
     def passed(call):
         class Catcher(TorchDispatchMode):
@@ -50,7 +49,7 @@ def test_opcheck_with_the_arguments_that_modules_pass(device, op):
     calls = {
         "bmm": lambda: ops.bmm(q.codes, q.codes, 0.1, 0.1, x_zero_point=3),
         "conv": lambda: qnn.Int8Conv2d.from_float(nn.Conv2d(16, 8, 3, padding=1, padding_mode="reflect").to(device))(x),
-        "fused_linear": lambda: qnn.LinearTanh(16, 8).to(device)(q),
+        "linear": lambda: qnn.LinearTanh(16, 8).to(device)(q),
         "fused": torch.no_grad()(lambda: fused(x, None, LayerSpec(16, x.dtype, True, norm="rms"), members, NO_NORMS)),
         "activation": lambda: qnn.ELU(0.1, 0)(q),
         "softmax": lambda: qnn.Softmax(1)(q),

@@ -171,7 +171,7 @@ def test_an_export_needs_no_plugin(tmp_path, format):
 def test_registering_twice_changes_nothing_and_the_config_reaches_a_worker(tmp_path):
     from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
-    from tritonq.integrations.vllm import register
+    from tritonq.plugins.vllm import register
 
     config = load(saved(converted(float_model()), tmp_path))[0].quant_config
     register()

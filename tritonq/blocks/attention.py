@@ -10,7 +10,7 @@ from tritonq.blocks import int8_cache
 from tritonq.blocks.layouts import Arguments, SelfAttention, layout_of
 from tritonq.blocks.native import Native, NativeAttention, Shape
 from tritonq.blocks.planner import Planner
-from tritonq.integrations import attention_functions, bodies, kv_cache
+from tritonq.introspect import attention_functions, fingerprints, kv_cache
 
 
 class Attention:
@@ -19,7 +19,7 @@ class Attention:
     def __init__(
         self, module: Any, layout: SelfAttention, planner: Planner, norm: Any = None, residual: bool = False
     ) -> None:
-        self._layout, self.signature, first = layout, bodies.signature_of(module), layout.inputs[0]
+        self._layout, self.signature, first = layout, fingerprints.signature_of(module), layout.inputs[0]
         planner.inspected += module.children()
         if layout.after is not None:
             planner.skip(layout.after)
@@ -56,7 +56,7 @@ class Attention:
         return out.contiguous() if self.output is None else self.output(out, residual), weights
 
     def _in_pytorch(self, module: Any, qkv: Tensor, arguments: Arguments) -> tuple[Tensor, Any]:
-        layout, signature, home = self._layout, self.signature, bodies.namespace(self.signature.namespace)
+        layout, signature, home = self._layout, self.signature, fingerprints.namespace(self.signature.namespace)
         others = dict(arguments)
         named = {name: others.pop(name, None) for name in signature.names[1:]}
         query, key, value = self._heads(home, qkv, named["position_embeddings"] if layout.has_rotary else None)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from tritonq import backends
+from tritonq import backends, legacy
 from tritonq.blocks import attention, decoder, encoder, int8_cache, layouts, mlp, sequential, stack
 from tritonq.blocks.planner import UNKNOWN, Planner, is_int8
 from tritonq.blocks.step import Step
 from tritonq.core.errors import InputError
 from tritonq.core.weight import join
-from tritonq.integrations import bodies, hooks
+from tritonq.introspect import fingerprints, hooks
 from tritonq.nn import plans
 from tritonq.ops.checks import is_transformed
 
@@ -59,12 +59,12 @@ def register_block(block_class: type[nn.Module]) -> Callable[[Plan], Plan]:
 
 
 def _plan_of(block: nn.Module) -> Any:
-    if not torch.compiler.is_compiling() and stack.has_loop(bodies.own_class(block)):
+    if not torch.compiler.is_compiling() and stack.has_loop(fingerprints.own_class(block)):
         return stack.plan if stack.has_known_blocks(block) else None
     for forward, plan in _registered:
-        if getattr(bodies.own_class(block), "forward", None) is forward:
+        if getattr(fingerprints.own_class(block), "forward", None) is forward:
             return plan
-    return _PLANS.get(bodies.name_of(block)) or _PLANS_BY_KIND.get(layouts.kind_of(block))
+    return _PLANS.get(fingerprints.name_of(block)) or _PLANS_BY_KIND.get(layouts.kind_of(block))
 
 
 def _planned(block: nn.Module, ignore_hooks: bool = False) -> tuple[Any, Planner]:
@@ -72,7 +72,7 @@ def _planned(block: nn.Module, ignore_hooks: bool = False) -> tuple[Any, Planner
     if plan is None or (hooks.is_placed(block) and not ignore_hooks):
         planner.obstacles.append((block, UNKNOWN if plan is None else "is placed or offloaded by accelerate"))
         return None, planner
-    return planner.attempt(lambda: plan(block, bodies.name_of(block), planner)), planner
+    return planner.attempt(lambda: plan(block, fingerprints.name_of(block), planner)), planner
 
 
 def _for_keeping(block: nn.Module) -> plans.Made[tuple[Any, list[Any]]]:
@@ -103,7 +103,7 @@ def fused_class(base: Any) -> Any:
             if out is not NotImplemented:
                 return out
         if int8_cache.is_wanted(self):
-            int8_cache.prepare(self, bodies.signature_of(self).cache_in(args, kwargs))
+            int8_cache.prepare(self, fingerprints.signature_of(self).cache_in(args, kwargs))
         return base.forward(self, *args, **kwargs)
 
     def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -113,8 +113,7 @@ def fused_class(base: Any) -> Any:
         return self
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
-        # Earlier releases marked the modules that held fusions, and the norms and activations that took part in them.
-        held_fusions = state.pop("_tritonq_fusions", None)
+        held_fusions = legacy.drop_fusions(state)
         base.__setstate__(self, state)
         if held_fusions or _plan_of(self) is None:
             fuse(self, True)
@@ -125,7 +124,7 @@ def fused_class(base: Any) -> Any:
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     ours = {"forward": forward, "_apply": apply, "__setstate__": set_state, "__reduce_ex__": reduce}
-    return type(base)(base.__name__, (base,), names | ours | {bodies.BASE: base})
+    return type(base)(base.__name__, (base,), names | ours | {fingerprints.BASE: base})
 
 
 def blank(base: Any) -> Any:
@@ -145,12 +144,12 @@ def fuse(model: nn.Module, wanted: bool) -> None:
     """Give our forward to every module in `model` that can use one; or take it from all, if none is `wanted`."""
     for module in model.modules():
         plans.forget(module)
-        base = bodies.own_class(module)
+        base = fingerprints.own_class(module)
         if not wanted:
             int8_cache.forget(module)
         is_block = wanted and _plan_of(module) is not None
         is_block = is_block and (int8_cache.is_wanted(module) or any(map(is_int8, module.modules())))
-        if is_block and bodies.name_of(module) == "Sequential":  # most only hold other blocks
+        if is_block and fingerprints.name_of(module) == "Sequential":  # most only hold other blocks
             is_block = bool((planner := _planned(module)[1]).steps or planner.obstacles)
         if type(module) is not (kind := fused_class(base) if is_block else base):
             hooks.change_class(module, kind)
@@ -159,7 +158,7 @@ def fuse(model: nn.Module, wanted: bool) -> None:
 
 
 def is_fused(module: nn.Module) -> bool:
-    return bodies.own_class(module) is not type(module)
+    return fingerprints.own_class(module) is not type(module)
 
 
 class Fusions(NamedTuple):
@@ -193,6 +192,6 @@ def fusions_in(model: nn.Module) -> Iterator[Fusions]:
 
 def changed_classes(model: nn.Module) -> list[str]:
     """Those of transformers that belong to a family that we know, and have a forward that we do not."""
-    kinds = {bodies.own_class(module) for module in model.modules() if not bodies.name_of(module)}
+    kinds = {fingerprints.own_class(module) for module in model.modules() if not fingerprints.name_of(module)}
     names = (kind.__name__ for kind in kinds if kind.__module__.startswith("transformers.models."))
     return sorted(layouts.EXPECTED.intersection(names))

@@ -28,7 +28,7 @@ from tritonq.blocks.native import Native, Shape
 from tritonq.blocks.planner import UNKNOWN, NotFusableError, Planner
 from tritonq.blocks.step import Step
 from tritonq.core.decoder import Half
-from tritonq.integrations import bodies
+from tritonq.introspect import fingerprints
 from tritonq.nn.layer import Int8Layer
 
 
@@ -114,7 +114,7 @@ class Decoder:
     """It does not hold the block."""
 
     def __init__(self, block: Any, layout: Block, planner: Planner) -> None:
-        self._signature, self.returns_tuple = bodies.signature_of(block), layout.returns_tuple
+        self._signature, self.returns_tuple = fingerprints.signature_of(block), layout.returns_tuple
         self.mixer = FusedHalf(layout.mixer, layout.scale, planner, self._signature.cache)
         self.mlp = FusedHalf(layout.mlp, layout.scale, planner, None)
         self.native = Native.joined([self.mixer.native, self.mlp.native])

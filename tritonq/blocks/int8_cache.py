@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tritonq.blocks.layouts import SelfAttention, kind_of, layout_of
 from tritonq.blocks.planner import NotFusableError
 from tritonq.core.errors import InputError
-from tritonq.integrations import attention_functions, bodies, kv_cache
+from tritonq.introspect import attention_functions, fingerprints, kv_cache
 
 #: The attribute of an attention module that asks for it. Pickles hold it.
 _SETTING = "tritonq_kv_cache"
@@ -79,7 +79,7 @@ def _key_offset(module: Any) -> Tensor | None:
     is_still = torch.ones(size, dtype=torch.bool, device=bias.device)
     if layout.has_rotary:
         rope = getattr(module.config, "rope_parameters", None) or {}
-        rotary = attention_functions.rotary_of(bodies.namespace(bodies.signature_of(module).namespace))
+        rotary = attention_functions.rotary_of(fingerprints.namespace(fingerprints.signature_of(module).namespace))
         if rotary is None or "rope_theta" not in rope:
             return None
         pairs = int(size * rope.get("partial_rotary_factor", 1)) // 2

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from tritonq.core.decoder import Router
-from tritonq.integrations import bodies
+from tritonq.introspect import fingerprints
 
 Arguments = dict[str, Any]  # of a forward, by name, without its input
 Reader = TypeVar("Reader", bound=Callable[[Any], Any])
@@ -106,12 +106,12 @@ LAYOUTS: dict[str, tuple[type, Callable[[Any], Any]]] = {}
 EXPECTED: set[str] = set()
 
 
-def layout(kind: type, classes: str, fingerprints: dict[str, str]) -> Callable[[Reader], Reader]:
-    """Decorate the function that describes a body, which `classes` have. Each fingerprint names its releases."""
+def layout(kind: type, classes: str, releases: dict[str, str]) -> Callable[[Reader], Reader]:
+    """Decorate the function that describes a body, which `classes` have. `releases` are by fingerprint."""
     assert kind in (Block, SelfAttention, Mlp, Mixture, Router)
 
     def register(reader: Reader) -> Reader:
-        bodies.add(name := classes.split()[0], fingerprints)
+        fingerprints.add(name := classes.split()[0], releases)
         LAYOUTS[name] = (kind, reader)
         EXPECTED.update(classes.split())
         return reader
@@ -120,8 +120,8 @@ def layout(kind: type, classes: str, fingerprints: dict[str, str]) -> Callable[[
 
 
 def kind_of(module: nn.Module) -> type | None:
-    return LAYOUTS.get(bodies.name_of(module), (None,))[0]
+    return LAYOUTS.get(fingerprints.name_of(module), (None,))[0]
 
 
 def layout_of(module: nn.Module) -> Any:
-    return LAYOUTS[bodies.name_of(module)][1](module)
+    return LAYOUTS[fingerprints.name_of(module)][1](module)

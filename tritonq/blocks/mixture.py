@@ -9,7 +9,7 @@ from tritonq.blocks.layouts import Mixture, Mlp
 from tritonq.blocks.planner import UNKNOWN, NotFusableError, Planner
 from tritonq.core.decoder import Half, Projection, Router
 from tritonq.core.spec import NO_NORMS, LayerSpec
-from tritonq.integrations import bodies
+from tritonq.introspect import fingerprints
 from tritonq.nn.experts import ExpertsProjection, Int8Experts
 
 _FORWARDS = (Int8Experts.forward, ExpertsProjection.forward, nn.Linear.forward)  # before anyone patches them
@@ -26,7 +26,7 @@ def half_of(module: Any, planner: Planner) -> Half:
         raise NotFusableError(experts, "has no gate, or has a norm of its own")
     first, second = (_projection(getattr(experts, part), planner) for part in experts.layout.parts)
     gate = planner.rely_on(getattr, experts.layout.kind, "_apply_gate", None)
-    if (body := bodies.function_name(gate)) == "GptOssExperts._apply_gate" and experts.limit > 0:
+    if (body := fingerprints.function_name(gate)) == "GptOssExperts._apply_gate" and experts.limit > 0:
         return Half(first, second, router=router._replace(gate_limit=experts.limit, gate_slope=experts.alpha))
     if gate is not None and body != "_default_apply_gate":
         raise NotFusableError(experts, "has a gate that tritonq does not know")

@@ -17,7 +17,7 @@ from tritonq.core.attention import Attention, CacheView, Positions, Storage
 from tritonq.core.config import FLOAT_DTYPES
 from tritonq.core.decoder import Half
 from tritonq.core.spec import Norm
-from tritonq.integrations import attention_functions, bodies, kv_cache
+from tritonq.introspect import attention_functions, fingerprints, kv_cache
 from tritonq.ops.checks import needs_dispatcher
 
 
@@ -36,9 +36,9 @@ class NativeAttention:
     def __init__(
         self, module: Any, layout: SelfAttention, sizes: Sequence[int], norms: Sequence[Norm], planner: Planner
     ) -> None:
-        signature, options = bodies.signature_of(module), layout.options(module)
-        home, (query, key, value), size = bodies.namespace(signature.namespace), sizes, layout.size
-        name = bodies.function_name(planner.rely_on(attention_functions.function_of, module.config, home))
+        signature, options = fingerprints.signature_of(module), layout.options(module)
+        home, (query, key, value), size = fingerprints.namespace(signature.namespace), sizes, layout.size
+        name = fingerprints.function_name(planner.rely_on(attention_functions.function_of, module.config, home))
         function = attention_functions.FUNCTIONS.get(name)
         rotary = planner.rely_on(attention_functions.rotary_of, home) if layout.has_rotary else None
         if function is None or attention_functions.asks_for_more(options, ("scaling", *function.takes)):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tritonq.core.spec import Norm
-from tritonq.integrations import bodies
+from tritonq.introspect import fingerprints
 
 _ACTIVATIONS = {
     "ReLU": "relu",
@@ -22,7 +22,7 @@ _ACTIVATIONS = {
 
 def activation_in(module: Any) -> tuple[str, float] | None:
     """The epilogue's name for it, and its parameter."""
-    body = bodies.name_of(module)
+    body = fingerprints.name_of(module)
     if body in _ACTIVATIONS:
         return _ACTIVATIONS[body], 0.0
     if body == "LeakyReLU":
@@ -43,7 +43,7 @@ def activation_in(module: Any) -> tuple[str, float] | None:
 
 def norm_in(module: Any, width: int) -> Norm | None:
     """If it normalises the last dimension alone, of that width."""
-    body, inner = bodies.name_of(module), bodies.method_name(module, "_norm")
+    body, inner = fingerprints.name_of(module), fingerprints.method_name(module, "_norm")
     if body == "LlamaRMSNorm" or (body, inner) == ("Llama4TextRMSNorm", "Llama4TextRMSNorm._norm"):
         norm = Norm("rms", width, module.variance_epsilon, module.weight)
     elif body in ("GemmaRMSNorm", "Llama4TextRMSNorm") and inner == "GemmaRMSNorm._norm":
@@ -65,12 +65,12 @@ def norm_in(module: Any, width: int) -> Norm | None:
 def is_batch_norm(module: Any, layer: nn.Module) -> bool:
     """Whether it is the kind that can follow `layer`, and has statistics of its outputs."""
     kind = nn.BatchNorm2d if isinstance(layer, nn.Conv2d) else nn.BatchNorm1d if isinstance(layer, nn.Conv1d) else ()
-    if not isinstance(module, kind) or bodies.name_of(module) != "BatchNorm":
+    if not isinstance(module, kind) or fingerprints.name_of(module) != "BatchNorm":
         return False
     statistics: Any = (module.running_mean, module.running_var)  # type: ignore[attr-defined]
     return all(own is not None and own.shape == (layer.out_channels,) for own in statistics)
 
 
 def does_nothing(module: Any) -> bool:
-    body = bodies.name_of(module)
+    body = fingerprints.name_of(module)
     return body == "Identity" or (body == "Dropout" and (not module.training or module.p == 0))

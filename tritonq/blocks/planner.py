@@ -13,7 +13,7 @@ from tritonq.core.config import FLOAT_DTYPES
 from tritonq.core.decoder import Projection
 from tritonq.core.errors import InputError
 from tritonq.core.spec import Norm, NormWeights
-from tritonq.integrations import bodies, hooks
+from tritonq.introspect import fingerprints, hooks
 from tritonq.nn import plans
 from tritonq.nn.conv import Int8Conv2d
 from tritonq.nn.linear import Int8Linear
@@ -64,7 +64,7 @@ class Planner:
     def inline(self, module: Any, *known: str) -> str:
         """For a module whose forward the plan writes out. Returns which of the `known` bodies it has."""
         self.bypass(module)
-        if (body := bodies.name_of(module)) not in known:
+        if (body := fingerprints.name_of(module)) not in known:
             raise NotFusableError(module, UNKNOWN)
         return body
 

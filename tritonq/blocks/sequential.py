@@ -13,7 +13,7 @@ from torch import nn
 from tritonq.blocks import parts
 from tritonq.blocks.planner import Planner, is_int8, unary
 from tritonq.blocks.step import Members
-from tritonq.integrations import bodies, hooks
+from tritonq.introspect import fingerprints, hooks
 
 #: The children that each body calls in turn.
 _PATHS = {
@@ -29,7 +29,7 @@ _RESIDUAL_PATHS = {
 
 
 def _children(module: Any) -> list[Any] | None:
-    body = bodies.name_of(module)
+    body = fingerprints.name_of(module)
     if body == "Sequential" and type(module).__iter__ is nn.Sequential.__iter__:
         return list(module)
     names = _RESIDUAL_PATHS[body][0] if body in _RESIDUAL_PATHS else _PATHS.get(body)
@@ -40,7 +40,7 @@ def _flattened(modules: Sequence[Any], planner: Planner) -> list[Any]:
     """With nested sequences written out, and without the modules that do nothing."""
     found: list[Any] = []
     for module in modules:
-        body = bodies.name_of(module)
+        body = fingerprints.name_of(module)
         if body in ("Sequential", "Dropout", "Identity", *_PATHS):
             planner.inspected.append(module)
             inner = [] if parts.does_nothing(module) else _children(module)
@@ -61,7 +61,7 @@ def _grouped(modules: list[Any], is_layer: Callable[[Any], bool], planner: Plann
     for module in modules:
         last = items[-1] if items else None
         is_open = isinstance(last, Members) and last.activation is None
-        if bodies.name_of(module):  # a change to one of its settings may let it join a step
+        if fingerprints.name_of(module):  # a change to one of its settings may let it join a step
             planner.inspected.append(module)
         if is_layer(module) and is_free(module):
             width = module.in_features if isinstance(module, nn.Linear) else 0

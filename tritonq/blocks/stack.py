@@ -19,7 +19,7 @@ from tritonq.blocks.decoder import Decoder, lone_norm
 from tritonq.blocks.layouts import Arguments, Block, kind_of
 from tritonq.blocks.native import Native
 from tritonq.blocks.planner import Planner, is_int8
-from tritonq.integrations import bodies
+from tritonq.introspect import fingerprints
 
 #: A longer prompt goes block by block, which is as fast, and can be interrupted.
 _MOST_ROWS = 64
@@ -44,7 +44,8 @@ class _Loop(NamedTuple):
 @functools.cache
 def _loop_in(forward: Any) -> _Loop | None:
     if not (
-        inspect.isfunction(forward := bodies.unwrapped(forward)) and forward.__module__.startswith("transformers.")
+        inspect.isfunction(forward := fingerprints.unwrapped(forward))
+        and forward.__module__.startswith("transformers.")
     ):
         return None
     try:
@@ -69,7 +70,7 @@ def has_loop(kind: type) -> bool:
 
 
 def has_known_blocks(model: Any) -> bool:
-    loop: Any = _loop_in(bodies.own_class(model).forward)
+    loop: Any = _loop_in(fingerprints.own_class(model).forward)
     blocks = getattr(model, loop.blocks, None)
     return type(blocks) is nn.ModuleList and {kind_of(block) for block in blocks} == {Block}
 
@@ -83,7 +84,7 @@ def _stand_in_class(base: Any, loop: _Loop) -> Any:
 
 def forward(model: Any, current_plan: Callable[[Any], Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
     """The plan is checked only when the blocks are due, since transformers may hook them on the way there."""
-    base, calls = bodies.own_class(model), []
+    base, calls = fingerprints.own_class(model), []
     if torch.compiler.is_compiling() or (loop := _loop_in(base.forward)) is None:
         return NotImplemented
     if loop.unless is not None and (len(args) > 1 or kwargs.get(loop.unless) is not None):
@@ -134,7 +135,7 @@ class _Stack:
 def plan(model: Any, body: str, planner: Planner) -> Callable[..., Any] | None:
     if planner.ignores_hooks:
         return None
-    loop: Any = _loop_in(bodies.own_class(model).forward)
+    loop: Any = _loop_in(fingerprints.own_class(model).forward)
     blocks, decoders = getattr(model, loop.blocks), []
     planner.inspected.append(blocks)
     planners = [Planner() for _ in range(len(blocks) + 1)]

@@ -17,7 +17,7 @@ from tritonq.calibration.own_text import own_text
 from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.calibration.records import is_message
 from tritonq.core.errors import InputError
-from tritonq.integrations import tokens
+from tritonq.introspect import tokens
 
 #: Text is read up to this many windows of this many tokens, so that a whole data set can be passed.
 WINDOWS = 32

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from tritonq.checkpoint.structure import hollow
+from tritonq.checkpoint.structure import meta_like
 from tritonq.core.errors import CheckpointError
 
 #: By how the key ends. Configs make lists of these lengths before there is any module to count.
@@ -69,7 +69,7 @@ def without_weights(tensor_count: int) -> Iterator[None]:
 
     def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
         is_ours = parameter is not None and not parameter.is_meta and threading.get_ident() == thread
-        return hollow(parameter) if is_ours else None
+        return meta_like(parameter) if is_ours else None
 
     with (
         _ONE_AT_A_TIME,

@@ -8,9 +8,9 @@ from torch import nn
 from tritonq.checkpoint.companions import MODULES
 from tritonq.checkpoint.header import FORMAT
 from tritonq.conversion.notes import get_note, get_remarks
-from tritonq.conversion.plan import find_layers
 from tritonq.conversion.report import fold_numbers
-from tritonq.integrations.origin import is_hub_name
+from tritonq.conversion.selection import find_layers
+from tritonq.introspect.origin import is_hub_name
 from tritonq.nn.layer import Int8Layer
 
 NAME = "README.md"

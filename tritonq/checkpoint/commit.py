@@ -19,7 +19,7 @@ import safetensors
 from tritonq.checkpoint import files
 from tritonq.checkpoint.draft import Draft
 from tritonq.core.errors import CheckpointError
-from tritonq.integrations.origin import file_checksum
+from tritonq.introspect.origin import file_checksum
 
 DRAFT = ".tritonq-draft"
 LOCK = ".tritonq-lock"

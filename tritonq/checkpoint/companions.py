@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.checkpoint import files, tokenizer
+from tritonq.checkpoint import files, tokenizer, transformers_models
 from tritonq.checkpoint.structure import on_meta
-from tritonq.core.errors import CheckpointError, InputError
-from tritonq.integrations import hub, origin
+from tritonq.core.errors import CheckpointError
+from tritonq.introspect import libraries, origin
 from tritonq.nn.layer import int8_layers
 
 #: sentence-transformers' list of the steps from text to an embedding. Each step but the first has a subfolder.
@@ -35,45 +35,28 @@ def is_embedder(name: str, revision: str | None = None) -> bool:
     return any(step["type"].endswith(".Pooling") for step in _steps(folder))
 
 
-def _is_pipeline(model: nn.Module) -> bool:
-    """Whether it is one of sentence-transformers' models, each a sequence of steps."""
-    is_theirs = any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__)
-    return is_theirs and isinstance(model, nn.Sequential)
-
-
 def core_of(model: Any) -> nn.Module:
     """The transformers model within one of sentence-transformers', if it has all the int8 layers. Else `model`."""
-    core: Any = getattr(model[0], "auto_model", None) if _is_pipeline(model) else None
-    return core if hub.is_pretrained(core) and len(int8_layers(core)) == len(int8_layers(model)) else model
-
-
-def guard(model: nn.Module) -> None:
-    """sentence-transformers reads int8 layers only through transformers. Have it refuse to save any others."""
-    for part in filter(_is_pipeline, model.modules()):
-        inner = {id(layer) for own in filter(hub.is_pretrained, part.modules()) for layer in int8_layers(own).values()}
-        if vars(part).get("save") is refuse_to_save:
-            del vars(part)["save"]
-        if any(id(layer) not in inner for layer in int8_layers(part).values()):
-            vars(part)["save"] = refuse_to_save
-
-
-def refuse_to_save(*_: Any, **__: Any) -> None:
-    raise InputError(
-        "sentence-transformers cannot read int8 layers in its own modules, such as Dense; "
-        "keep them float with convert(exclude=...), or use tritonq.save and tritonq.load(path, model)"
+    core: Any = getattr(model[0], "auto_model", None) if libraries.is_sentence_transformer(model) else None
+    return (
+        core if libraries.is_transformers_model(core) and len(int8_layers(core)) == len(int8_layers(model)) else model
     )
 
 
 def write(model: Any, folder: Path, given_tokenizer: Any) -> str | None:
     """Write them into `folder`, from where the model was loaded. Returns what kept it from its own tokenizer."""
     fault = None
-    if _is_pipeline(model) and core_of(model) is not model:
+    if libraries.is_sentence_transformer(model) and core_of(model) is not model:
         model.save(str(folder), create_model_card=False)
-        for path in (*folder.glob("model*.safetensors*"), folder / files.CONFIG, folder / hub.GENERATION):
+        for path in (
+            *folder.glob("model*.safetensors*"),
+            folder / files.CONFIG,
+            folder / transformers_models.GENERATION,
+        ):
             path.unlink(missing_ok=True)
         for name in origin.tokenizer_files(folder) if given_tokenizer is not None else ():
             (folder / name).unlink()
-    elif hub.is_pretrained(model):
+    elif libraries.is_transformers_model(model):
         if is_remote := type(model).__module__.startswith("transformers_modules."):  # its user has trusted that code
             sys.modules["transformers.dynamic_module_utils"].custom_object_save(model, folder)
             sys.modules["transformers.dynamic_module_utils"].custom_object_save(model.config, folder)
@@ -100,7 +83,7 @@ def _copy(source: Path, folder: Path) -> None:
 
 def later_steps(model: Any, folder: Path) -> Mapping[nn.Module, dict[str, Tensor]] | None:
     """If `model` is sentence-transformers' and `folder` is laid out for it: the state of each step after the first."""
-    if not (_is_pipeline(model) and (steps := _steps(folder))):
+    if not (libraries.is_sentence_transformer(model) and (steps := _steps(folder))):
         return None
     if len(steps) != len(model):
         raise CheckpointError(f"its {MODULES} has {len(steps)} modules, and the model has {len(model)}")

@@ -14,7 +14,7 @@ from tritonq.checkpoint import card, commit, companions, files, ownership
 from tritonq.checkpoint.draft import Draft
 from tritonq.checkpoint.tokenizer import yield_to_user
 from tritonq.core.errors import TritonqWarning
-from tritonq.integrations import hub, origin
+from tritonq.introspect import libraries, origin
 
 #: In `ownership.EXTRAS`, under a name that no file has: `_vocabulary_id` of the model that was saved.
 _VOCABULARY = ":vocabulary"
@@ -48,7 +48,7 @@ def _write(
     fault = companions.write(model if has_config else core, draft.path, tokenizer)
     card.write(core, draft.path, format, has_config)
     vocabulary = _vocabulary_id(core, draft)
-    if tokenizer is not None or hub.is_pretrained(core):
+    if tokenizer is not None or libraries.is_transformers_model(core):
         is_for_model = not ours or ownership.recorded_in(folder).get(_VOCABULARY) == vocabulary
         ours = yield_to_user(draft, ours, may_differ=tokenizer is None and is_for_model)
     if fault is None and not ours.isdisjoint(origin.tokenizer_files(folder)):
@@ -66,4 +66,4 @@ def _vocabulary_id(model: nn.Module, draft: Draft) -> int:
     """The same for models that take one tokenizer. Without a tokenizer it is of the first weight, the embeddings."""
     if checksums := origin.tokenizer_files(draft.path):
         return zlib.crc32(json.dumps(checksums).encode())
-    return files.checksum(next(iter(model.state_dict().values()))) if hub.is_pretrained(model) else 0
+    return files.checksum(next(iter(model.state_dict().values()))) if libraries.is_transformers_model(model) else 0

@@ -9,13 +9,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tritonq.checkpoint import brevitas, commit, companions, compressed_tensors, export, files, native
+from tritonq.checkpoint import commit, companions, diffusers_models, files, native, transformers_models
+from tritonq.checkpoint.formats import brevitas, compressed_tensors, export
 from tritonq.checkpoint.header import FORMAT
 from tritonq.checkpoint.restore import TRANSIENT, Contents, named, restore, transient_buffers
 from tritonq.checkpoint.tokenizer import given as given_tokenizer
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import CheckpointError, InputError
-from tritonq.integrations import diffusion, hub, offload, origin, registration
+from tritonq.introspect import libraries, offload, origin
 from tritonq.nn.layer import int8_layers
 from tritonq.ops.checks import check_module, usable_device
 
@@ -75,18 +76,19 @@ def load(
     folder = download(origin.Origin(str(path), revision)) if is_remote else _path(path)
     with named(folder), torch.inference_mode(False):
         found = commit.read(folder, lambda current: _read(current, model, target or torch.device("cpu")))
-        contents = hub.with_buffers(found.model, found.configs, found.contents)
+        contents = transformers_models.with_buffers(found.model, found.configs, found.contents)
         restore(found.model, contents, target or (torch.device("cpu") if model is None else None))
         if found.dtype is not None:
             cast(found.model, found.dtype)
         for module, state in found.steps.items():
             module.to(target).load_state_dict(state)
     core = found.model
-    if hub.is_pretrained(core) and (model is None or found.tokenizer):  # a later `save` takes the tokenizer from here
+    if libraries.is_transformers_model(core) and (
+        model is None or found.tokenizer
+    ):  # a later `save` takes the tokenizer from here
         core.config.name_or_path = core.name_or_path = str(folder.absolute())
         local = origin.Origin(core.name_or_path, checksums=found.tokenizer)
         origin.record(core, origin.Origin(str(path), folder.name) if is_remote else local)
-    registration.attach(core)
     return core if model is None else model
 
 
@@ -100,23 +102,23 @@ def download(source: origin.Origin) -> Path:
     """The small files come first, so that weights which we cannot read are not fetched."""
     name, listings = source.name, [files.CONFIG, files.MANIFEST, "*.safetensors.index.json"]
     try:
-        folder = origin.fetch(source, listings, [files.CONFIG, files.INDEX, diffusion.INDEX])
+        folder = origin.fetch(source, listings, [files.CONFIG, files.INDEX, diffusers_models.INDEX])
         if not (folder / files.CONFIG).exists():
             folder = origin.fetch(source, listings, [files.MANIFEST])
     except CheckpointError as error:
         raise CheckpointError(f"there is no checkpoint at {name}: {error}") from error
     with named(Path(name)):
-        config, weights = hub.configs_in(folder).get(files.CONFIG, {}), []
+        config, weights = transformers_models.configs_in(folder).get(files.CONFIG, {}), []
         if (folder / files.MANIFEST).exists():
             weights += files.read_json(folder / files.MANIFEST)["shards"]
-        elif (quantization := hub.quantization_of(config)) is None:
+        elif (quantization := transformers_models.quantization_of(config)) is None:
             raise CheckpointError(f"{name} is not an int8 checkpoint; for a float model, use tritonq.convert")
         elif quantization.get("quant_method") != FORMAT:
             compressed_tensors.schemes_of(quantization)
         with suppress(CheckpointError):  # reading the folder names the fault
-            weights += [path.name for path in hub.weights_of(folder, config)] if config else []
+            weights += [path.name for path in transformers_models.weights_of(folder, config)] if config else []
     patterns = [*origin.TOKENIZER_PATTERNS, *companions.PATTERNS, *weights, files.WEIGHTS]
-    return origin.fetch(source._replace(revision=folder.name), patterns, [*weights, hub.GENERATION])
+    return origin.fetch(source._replace(revision=folder.name), patterns, [*weights, transformers_models.GENERATION])
 
 
 class _Found(NamedTuple):
@@ -153,7 +155,7 @@ def _rebuilt(stored: native.Stored, device: torch.device) -> tuple[Any, Contents
     if native.is_edited(stored):  # buffers such as the rotary table have to follow the edit
         tensors = {name: own for name, own in contents.tensors.items() if not name.startswith(TRANSIENT)}
         contents = contents._replace(tensors=tensors)
-    model = hub.skeleton_for(stored.configs, contents.tensors, stored.description.get("adapters"))
+    model = transformers_models.skeleton_for(stored.configs, contents.tensors, stored.description.get("adapters"))
     is_recast = config.get("dtype") not in (None, saved.get("dtype"))
     return model, contents, getattr(torch, config["dtype"]) if is_recast else None
 
@@ -168,14 +170,17 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _read_imported(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Contents, dict[str, Any]]:
-    configs = hub.configs_in(path)
-    if quantization := hub.quantization_of(configs.get(files.CONFIG, {})):
+    configs = transformers_models.configs_in(path)
+    if quantization := transformers_models.quantization_of(configs.get(files.CONFIG, {})):
         compressed_tensors.schemes_of(quantization)
         tensors = files.read_tensors(files.shards_in(path), device)
-        is_given, model = model is not None, hub.skeleton(configs, len(tensors)) if model is None else model
+        is_given, model = (
+            model is not None,
+            transformers_models.skeleton(configs, len(tensors)) if model is None else model,
+        )
         contents = compressed_tensors.contents(model, quantization, tensors)
         if not is_given:
-            hub.tie_as_stored(model, contents.tensors)
+            transformers_models.tie_as_stored(model, contents.tensors)
         return model, contents, configs
     if (entries := brevitas.entries_in(path)) is not None:
         if model is None:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tritonq.checkpoint import companions, extras, files, shards, structure
+from tritonq.checkpoint import companions, diffusers_models, extras, files, shards, structure, transformers_models
 from tritonq.checkpoint.draft import Draft
 from tritonq.checkpoint.files import MANIFEST
 from tritonq.checkpoint.header import FORMAT, NOTE, check_header, is_ours
 from tritonq.checkpoint.restore import TRANSIENT, Contents, named
 from tritonq.core.errors import CheckpointError, TritonqWarning
-from tritonq.integrations import adapters, diffusion, heads, hub
+from tritonq.introspect import adapters, heads, libraries
 
 
 class Stored(NamedTuple):
@@ -27,14 +27,18 @@ class Stored(NamedTuple):
 
 def pack(model: nn.Module) -> tuple[shards.Packed, dict[str, Any]]:
     """With the configs from which transformers or diffusers builds the model."""
-    configs = hub.configs_of(model) if hub.is_pretrained(model) else diffusion.configs_of(model)
+    configs = (
+        transformers_models.configs_of(model)
+        if libraries.is_transformers_model(model)
+        else diffusers_models.configs_of(model)
+    )
     return shards.pack(model, config=configs.get(files.CONFIG), adapters=adapters.describe(model)), configs
 
 
 def save(whole: nn.Module, folder: Path, tokenizer: Any) -> None:
     model = companions.core_of(whole)
     packed, configs = pack(model)
-    if configs and (fault := hub.fault_in_rebuilding(model, configs, packed)):
+    if configs and (fault := transformers_models.fault_in_rebuilding(model, configs, packed)):
         warnings.warn(
             f"this {type(model).__name__} is not the model that its config describes ({fault}), so no config.json is "
             "saved: only `tritonq.load(path, model)` can read the checkpoint, into a model with the same changes",
@@ -42,14 +46,16 @@ def save(whole: nn.Module, folder: Path, tokenizer: Any) -> None:
             stacklevel=3,
         )
         model, packed, configs = whole, shards.pack(whole), {}
-    index = files.INDEX if hub.is_pretrained(model) else diffusion.INDEX
+    index = files.INDEX if libraries.is_transformers_model(model) else diffusers_models.INDEX
     reserved = [MANIFEST, *configs, *([index] if configs else [])]
-    if index in reserved and index == diffusion.INDEX:  # its config cannot name the index, so a lone file would win
-        reserved.append(diffusion.WEIGHTS)
+    if (
+        index in reserved and index == diffusers_models.INDEX
+    ):  # its config cannot name the index, so a lone file would win
+        reserved.append(diffusers_models.WEIGHTS)
     with extras.saving(whole, folder, FORMAT, tokenizer, reserved) as draft:
         places = draft.write_tensors(packed.tensors, packed.metadata, f"tritonq-{packed.header['id']}")
         if configs:
-            _write_configs(draft, configs, packed.header, hub.is_pretrained(model))
+            _write_configs(draft, configs, packed.header, libraries.is_transformers_model(model))
             draft.write_index(index, packed.tensors, places)
         header = {key: value for key, value in packed.header.items() if key != "layers"}
         own = {"shards": sorted(set(places.values())), "configs": list(configs)}
@@ -67,16 +73,16 @@ def find(folder: Path) -> Stored | None:
     """None if the folder holds no checkpoint of ours."""
     manifest = files.read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else None
     try:
-        configs = hub.configs_in(folder)
+        configs = transformers_models.configs_in(folder)
     except CheckpointError:
         if manifest is None or manifest.get("configs") != []:
             raise
         configs = {}  # this checkpoint has none, so the file is another program's
     config = configs.get(files.CONFIG, {})
-    header = hub.quantization_of(config)
+    header = transformers_models.quantization_of(config)
     if is_ours(header) and (manifest is None or header.get("version") != 1 or _is_by_transformers(folder, config)):
         check_header(header)
-        paths = hub.weights_of(folder, config)
+        paths = transformers_models.weights_of(folder, config)
         return Stored(paths, shards.description_in(paths, header), configs)
     if manifest is None:
         return None
@@ -108,7 +114,9 @@ def _is_by_transformers(folder: Path, config: Mapping[str, Any]) -> bool:
 def is_edited(stored: Stored) -> bool:
     """Whether config.json has other settings than it was saved with."""
     config = stored.configs.get(files.CONFIG, {})
-    return hub.settings_in(stored.description.get("config") or config) != hub.settings_in(config)
+    return transformers_models.settings_in(
+        stored.description.get("config") or config
+    ) != transformers_models.settings_in(config)
 
 
 def stored_names(paths: Sequence[Path], description: Mapping[str, Any]) -> set[str]:
@@ -130,9 +138,9 @@ def verify(folder: Path) -> None:
         if (folder / files.INDEX).exists() and set(files.shards_of_index(folder / files.INDEX)) != set(stored.paths):
             raise CheckpointError(f"{folder / files.INDEX} is left from an earlier checkpoint; delete it")
         files.check_tensors(stored.paths)
-        if is_edited(stored) and hub.can_build(stored.configs[files.CONFIG]):
+        if is_edited(stored) and transformers_models.can_build(stored.configs[files.CONFIG]):
             names = stored_names(stored.paths, stored.description)
-            model = hub.skeleton(stored.configs, len(names))
+            model = transformers_models.skeleton(stored.configs, len(names))
             with torch.device("meta"):
                 adapters.add(model, stored.description.get("adapters"))
             structure.rebuild(model, stored.description["structure"])

@@ -6,12 +6,11 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tritonq.checkpoint import commit, files
+from tritonq.checkpoint import commit, diffusers_models, files, transformers_models
 from tritonq.checkpoint.draft import Draft
 from tritonq.checkpoint.header import is_ours
 from tritonq.core.errors import CheckpointError
-from tritonq.integrations import diffusion, hub
-from tritonq.integrations.origin import file_checksum
+from tritonq.introspect.origin import file_checksum
 
 #: The checksum of each file that `save` has written beside the weights and configs. It is ours while it matches.
 EXTRAS = "tritonq.extras.json"
@@ -39,30 +38,36 @@ def files_in(folder: Path) -> set[str]:
             paths.append(folder / files.MANIFEST)
             names, manifest = [*found["shards"], found.get("index")], found
             paths += [files.inside(folder, name) for name in names if str(name).startswith("tritonq-")]
-    for index in (folder / files.INDEX, folder / diffusion.INDEX):
+    for index in (folder / files.INDEX, folder / diffusers_models.INDEX):
         with suppress(CheckpointError):
             if (shards := files.shards_of_index(index)) and all(path.name.startswith("tritonq-") for path in shards):
                 paths += [index, *shards]
     with suppress(CheckpointError):
-        paths += _described_by_config(folder, manifest is None or hub.GENERATION in manifest.get("configs", ()))
+        paths += _described_by_config(
+            folder, manifest is None or transformers_models.GENERATION in manifest.get("configs", ())
+        )
     return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
 
 
 def _described_by_config(folder: Path, has_generation_config: bool) -> list[Path]:
     """A checkpoint in our format, whoever wrote it, or an export. Only ours have checksums in their weights."""
     config = files.read_json(folder / files.CONFIG)
-    if (quantization := hub.quantization_of(config)) is None:
+    if (quantization := transformers_models.quantization_of(config)) is None:
         return []
     weights: list[Path] = []
     with suppress(CheckpointError):
-        listed = hub.weights_of(folder, config)
+        listed = transformers_models.weights_of(folder, config)
         is_version_1 = is_ours(quantization) and quantization.get("version") == 1
         weights = [path for path in listed if is_version_1 or _has_checksums(path)]
-        index = folder / (diffusion.INDEX if diffusion.describes(config) else files.INDEX)
+        index = folder / (diffusers_models.INDEX if diffusers_models.describes(config) else files.INDEX)
         weights += [index] if weights and files.shards_of_index(index) == listed else []
     if not (weights or is_ours(quantization)):
         return []
-    return [folder / files.CONFIG, *weights, *([folder / hub.GENERATION] if has_generation_config else [])]
+    return [
+        folder / files.CONFIG,
+        *weights,
+        *([folder / transformers_models.GENERATION] if has_generation_config else []),
+    ]
 
 
 def _has_checksums(path: Path) -> bool:
@@ -74,7 +79,11 @@ def _has_checksums(path: Path) -> bool:
 def check_free(folder: Path, names: Iterable[str], ours: Collection[str]) -> None:
     """Raise if one of the `names` is taken by a file that is not among `ours`."""
     if taken := [name for name in names if name not in ours and os.path.lexists(folder / name)]:
-        what = "a float model" if files.CONFIG in taken and hub.has_float_model(folder) else ", ".join(taken)
+        what = (
+            "a float model"
+            if files.CONFIG in taken and transformers_models.has_float_model(folder)
+            else ", ".join(taken)
+        )
         raise CheckpointError(
             f"{folder} holds {what}, which tritonq did not write and will not replace; choose another folder"
         )

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tritonq import legacy
 from tritonq.checkpoint import structure as structures
-from tritonq.conversion import migration
 from tritonq.core.errors import CheckpointError
 from tritonq.nn.layer import Int8Layer
 
@@ -47,7 +47,7 @@ def named(path: Path) -> Iterator[None]:
         raise CheckpointError(cause if str(path) in cause else f"cannot load {path}: {cause}") from error
 
 
-def rehearse(model: nn.Module, contents: Contents) -> nn.Module:
+def dry_run_load(model: nn.Module, contents: Contents) -> nn.Module:
     """Load into a twin that takes no memory, which raises whatever loading into `model` would."""
     twin = structures.on_meta(model)
     _fill(twin, contents, None)
@@ -56,7 +56,7 @@ def rehearse(model: nn.Module, contents: Contents) -> nn.Module:
 
 def restore(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
     """A tensor of the model keeps its device and its dtype. One on the meta device becomes the checkpoint's."""
-    rehearse(model, contents)
+    dry_run_load(model, contents)
     for name, buffer in transient_buffers(model).items():
         if buffer.is_meta and TRANSIENT + name not in contents.tensors:
             raise CheckpointError(
@@ -94,7 +94,7 @@ def _fill(model: nn.Module, contents: Contents, device: torch.device | None) -> 
         if isinstance(module, Int8Layer) and place is not None:
             module.float_dtype = place[1]
     for name in contents.structure["folded"]:  # it is absorbed below, once all is in place
-        model.get_submodule(name)._load_state_dict_pre_hooks.pop(migration.KEY, None)  # type: ignore[call-overload]
+        model.get_submodule(name)._load_state_dict_pre_hooks.pop(legacy.HOOK_KEY, None)  # type: ignore[call-overload]
     model.load_state_dict({key: state[key] for key in model.state_dict()})
     structures.finish(model, contents.structure)
 

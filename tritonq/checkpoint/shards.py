@@ -13,7 +13,7 @@ from tritonq.checkpoint import files
 from tritonq.checkpoint.header import FORMAT, check_header, header_of
 from tritonq.checkpoint.restore import TRANSIENT, Contents, transient_buffers
 from tritonq.checkpoint.structure import structure_of
-from tritonq.conversion.habits import undo_rescaling
+from tritonq.conversion.patches import undo_rescaling
 from tritonq.core.errors import CheckpointError, InputError
 
 _ID = "tritonq.id"

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tritonq import legacy
 from tritonq.blocks import int8_cache
-from tritonq.conversion.convert import fuse_blocks
-from tritonq.conversion.habits import leave_float_fast_path
+from tritonq.conversion.finalize import finalize
 from tritonq.conversion.install import install
-from tritonq.conversion.migration import absorb_fold
-from tritonq.conversion.notes import UNFUSED, current_remarks, get_note, get_remarks, note_from, set_note, set_remarks
-from tritonq.conversion.plan import Layer
+from tritonq.conversion.notes import UNFUSED, Note, get_note, get_remarks, set_note, set_remarks
+from tritonq.conversion.patches import leave_float_fast_path
+from tritonq.conversion.selection import Layer
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
 from tritonq.conversion.tables import TableSource
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import CheckpointError, InputError
-from tritonq.integrations import experts, offload
-from tritonq.integrations.bodies import own_class
+from tritonq.introspect import experts, offload
+from tritonq.introspect.fingerprints import own_class
 from tritonq.nn import Int8Embedding, Int8Experts, MultiheadAttention
 from tritonq.nn.layer import OPTIONAL, Int8Layer
 from tritonq.nn.linear import is_conv1d
@@ -44,8 +44,7 @@ def _kind(module: nn.Module) -> str | None:
 
 def structure_of(model: nn.Module) -> dict[str, Any]:
     layers: dict[str, Any] = {}
-    # Earlier releases filled "folded" and "fusions", and need both to read a checkpoint.
-    found: dict[str, Any] = {"layers": layers, "buffers": {}, "folded": [], "fusions": {}, "notes": {}}
+    found: dict[str, Any] = {"layers": layers, "buffers": {}, "folded": [], "notes": {}}
     for name, module in model.named_modules():
         if is_sharded(module) or offload.is_offloaded(module):
             how = "sharded over ranks" if is_sharded(module) else "offloaded"
@@ -83,7 +82,7 @@ def _name_of_owner(model: nn.Module, name: str, layer: Int8Matrix) -> str:
     raise InputError(f"{name!r} is tied to an embedding table outside this module; save the whole model")
 
 
-def hollow(tensor: Tensor) -> Any:
+def meta_like(tensor: Tensor) -> Any:
     """An empty meta tensor of the same shape and dtype."""
     empty = torch.empty_like(tensor, device="meta")
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
@@ -91,7 +90,7 @@ def hollow(tensor: Tensor) -> Any:
 
 def on_meta(model: nn.Module) -> Any:
     """A twin whose tensors take no memory. It shares whatever else the model holds, which may not allow a copy."""
-    memo: dict[int, Any] = {id(each): hollow(each) for each in itertools.chain(model.parameters(), model.buffers())}
+    memo: dict[int, Any] = {id(each): meta_like(each) for each in itertools.chain(model.parameters(), model.buffers())}
     pending: list[Any] = [model]
     seen = set()
     while pending:
@@ -167,7 +166,7 @@ def _weightless(module: nn.Module) -> nn.Module:
     """`module` with weights that need no quantizing. What else it holds, it shares."""
     twin = copy.copy(module)
     twin._parameters = {
-        name: hollow(own) if own is not None and own.dim() > 1 and "bias" not in name else own
+        name: meta_like(own) if own is not None and own.dim() > 1 and "bias" not in name else own
         for name, own in module._parameters.items()
     }
     if isinstance(twin, nn.MultiheadAttention):
@@ -181,11 +180,11 @@ def finish(model: nn.Module, structure: Mapping[str, Any]) -> None:
         if isinstance(module, Int8Layer):
             module.finish_loading()
     for name in structure["folded"]:
-        absorb_fold(_module(model, name))
+        legacy.unfold(_module(model, name))
     leave_float_fast_path(model)
     for name, note in structure["notes"].items():
-        set_note(_module(model, name), note_from(note))
-    set_remarks(model, current_remarks(structure["remarks"]))
+        set_note(_module(model, name), Note(**legacy.note_fields(note)))
+    set_remarks(model, structure["remarks"])
     if structure.get("kv_cache") == "int8":
         int8_cache.ask_for_it(model)
-    fuse_blocks(model, UNFUSED not in structure["remarks"])  # stored fusions are not read: blocks are matched anew
+    finalize(model, UNFUSED not in structure["remarks"])

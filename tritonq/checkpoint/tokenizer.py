@@ -11,7 +11,7 @@ from typing import Any
 from tritonq.checkpoint import files
 from tritonq.checkpoint.draft import Draft
 from tritonq.core.errors import CheckpointError, InputError, first_line
-from tritonq.integrations import origin, tokens
+from tritonq.introspect import origin, tokens
 
 #: Keys of its JSON files that tell how it was loaded or last called.
 _INCIDENTAL = ("is_local", "local_files_only", "truncation", "padding")

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from tritonq.checkpoint import companions
+from tritonq.checkpoint import companions, transformers_models
 from tritonq.checkpoint.building import check_sizes
 from tritonq.checkpoint.io import cast, load
 from tritonq.core.errors import InputError, first_line
-from tritonq.integrations import heads, hub
+from tritonq.introspect import heads
 
 
 @contextmanager
@@ -47,11 +47,11 @@ def load_config(name: str, **source: Any) -> Any:
 
 def is_quantized(config: Any) -> bool:
     """An FP8 model does not count, as it is unpacked into a float one."""
-    return hub.quantization_of(vars(config)) is not None and not is_fp8(config)
+    return transformers_models.quantization_of(vars(config)) is not None and not is_fp8(config)
 
 
 def is_fp8(config: Any) -> bool:
-    quantization = hub.quantization_of(vars(config))
+    quantization = transformers_models.quantization_of(vars(config))
     return isinstance(quantization, dict) and quantization.get("quant_method") == "fp8"
 
 
@@ -142,7 +142,7 @@ def random_model(config: Any, device: torch.device, dtype: torch.dtype, causal: 
     with loading(config.name_or_path or config.model_type) as transformers, device:
         is_usual = causal and is_causal(config) and _own_class(config, **source) is None
         kind = transformers.AutoModelForCausalLM if is_usual else model_class(config, **source)
-        return hub.from_config(kind, copy.deepcopy(config), dtype=dtype).eval()
+        return transformers_models.from_config(kind, copy.deepcopy(config), dtype=dtype).eval()
 
 
 def load_tokenizer(name: str, **source: Any) -> Any:

@@ -103,7 +103,7 @@ def _server() -> Any:
 
     if tuple(map(int, version.split(".")[:2])) < (5, 27):
         raise InputError(f"this command needs transformers 5.27, not {version}: install tritonq's `serve` extra")
-    from tritonq.integrations import server
+    from tritonq.plugins import server
 
     return server
 

@@ -14,7 +14,7 @@ import tritonq
 from tritonq.backends.triton.tiling import lookup
 from tritonq.backends.triton.tiling.problem import LayerProblem, Problem
 from tritonq.cli import arguments, loading
-from tritonq.conversion.analysis.example import made_up
+from tritonq.conversion.analysis.example import dummy_inputs
 from tritonq.core.errors import InputError
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.tuner.autotune import gpu_for, tune
@@ -78,7 +78,7 @@ def _problems_of(
             weight.normal_(0, 0.05)
         for buffer in model.buffers():  # some are variances, and some are indices
             buffer.uniform_(0.5, 1) if buffer.is_floating_point() else buffer.zero_()
-        example = made_up(model)
+        example = dummy_inputs(model)
         tritonq.convert(model, calibration=example.batches if calibrated and example else None)
     if not (problems := [problem for problem, _ in problems_of(model)]):
         raise InputError(f"{name!r} has no layer that converts")

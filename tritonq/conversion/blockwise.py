@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from tritonq.conversion.analysis import dataflow
-from tritonq.conversion.analysis.example import made_up
-from tritonq.conversion.convert import convert, fuse_blocks
-from tritonq.conversion.plan import find_layers
+from tritonq.conversion.analysis.example import dummy_inputs
+from tritonq.conversion.convert import convert
+from tritonq.conversion.finalize import finalize
+from tritonq.conversion.selection import find_layers
 from tritonq.core.errors import InputError
-from tritonq.integrations import offload
+from tritonq.introspect import offload
 
 
 def places(module: nn.Module, path: str = "") -> dict[str, str]:
@@ -33,7 +34,7 @@ def convert_offloaded(model: Any, device: torch.device, **options: Any) -> Any:
     _leave_only_layers_on_disk(model, device)
     convert(model, **options)
     offload.bring_back(model)
-    fuse_blocks(model, options.get("fuse", True))  # the layers that stay float have lost their hooks
+    finalize(model, options.get("fuse", True))  # the layers that stay float have lost their hooks
     return model
 
 
@@ -52,7 +53,7 @@ def _leave_only_layers_on_disk(model: nn.Module, device: torch.device) -> None:
 
 def _read_directly(model: nn.Module, paths: list[str]) -> set[str]:
     """The layers whose weight the model computes with, which it cannot do while that is on disk."""
-    if (example := made_up(model)) is None:
+    if (example := dummy_inputs(model)) is None:
         return set()
     with suppress(InputError), example.subject(model) as subject:  # it may want other inputs
         for path in paths:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from tritonq.integrations import tokens
+from tritonq.introspect import tokens
 
 #: What transformers calls the small layers that users train for a task, and that PEFT saves whole.
 _TASK_HEADS = ("classifier", "pre_classifier", "classification_head", "score", "qa_outputs", "multiple_choice_head")

@@ -2,10 +2,11 @@
 
 from torch import nn
 
-from tritonq.conversion import migration, parallel
-from tritonq.conversion.plan import Layer
+from tritonq import legacy
+from tritonq.conversion import parallel
+from tritonq.conversion.selection import Layer
 from tritonq.conversion.sources import LinearSource
-from tritonq.integrations import offload, tensor_parallel
+from tritonq.introspect import offload, tensor_parallel
 from tritonq.nn.layer import Int8Layer
 
 
@@ -23,7 +24,7 @@ def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
         replacement._parameters |= {
             key: own for key, own in module._parameters.items() if key not in ("weight", "bias")
         }
-    replacement._load_state_dict_pre_hooks.pop(migration.KEY, None)  # type: ignore[call-overload]
+    replacement._load_state_dict_pre_hooks.pop(legacy.HOOK_KEY, None)  # type: ignore[call-overload]
     if module is model or (layer.source is not None and layer.source.in_place):  # it changes class
         original, patch = object.__new__(type(module)), vars(module).get("forward")
         original.__dict__ = module.__dict__

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.conversion.convert import afterwards, fuse_blocks
+from tritonq.conversion.finalize import finalize
 from tritonq.conversion.install import install
 from tritonq.conversion.notes import UNFUSED, get_note, get_remarks, set_note
-from tritonq.conversion.plan import Layer
 from tritonq.conversion.reverse import check_whole, make_float
+from tritonq.conversion.selection import Layer
 from tritonq.core.errors import InputError
-from tritonq.integrations import adapters
+from tritonq.introspect import adapters
 from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.nn.scaling import Scaling
 from tritonq.nn.single import SingleLayer
@@ -42,9 +42,7 @@ def merge_lora(model: nn.Module) -> Any:
     model = adapters.remove(model)
     for name, layer in int8_layers(model).items():
         layer.set_name(name)
-    fuse_blocks(model, is_fused)
-    for step in afterwards:
-        step(model)
+    finalize(model, is_fused)
     return model
 
 

@@ -1,9 +1,11 @@
 """What `convert` decided about a layer or a model. It is kept on the module, so that it survives copies and pickles."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor, nn
+
+from tritonq import legacy
 
 #: A checkpoint that has this remark is not fused when it is loaded.
 UNFUSED = "nothing is fused, as `fuse` is False"
@@ -24,12 +26,7 @@ def set_note(module: nn.Module, note: Note) -> None:
 
 
 def get_note(module: nn.Module) -> Note:
-    return note_from(vars(module).get("_tritonq_note", {}))
-
-
-def note_from(stored: Mapping[str, Any]) -> Note:
-    """Earlier releases stored one more field."""
-    return Note(**{name: value for name, value in stored.items() if name != "folded"})
+    return Note(**legacy.note_fields(vars(module).get("_tritonq_note", {})))
 
 
 def set_remarks(model: nn.Module, remarks: Iterable[str]) -> None:
@@ -38,9 +35,4 @@ def set_remarks(model: nn.Module, remarks: Iterable[str]) -> None:
 
 
 def get_remarks(model: nn.Module) -> list[str]:
-    return current_remarks(vars(model).get("_tritonq_unfused", ()))
-
-
-def current_remarks(stored: Iterable[str]) -> list[str]:
-    """Without what earlier releases said of their own fusions."""
-    return [line for line in stored if line == UNFUSED or not line.startswith(("nothing is fused", "not fused in"))]
+    return legacy.without_fusion_remarks(vars(model).get("_tritonq_unfused", ()), kept=UNFUSED)

@@ -12,8 +12,8 @@ from tritonq.conversion import parallel
 from tritonq.conversion.sources import AttentionSource, Convertible, ConvSource, ExpertsSource, LinearSource
 from tritonq.conversion.tables import table_source
 from tritonq.core.config import FLOAT_DTYPES
-from tritonq.integrations import experts, offload, tensor_parallel
-from tritonq.integrations.bodies import own_class
+from tritonq.introspect import experts, offload, tensor_parallel
+from tritonq.introspect.fingerprints import own_class
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.nn.linear import is_conv1d
 from tritonq.nn.sharded import is_dtensor, is_sharded

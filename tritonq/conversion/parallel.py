@@ -15,7 +15,7 @@ from tritonq.calibration.source import Input
 from tritonq.conversion.sources import Convertible
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import InputError
-from tritonq.integrations.tensor_parallel import wrapped_forward
+from tritonq.introspect.tensor_parallel import wrapped_forward
 from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling
 from tritonq.nn.sharded import ShardedLinear, Split

@@ -9,7 +9,7 @@ from torch import nn
 from tritonq.calibration import smoothing, static
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Group, Site
-from tritonq.conversion.analysis import damage
+from tritonq.conversion.analysis import quantization_error
 from tritonq.conversion.notes import Note
 from tritonq.conversion.sources import Convertible
 from tritonq.core.config import BLOCK, WIDE_BLOCK
@@ -48,7 +48,7 @@ class Calibrator(NamedTuple):
     unrotated: Collection[Group] = ()  # those that it would harm
     unsmoothed: Collection[Group] = ()
 
-    def without_harm(self, batches: Sequence[Any]) -> "Calibrator":
+    def drop_steps_that_raise_error(self, batches: Sequence[Any]) -> "Calibrator":
         """Each group without its rotation, its multiplier or both, if the data shows that to be better.
 
         Both spread values evenly over the channels. That harms values which are even, or exactly zero, already.
@@ -59,7 +59,7 @@ class Calibrator(NamedTuple):
         groups, everyone, noises, meters = self.groups, set(self.groups), [], {}
         for unrotated, unsmoothed in options if len(options) > 1 else ():
             trial = self._replace(unrotated=everyone if unrotated else (), unsmoothed=everyone if unsmoothed else ())
-            meters = damage.measure(self.model, self.sources, _scalings(trial.dynamic()), batches)
+            meters = quantization_error.measure(self.model, self.sources, _scalings(trial.dynamic()), batches)
             noises.append(_noises(groups, meters))
         chosen = {}
         for group, usual, *others in zip(groups, *noises, strict=True) if noises else ():
@@ -111,7 +111,7 @@ class Calibrator(NamedTuple):
             contested = {site.layer for site in clipping}
             whole_sites = {site: recipe for site, recipe in found.items() if site.layer in contested}
             choices = [_scalings(whole_sites), _scalings(whole_sites | clipping)]
-            unclipped, clipped_error = damage.at_the_output(self.model, self.sources, choices, batches[0])
+            unclipped, clipped_error = quantization_error.at_the_output(self.model, self.sources, choices, batches[0])
             found |= clipping if _CLIPPING_GAIN * clipped_error < unclipped else {}
         return found
 
@@ -119,12 +119,12 @@ class Calibrator(NamedTuple):
         """With each layer's error in its note. Those `fed` by a layer take codes from it, where that costs little."""
         for group in self.groups:
             group.channels.keep_only_the_range()
-        meters = damage.measure(self.model, self.sources, _scalings(found), batches)
+        meters = quantization_error.measure(self.model, self.sources, _scalings(found), batches)
         chained: Recipes = {}
         for group in (group for group in self.groups if len(group.sites) == 1 and group.sites[0].layer in fed):
             if (grid := static.covering(group.channels)) is not None:
                 chained[group.sites[0]] = Recipe(Scaling(None, *grid, rotate=False), Note(group=str(group.sites[0])))
-        for name, meter in damage.measure(self.model, self.sources, _scalings(chained), batches).items():
+        for name, meter in quantization_error.measure(self.model, self.sources, _scalings(chained), batches).items():
             usual, ratio = meters[name], 10 ** (_CHAIN_COST / 20)
             if meter.noise <= ratio**2 * usual.noise and sum(meter.typical) <= ratio * sum(usual.typical):
                 found, meters[name] = found | {Site(name): chained[Site(name)]}, meter
@@ -176,7 +176,7 @@ class _Noise(NamedTuple):
     typical: float
 
 
-def _noises(groups: Sequence[Group], meters: Mapping[str, damage.Meter]) -> list[_Noise]:
+def _noises(groups: Sequence[Group], meters: Mapping[str, quantization_error.Meter]) -> list[_Noise]:
     members = ([meters[site.layer] for site in group.sites] for group in groups)
     return [
         _Noise(sum(own.noise / own.signal for own in each if own.signal), sum(sum(own.typical) for own in each))

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.blocks import int8_cache
-from tritonq.conversion.convert import Model, afterwards, fuse_blocks
+from tritonq.conversion.finalize import Model, finalize
 from tritonq.conversion.notes import set_remarks
 from tritonq.core.errors import InputError
-from tritonq.integrations import adapters, heads, hooks, offload
+from tritonq.introspect import adapters, heads, hooks, offload
 from tritonq.nn import Int8Embedding, Int8Experts, MultiheadAttention, plans
 from tritonq.nn.attention import INPUTS
 from tritonq.nn.layer import OPTIONAL, int8_layers
@@ -54,12 +54,10 @@ def dequantize(model: Model) -> Model:
     try:
         _restore(model, weights)
     finally:
-        fuse_blocks(model, True)  # it unfuses the blocks that have no int8 layer left
+        finalize(model, True)  # it unfuses the blocks that have no int8 layer left
         set_remarks(model, [])
         adapters.follow_layouts(model)
         heads.recall_float_ties(model)
-        for step in afterwards:
-            step(model)
     return model
 
 

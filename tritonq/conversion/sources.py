@@ -14,8 +14,8 @@ from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input, Source
 from tritonq.core import reference
 from tritonq.core.config import BLOCK, WIDE_BLOCK, group_width
-from tritonq.integrations import experts, offload
-from tritonq.integrations.tensor_parallel import is_shard
+from tritonq.introspect import experts, offload
+from tritonq.introspect.tensor_parallel import is_shard
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.attention import INPUTS, MultiheadAttention, projections
 from tritonq.nn.conv import Int8Conv1d, Int8Conv2d

@@ -12,7 +12,7 @@ from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input
 from tritonq.conversion.sources import Convertible
 from tritonq.core.config import BLOCK, round_up
-from tritonq.integrations import offload
+from tritonq.introspect import offload
 from tritonq.nn.embedding import Int8Embedding
 from tritonq.nn.scaling import Scaling
 

@@ -13,7 +13,7 @@ from tritonq.core import reference
 from tritonq.core.config import BLOCK, Window, group_width
 from tritonq.core.errors import InputError
 from tritonq.core.spec import LayerSpec
-from tritonq.integrations import adapters
+from tritonq.introspect import adapters
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.nn.single import SingleLayer

@@ -11,7 +11,7 @@ from tritonq.backends.triton.tiling.problem import ExpertsProblem, LayerProblem
 from tritonq.core.config import BLOCK, round_up
 from tritonq.core.errors import InputError
 from tritonq.core.weight import QuantizedWeight
-from tritonq.integrations.experts import Layout, find_layout, stand_in
+from tritonq.introspect.experts import Layout, find_layout, stand_in
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.ops.experts import experts

@@ -8,11 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from tritonq import legacy
 from tritonq.backends.triton.tiling.problem import Problem
 from tritonq.core.config import BLOCK, FLOAT_DTYPES, QuantParams, max_depth
 from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.core.weight import QuantizedWeight
-from tritonq.integrations import adapters
+from tritonq.introspect import adapters
 from tritonq.nn import plans
 from tritonq.nn.scaling import Scaling, Stored, check_finite, positive
 from tritonq.nn.weight import FloatWeight
@@ -21,15 +22,6 @@ from tritonq.ops.checks import is_transformed
 #: The widest input whose padded rows cannot overflow int32.
 MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
 OPTIONAL = ("multiplier", "input_scale", "input_zero_point", "weight_sum", "weight_zero_point")
-
-#: Attributes in the pickles of earlier releases.
-_RENAMED = {
-    "_rotate": "is_rotated",
-    "_transposed": "is_transposed",
-    "_fingerprint": "input_key",
-    "_read_by_model": "is_read_directly",
-    "_input_grid": "_static_params",
-}
 
 
 class Int8Layer(nn.Module):
@@ -389,7 +381,7 @@ class Int8Layer(nn.Module):
         return [self.weight_shape()[-1:]]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({_RENAMED.get(name, name): value for name, value in state.items()})
+        super().__setstate__({legacy.LAYER_ATTRIBUTES.get(name, name): value for name, value in state.items()})
         for name in OPTIONAL:  # older pickles lack some
             self._buffers.setdefault(name, None)
         if "input_key" not in vars(self):

@@ -10,7 +10,7 @@ from tritonq.backends.triton.tiling.problem import LayerProblem
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import InputError
 from tritonq.core.spec import NO_NORMS
-from tritonq.integrations import adapters
+from tritonq.introspect import adapters
 from tritonq.nn import plans
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.matrix import Int8Matrix

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq import backends
-from tritonq.integrations.bodies import own_class
+from tritonq.introspect.fingerprints import own_class
 
 Value = TypeVar("Value")
 

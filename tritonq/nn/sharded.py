@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tritonq.integrations.tensor_parallel import is_shard
+from tritonq.introspect.tensor_parallel import is_shard
 from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling
 

@@ -4,15 +4,24 @@ import math
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from tritonq.core.errors import InputError, TritonqWarning
 
-if TYPE_CHECKING:
-    from tritonq.nn.layer import Int8Layer
+
+class Layer(Protocol):
+    """What the stand-in needs of an int8 layer."""
+
+    _label: str
+    is_read_directly: bool
+
+    def rescale(self, factor: float) -> None: ...
+
+    def _multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
 
 _METADATA = {"size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "__len__"}
 _METADATA |= {"stride", "is_contiguous", "get_device", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
@@ -53,7 +62,7 @@ class FloatWeight(Tensor):
     throwaway copy.
     """
 
-    layer: "Int8Layer"
+    layer: Layer
     _is_hf_initialized = True  # keeps transformers from initialising it
     like: Tensor
     values_of: Callable[[], Tensor]
@@ -61,7 +70,7 @@ class FloatWeight(Tensor):
     out_dim: int | None  # of the outputs, if this is the whole matrix of a linear layer
 
     @staticmethod
-    def of(layer: "Int8Layer", like: Tensor, values_of: Callable[[], Tensor], out_dim: int | None) -> "FloatWeight":
+    def of(layer: Layer, like: Tensor, values_of: Callable[[], Tensor], out_dim: int | None) -> "FloatWeight":
         weight = like.as_subclass(FloatWeight)
         weight.layer, weight.like, weight.values_of, weight.out_dim = layer, like, values_of, out_dim
         return weight
@@ -102,7 +111,7 @@ def flatten(values: Sequence[Any]) -> list[Any]:
 
 
 def _in_float(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    copies: dict[int, Int8Layer] = {}
+    copies: dict[int, Layer] = {}
 
     def with_values(value: Any) -> Any:
         if type(value) in (list, tuple):

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from tritonq import backends
-from tritonq.core.config import BLOCK
 from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight, concatenated
 from tritonq.ops import layer
 
 _OPTIONS = (
     f"int in_features, {layer.OPTIONS}, str? norm, float eps, float offset, str? gate, float gate_param, "
-    f"float batch_eps, {layer.WINDOW}, int block={BLOCK}"
+    f"float batch_eps, {layer.WINDOW}, int block"
 )
 _OPTION_NAMES = layer.names_in(_OPTIONS)
 _WEIGHT_FIELDS = len(QuantizedWeight._fields)
@@ -56,7 +55,7 @@ def _fake(x: Tensor, residual: Any, spec: LayerSpec, weights: Sequence[Quantized
 def _records(
     x: Tensor, residual: Tensor | None, tensors: list[Any], norms: list[Any], *options: Any
 ) -> tuple[Any, ...]:
-    arguments = dict(zip(_OPTION_NAMES, options, strict=False))  # the dispatcher leaves out a default at the end
+    arguments = dict(zip(_OPTION_NAMES, options, strict=True))
     weights = [QuantizedWeight(*tensors[at : at + _WEIGHT_FIELDS]) for at in range(0, len(tensors), _WEIGHT_FIELDS)]
     return x, residual, layer.spec_from(arguments, arguments["in_features"]), weights, NormWeights(*norms)
 
@@ -68,27 +67,3 @@ _fused = torch.library.custom_op(
     schema=f"(Tensor x, Tensor? residual, Tensor?[] weights, Tensor?[] norms, {_OPTIONS}) -> Tensor",
 )
 _fused.register_fake(lambda *values: _fake(*_records(*values)))
-
-
-# Programs that earlier releases exported call this one. Its outputs are flat, and lie one after another.
-_SHARED = (
-    "Tensor x, Tensor? up, Tensor? norm_weight, Tensor? norm_bias, str? norm, float eps, float offset, str? gate, "
-    "float gate_param, Tensor[] codes, Tensor[] scales, Tensor?[] biases, Tensor? multiplier, Tensor? input_scale, "
-    "ScalarType out_dtype, bool rotate, str? activation, float activation_param, float? out_scale, int out_zero_point"
-)
-
-
-def _shared(run: Any, *values: Any) -> Tensor:
-    given = dict(zip(layer.names_in(_SHARED), values, strict=True))
-    x, norms = given["x"], NormWeights(given["norm_weight"], given["norm_bias"])
-    spec, x = layer.spec_from(given, x.shape[-1]), x if given["up"] is None else torch.cat([x, given["up"]], dim=-1)
-    members = zip(given["codes"], given["scales"], given["biases"], strict=True)
-    weights = [
-        QuantizedWeight._make((*own, given["multiplier"], given["input_scale"], None, None, None)) for own in members
-    ]
-    return torch.cat([run(x, None, spec, [weight], norms).flatten() for weight in weights])
-
-
-torch.library.custom_op(
-    "tritonq::shared", lambda *values: _shared(_run, *values), mutates_args=(), schema=f"({_SHARED}) -> Tensor"
-).register_fake(lambda *values: _shared(_fake, *values))

@@ -1,7 +1,4 @@
-"""What the registered ops of whole layers share: their arguments as records, and their gradients.
-
-Exported programs name these ops, so a schema may only gain arguments, at its end and with defaults.
-"""
+"""What the registered ops of whole layers share: their arguments as records, and their gradients."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -26,7 +23,7 @@ WINDOW = "int[] window, int groups, str mode, bool channels_last"
 
 
 def names_in(schema: str) -> tuple[str, ...]:
-    return tuple(argument.split()[-1].partition("=")[0] for argument in schema.split(","))
+    return tuple(argument.split()[-1] for argument in schema.split(","))
 
 
 def spec_arguments(spec: LayerSpec, names: tuple[str, ...]) -> list[Any]:

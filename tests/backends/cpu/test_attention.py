@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.backends.cpu.fence import fence_outputs, fenced
 from tests.support import codes, sqnr
 from tritonq import TritonqError, backends
-from tritonq.backends.cpu.proof import first_wrong_step
+from tritonq.backends.cpu.selfcheck import first_wrong_step
 from tritonq.core.attention import Attention, CacheView, Pages, Positions, Storage, attend, decode, encode
 from tritonq.core.config import FLOAT_DTYPES, round_up
 from tritonq.core.decoder import Half, Projection
@@ -44,7 +44,9 @@ def assert_attends_as_the_reference(cpu, spec, qkv, old, is_int8, view, position
         torch.testing.assert_close((ours.keys, ours.values), (theirs.keys, theirs.values))
         error = 2e-5 if qkv.shape[1] <= 8 else 2e-3  # more tokens are multiplied in int16
         assert qkv.dtype != torch.float32 or not expected.any() or sqnr(actual, expected) > 58
-        torch.testing.assert_close(actual, expected, atol=error + torch.finfo(qkv.dtype).eps, rtol=torch.finfo(qkv.dtype).eps)
+        torch.testing.assert_close(
+            actual, expected, atol=error + torch.finfo(qkv.dtype).eps, rtol=torch.finfo(qkv.dtype).eps
+        )
 
 
 @settings(max_examples=120)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tritonq.backends.cpu import decoder, layers, library, steps, watch
-from tritonq.backends.cpu.proof import first_wrong_step
+from tritonq.backends.cpu.selfcheck import first_wrong_step
 from tritonq.backends.protocol import Backend
 from tritonq.core.config import Epilogue
 from tritonq.core.errors import BackendError

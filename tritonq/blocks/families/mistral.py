@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tritonq.blocks.layouts import Mixture, SelfAttention, config_window, layout, usual_attention
 from tritonq.core.decoder import Router
-from tritonq.integrations import bodies
+from tritonq.introspect import fingerprints
 
 
 @layout(
@@ -24,7 +24,7 @@ def scaled_attention(own: Any) -> SelfAttention:
 
 
 def _query_scale(own: Any, position_ids: Tensor) -> Tensor:
-    home, rope = bodies.namespace(bodies.signature_of(own).namespace), own.config.rope_parameters
+    home, rope = fingerprints.namespace(fingerprints.signature_of(own).namespace), own.config.rope_parameters
     settings = rope.get("llama_4_scaling_beta"), rope.get("original_max_position_embeddings")
     return home.get_llama_4_attn_scale(position_ids, *settings)[:, 0, :, 0]
 

@@ -34,7 +34,7 @@ class Example(NamedTuple):
             return None
 
 
-def made_up(model: Any) -> Example | None:
+def dummy_inputs(model: Any) -> Example | None:
     config, name = getattr(model, "config", None), getattr(model, "main_input_name", None)
     if config is None:
         return None

@@ -12,7 +12,7 @@ from tritonq.calibration.observe import Group, observe
 from tritonq.conversion.analysis.example import Example
 from tritonq.conversion.sources import Convertible
 from tritonq.core.errors import InputError, first_line
-from tritonq.integrations import tokens
+from tritonq.introspect import tokens
 from tritonq.nn.sharded import is_sharded
 
 #: Many short texts, because the hugest values are those of a text's first token.

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tritonq.calibration.batches import tensors_in, uncompiled
 from tritonq.core.quiet import no_warnings
-from tritonq.integrations import offload
+from tritonq.introspect import offload
 from tritonq.nn.sharded import is_sharded
 
 

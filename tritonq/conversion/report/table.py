@@ -12,9 +12,9 @@ from tritonq import backends
 from tritonq.backends.triton.tiling import keys, lookup
 from tritonq.blocks import int8_cache
 from tritonq.conversion.notes import UNFUSED, get_note, get_remarks
-from tritonq.conversion.plan import Layer, find_layers, own_matrices
 from tritonq.conversion.report import plot
 from tritonq.conversion.report.fusions import describe_fusions
+from tritonq.conversion.selection import Layer, find_layers, own_matrices
 from tritonq.core.config import BLOCK
 from tritonq.core.errors import InputError
 from tritonq.nn.layer import Int8Layer

@@ -1,0 +1,38 @@
+"""Models from diffusers: their config as data, and their skeletons from that."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tritonq.checkpoint import files
+from tritonq.core.errors import CheckpointError
+from tritonq.introspect import libraries
+
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+
+
+def describes(config: Mapping[str, Any]) -> bool:
+    return "_class_name" in config
+
+
+def configs_of(model: Any) -> dict[str, Any]:
+    """What config.json holds, by that name. Nothing, for a model that is not diffusers'."""
+    if not libraries.is_diffusers_model(model):
+        return {}
+    config = json.loads(model.to_json_string())
+    return {
+        files.CONFIG: {key: own for key, own in config.items() if key not in ("quantization_config", "_name_or_path")}
+    }
+
+
+def builder(config: Mapping[str, Any]) -> Callable[[], Any]:
+    try:
+        import diffusers
+    except ImportError as error:
+        raise CheckpointError("to build its model takes diffusers: install that") from error
+    name = config["_class_name"]
+    kind: Any = getattr(diffusers, name, None) if isinstance(name, str) and name.isidentifier() else None
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+        raise CheckpointError(f"diffusers has no model {name!r}; pass one to load into")
+    return lambda: kind.from_config(dict(config))

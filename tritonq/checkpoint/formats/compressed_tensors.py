@@ -1,0 +1,174 @@
+"""Read compressed-tensors' W8A8, as llm-compressor writes it."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.checkpoint import transformers_models
+from tritonq.checkpoint.formats import transforms
+from tritonq.checkpoint.formats.imported import contents_of
+from tritonq.checkpoint.restore import Contents
+from tritonq.checkpoint.targets import Matcher
+from tritonq.core.config import BLOCK, WIDE_BLOCK
+from tritonq.core.errors import CheckpointError, TritonqWarning
+from tritonq.nn.linear import Int8Linear, linear_around
+from tritonq.nn.scaling import Scaling, Stored
+
+FORMAT = "compressed-tensors"
+
+WEIGHTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel", "dynamic": False, "group_size": None}
+DYNAMIC = WEIGHTS | {"strategy": "token", "dynamic": True}
+
+_REQUANTIZED = "quantized again with dynamic scales, as our kernels lack the rotation that the checkpoint has"
+_PRESETS = {name: {"weights": WEIGHTS, "input_activations": DYNAMIC} for name in ("W8A8", "INT8")}
+
+#: A rotation: whether it is of the input or of the output, and the size of its blocks.
+Step = tuple[bool, int]
+
+
+def schemes_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The config's groups. One that our kernels cannot run as it stands is refused by name."""
+    if (method := config.get("quant_method", FORMAT)) not in (FORMAT, "compressed_tensors"):
+        raise CheckpointError(f"it is quantized by {method!r}; tritonq reads its own format, {FORMAT} and Brevitas")
+    for key in ("kv_cache_scheme", "sparsity_config", "moe_sparsity_config"):
+        if config.get(key) and not (key == "sparsity_config" and config[key].get("format") == "dense"):
+            raise CheckpointError(f"it has a {key}, which is not supported")
+    list(transforms.transforms_in(config))
+    schemes = []
+    for name, group in config["config_groups"].items():
+        if isinstance(group, list) and name not in _PRESETS:
+            raise CheckpointError(f"its scheme {name} is not supported; only W8A8 with integers is")
+        group = _PRESETS[name] | {"targets": group} if isinstance(group, list) else group
+        weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
+        layout, dynamic = group.get("format") or config.get("format"), inputs.get("dynamic", False)
+        bits = [
+            f"{part.get('type', 'int')}{part.get('num_bits', 8)}" if part else "float" for part in (weights, inputs)
+        ]
+        faults = {
+            f"{bits[0]} weights with {bits[1]} inputs": bits != ["int8", "int8"],
+            f"the format {layout}": layout != "int-quantized",
+            f"weights by {weights.get('strategy')}": weights.get("strategy") not in ("channel", "tensor", None)
+            or bool(weights.get("group_size")),
+            f"{'dynamic' if dynamic else 'static'} inputs by {inputs.get('strategy')}": (
+                inputs.get("strategy") or "tensor"
+            )
+            != ("token" if dynamic else "tensor"),
+            "dynamic asymmetric inputs": bool(dynamic) and not inputs.get("symmetric", True),
+            "quantized outputs": bool(group.get("output_activations")),
+        }
+        if any(faults.values()):
+            raise CheckpointError(f"its {name} has {next(filter(faults.get, faults))}, which is not supported")
+        schemes.append(group)
+    return schemes
+
+
+def _rename(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Give `tensors` the model's names. Returns the name on disk of each module that has another one there."""
+    in_memory, on_disk = transformers_models.renamer(model), {}
+    for key in list(tensors):
+        module, suffix = re.sub(r"(\.\w+_(in|out)put\.weight|\.\w+)$", "", key), ""
+        if (new := in_memory(key)) == key:  # a scale or a transform goes where its layer's weight does
+            suffix = key.removeprefix(module)
+            new = in_memory(f"{module}.weight").removesuffix(".weight") + suffix
+        if new != key:
+            tensors[new] = tensors.pop(key)
+            on_disk[new.removesuffix(suffix) if suffix else new.rpartition(".")[0]] = module
+    return on_disk
+
+
+def contents(model: nn.Module, config: Mapping[str, Any], tensors: dict[str, Tensor]) -> Contents:
+    """Which layers are int8 is read from their dtype, as old files misstate their status."""
+    schemes, scalings, reasons = schemes_of(config), {}, {}
+    on_disk, declared = _rename(model, tensors), list(transforms.transforms_in(config))
+    matches = Matcher()
+    for name, module in model.named_modules():
+        prefix, names = f"{name}." if name else "", (name, on_disk.get(name, name))
+        own = [
+            own for own in declared if matches(own.targets, names, module) and not matches(own.ignore, names, module)
+        ]
+        steps = _steps(prefix, module, own, tensors)
+        if (codes := tensors.get(f"{prefix}weight")) is None or codes.dtype != torch.int8:
+            if isinstance(module, nn.Linear):
+                reasons[name] = "float in the checkpoint"
+            if steps:
+                tensors[f"{prefix}weight"] = _folded(prefix, tensors[f"{prefix}weight"], steps, tensors)
+            continue
+        closeness, scheme = max(
+            ((matches(own["targets"], names, module), own) for own in schemes), key=lambda pair: pair[0]
+        )
+        if not closeness or matches(config.get("ignore") or (), names, module) or not isinstance(module, nn.Linear):
+            raise CheckpointError(f"{name!r} has int8 weights, and is not a linear layer that its config targets")
+        if codes.shape != module.weight.shape:
+            raise CheckpointError(f"{prefix}weight is {list(codes.shape)} there and {list(module.weight.shape)} here")
+        scalings[name] = _scaling(prefix, scheme, tensors)
+        is_symmetric = all(scheme[part].get("symmetric", True) for part in ("weights", "input_activations"))
+        if steps == [(True, BLOCK)] or (steps == [(True, WIDE_BLOCK)] and is_symmetric):
+            scalings[name] = scalings[name]._replace(rotate=True, block=steps[0][1])
+        elif steps:
+            scalings[name], reasons[name] = _requantized(prefix, scalings[name], steps, tensors), _REQUANTIZED
+    if stray := [key for key, own in tensors.items() if own.dtype == torch.int8 and ".experts." in key]:
+        raise CheckpointError(f"it has int8 experts as layers of their own, such as {stray[0]}, which is not supported")
+    if again := [name for name, reason in reasons.items() if reason == _REQUANTIZED]:
+        warnings.warn(f"{len(again)} layers, such as {again[0]!r}, were {_REQUANTIZED}", TritonqWarning, stacklevel=5)
+    return contents_of(
+        model, {key: own for key, own in tensors.items() if not key.endswith(".inv_freq")}, scalings, reasons
+    )
+
+
+def _steps(prefix: str, module: Any, own: list[transforms.Transform], tensors: dict[str, Tensor]) -> list[Step]:
+    """It takes the transforms' matrices out of `tensors`."""
+    steps = []
+    for transform in own:
+        if not isinstance(module, nn.Linear):
+            raise CheckpointError(f"its transform_config rotates {prefix[:-1]!r}, which is not a linear layer")
+        size = transform.size or (module.in_features if transform.at_input else module.out_features)
+        stored = tensors.pop(key := f"{prefix}{transform.name}.weight", None)
+        if stored is not None and not (
+            stored.shape == (size, size) and torch.equal(stored.float().cpu(), transforms.matrix(size))
+        ):
+            raise CheckpointError(f"{key} is not the Hadamard matrix that its transform_config declares")
+        steps.append((transform.at_input, size))
+    return steps
+
+
+def _folded(prefix: str, weight: Tensor, steps: list[Step], tensors: dict[str, Tensor]) -> Tensor:
+    """The float weight that does what `weight` does between its rotations. The bias changes in `tensors`."""
+    result = weight
+    for at_input, size in steps:  # the last one declared is the furthest from the layer
+        result = transforms.rotated(result, size) if at_input else transforms.rotated(result.T, size).T
+        if not at_input and (bias := tensors.get(f"{prefix}bias")) is not None:
+            tensors[f"{prefix}bias"] = transforms.rotated(bias, size).to(bias.dtype)
+    return result.to(weight.dtype).contiguous()
+
+
+def _requantized(prefix: str, scaling: Scaling, steps: list[Step], tensors: dict[str, Tensor]) -> Scaling:
+    assert scaling.stored is not None
+    codes, scale, zero_point = scaling.stored
+    weight = (codes.float() - (0 if zero_point is None else zero_point[:, None])) * scale[:, None].float()
+    layer = Int8Linear(linear_around(_folded(prefix, weight, steps, tensors)), rotate=weight.shape[1] % BLOCK == 0)
+    return Scaling(rotate=layer.is_rotated, stored=Stored(layer.codes[:, : layer.in_features], layer.weight_scale))
+
+
+def _scaling(prefix: str, scheme: Mapping[str, Any], tensors: dict[str, Tensor]) -> Scaling:
+    """It takes the layer's entries out of `tensors`."""
+    codes, inputs = tensors.pop(f"{prefix}weight"), scheme["input_activations"]
+
+    def take(key: str, count: int, needed: bool) -> Any:
+        tensor = tensors.pop(prefix + key, None)  # old files also hold the zero points of symmetric schemes
+        if not needed:
+            return None
+        if tensor is None or tensor.numel() not in (1, count):
+            raise CheckpointError(f"its scheme needs {prefix}{key}, with 1 or {count} values")
+        return tensor.flatten().expand(count)
+
+    static = not inputs.get("dynamic", False)
+    zero_point = take("weight_zero_point", len(codes), not scheme["weights"].get("symmetric", True))
+    stored = Stored(codes, take("weight_scale", len(codes), True), zero_point)
+    input_zero_point = take("input_zero_point", 1, static and not inputs.get("symmetric", True))
+    return Scaling(
+        None, take("input_scale", 1, static), None if input_zero_point is None else int(input_zero_point), False, stored
+    )

@@ -1,0 +1,32 @@
+"""What the readers of other tools' formats share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonq.checkpoint.restore import Contents
+from tritonq.checkpoint.structure import structure_of
+from tritonq.nn import Int8Conv1d, Int8Conv2d, Int8Linear
+from tritonq.nn.scaling import Scaling
+
+
+def contents_of(
+    model: nn.Module, tensors: dict[str, Tensor], scalings: Mapping[str, Scaling], reasons: Mapping[str, str]
+) -> Contents:
+    """`scalings` has the stored codes of the layers that are int8. `tensors` has all else, their biases too."""
+    structure: dict[str, Any] = {"layers": {}, "buffers": {}, "folded": [], "remarks": []}
+    structure["notes"] = {name: {"reason": reason} for name, reason in reasons.items()}
+    for name, scaling in scalings.items():
+        module, prefix = model.get_submodule(name), f"{name}." if name else ""
+        kind = (
+            Int8Conv2d if isinstance(module, nn.Conv2d) else Int8Conv1d if isinstance(module, nn.Conv1d) else Int8Linear
+        )
+        with torch.inference_mode(False):
+            layer = kind.with_scaling(module, scaling)
+        own = structure_of(layer)
+        structure["layers"][name] = own["layers"][""]
+        structure["buffers"][name] = own["buffers"][""] | {"bias": f"{prefix}bias" in tensors}
+        tensors |= {prefix + key: tensor for key, tensor in layer.state_dict().items() if key != "bias"}
+    return Contents(structure, tensors)

@@ -1,1 +1,0 @@
-"""All that leans on the internals of transformers and accelerate."""

@@ -1,0 +1,1 @@
+"""Questions about the modules of other libraries: their forwards, hooks, caches, heads and files."""

@@ -1,0 +1,303 @@
+"""Adapt the layers of transformers' KV caches to the view that the attention op reads, as floats or as int8.
+
+A layer gets a subclass of its own class. A call first reserves room in it, which changes nothing that anyone can see,
+then lets the op write there, and then commits the new tokens.
+"""
+
+import abc
+import dataclasses
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritonq.core.attention import SCALE_BYTES, CacheView, Storage, decode, encode
+from tritonq.core.errors import InputError
+from tritonq.introspect import fingerprints
+
+_TENSORS = ("keys", "values")
+
+
+class Heads(NamedTuple):
+    """The kind of keys and values that a call appends."""
+
+    batch: int
+    heads: int
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def empty(self, slots: int) -> Tensor:
+        return torch.empty((self.batch, self.heads, slots, self.size), dtype=self.dtype, device=self.device)
+
+    def describes(self, *tensors: Any) -> bool:
+        first = tensors[0]
+        return all(
+            type(own) is Tensor and (*own.shape[:2], *own.shape[3:], own.dtype, own.device) == self for own in tensors
+        ) and all(own.shape == first.shape for own in tensors)
+
+
+def update(cache: Any, key: Tensor, value: Tensor, index: int, named: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """The names of a known forward's arguments, in `named`, tell how its version of transformers calls the cache."""
+    if "cache" in named:
+        return cache.update(key, value, index, kwargs=kwargs)
+    if "cache_position" not in named:
+        return cache.update(key, value, index)
+    rotary = dict(zip(("cos", "sin"), named.get("position_embeddings") or (), strict=False))
+    return cache.update(key, value, index, rotary | {"cache_position": named["cache_position"]})
+
+
+def is_plain(cache: Any) -> bool:
+    """Whether all that it does with new keys and values is to hand them to one of its layers."""
+    return fingerprints.method_name(cache, "update") == "Cache.update" and not cache.offloading
+
+
+def unknown_update() -> str | None:
+    """One that keeps the usual cache of this version of transformers from ever being adapted."""
+    caches = fingerprints.namespace("transformers.cache_utils")
+    names = (f"{kind}.update" for kind in ("Cache", "DynamicLayer", "DynamicSlidingWindowLayer"))
+    return next((name for name in names if fingerprints.function_name(operator.attrgetter(name)(caches)) != name), None)
+
+
+def layer_of(cache: Any, index: int) -> "Adapter | None":
+    """That layer of a plain cache, if it is of a kind that we know."""
+    layers = cache.layers
+    while len(layers) <= index and cache.layer_class_to_replicate is not None:
+        layers.append(cache.layer_class_to_replicate())
+    layer = layers[index]
+    if (adapter := _ADAPTERS.get(fingerprints.method_name(layer, "update"))) is None:
+        return None
+    if fingerprints.BASE not in vars(type(layer)):
+        layer.__class__ = _adapted(adapter, fingerprints.own_class(layer))
+    return layer
+
+
+def layer_for_int8(cache: Any, index: int) -> "Adapter":
+    cache = getattr(cache, "self_attention_cache", cache)
+    is_layered = fingerprints.method_name(cache, "update") == "Cache.update"
+    if (layer := layer_of(cache, index) if is_layered else None) is None:
+        found = type(cache.layers[index] if is_layered else cache).__name__
+        raise InputError(f"kv_cache='int8' works with transformers' dynamic and static caches, but not with {found}")
+    return layer
+
+
+class Adapter(abc.ABC):
+    """It comes before one of transformers' classes of layer. An int8 layer's tensors hold what `encode` makes."""
+
+    _layer_type = None  # or transformers would register the subclass in the place of its own
+    is_int8 = False
+    key_offset: Tensor | None = None
+    keys: Any
+    values: Any
+    is_initialized: bool
+    is_sliding: bool
+
+    @abc.abstractmethod
+    def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
+        """With the number of keys that `update` would return. None if the layer holds another kind of heads."""
+
+    @abc.abstractmethod
+    def commit(self, view: CacheView, tokens: int) -> None:
+        """Once the op has written so many tokens."""
+
+    def make_int8(self, key_offset: Tensor | None) -> None:
+        if self.is_initialized and self.keys.dim() != 4:  # it has only been told its dtype
+            self.is_initialized = False
+        if self.is_initialized and self.keys.is_floating_point():
+            self.keys, self.values = encode(self.keys, key_offset), encode(self.values)
+        self.is_int8, self.key_offset = True, key_offset
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        base: Any = super()
+        if not self.is_int8:
+            return base.update(key_states, value_states, *args, **kwargs)
+        old = int(base.get_seq_length()) if key_states.requires_grad or value_states.requires_grad else None
+        keys, values = base.update(encode(key_states, self.key_offset), encode(value_states), *args, **kwargs)
+        keys, values = decode(keys, self.key_offset).to(key_states.dtype), decode(values).to(value_states.dtype)
+        if old is not None:  # for gradients, rounding counts as the identity
+            new = slice(start := min(old, keys.shape[2] - key_states.shape[2]), start + key_states.shape[2])
+            keys[:, :, new] += key_states - key_states.detach()
+            values[:, :, new] += value_states - value_states.detach()
+        return keys, values
+
+    def _entries(self, heads: Heads) -> Heads | None:
+        """The kind of its own tensors, if they can take `heads`."""
+        entries = heads._replace(size=heads.size + SCALE_BYTES, dtype=torch.int8) if self.is_int8 else heads
+        if not self.is_initialized or (self.keys.dim() == 1 and self.keys.dtype == entries.dtype):
+            super().update(entries.empty(0), entries.empty(0))  # type: ignore[misc]
+        return entries if entries.describes(self.keys, self.values) else None
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        tensors = {name: getattr(self, name) for name in _TENSORS}
+        state = {name: value for name, value in vars(self).items() if name != "_room"} | tensors
+        return blank_layer, (getattr(self, fingerprints.BASE),), state
+
+
+def blank_layer(base: Any) -> Any:
+    """What a copied or pickled layer is loaded into."""
+    adapter = _ADAPTERS.get(fingerprints.function_name(base.update))
+    return object.__new__(base if adapter is None else _adapted(adapter, base))
+
+
+@functools.cache
+def _adapted(adapter: type[Adapter], base: Any) -> Any:
+    return type(base)(base.__name__, (adapter, base), {fingerprints.BASE: base, "__module__": base.__module__})
+
+
+@dataclasses.dataclass(slots=True)
+class _Room:
+    """Memory with slots to spare. The layer's tokens lie from `start` up to `end`."""
+
+    heads: Heads
+    storage: Storage
+    slots: int
+    start: int
+    end: int
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        return self.storage.keys, self.storage.values
+
+    def span_of(self, *tensors: Tensor) -> tuple[int, int] | None:
+        """If these keys and values are views of the same slots."""
+        start = tensors[0].storage_offset() // self.storage.keys.shape[3]
+        end = start + tensors[0].shape[2]
+        pairs = zip(tensors, self.tensors, strict=True)
+        return (start, end) if all(own.is_set_to(whole[:, :, start:end]) for own, whole in pairs) else None
+
+    def has_views(self) -> bool:
+        """Each storage is held by our tensor, and by the object through which we ask."""
+        storages = [tensor.untyped_storage() for tensor in self.tensors]
+        return any(torch._C._storage_Use_Count(storage._cdata) > 2 for storage in storages)
+
+
+class _Dynamic(Adapter):
+    """transformers' own copies itself whole for every token. This one is written only where no view can see it.
+
+    `keys` and `values` become views of the room when someone asks for them, and from then on they count.
+    """
+
+    _room: _Room | None = None
+
+    def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
+        room = self._room
+        if room is None or "keys" in self.__dict__ or room.heads != heads or room.end + tokens > room.slots:
+            room = self._make_room(heads, tokens)
+        if room is None:
+            return None
+        return CacheView(room.storage, room.start, room.end - room.start), room.end - room.start + tokens
+
+    def commit(self, view: CacheView, tokens: int) -> None:
+        self._room.end += tokens  # type: ignore[union-attr]
+
+    def get_seq_length(self) -> int:
+        if self._room is None or "keys" in self.__dict__ or self.is_sliding:
+            return super().get_seq_length()  # type: ignore[misc]
+        return self._room.end - self._room.start
+
+    def _make_room(self, heads: Heads, tokens: int) -> _Room | None:
+        if (entries := self._entries(heads)) is None:
+            return None
+        room, old = self._room, [vars(self).pop(name) for name in _TENSORS]
+        if room is not None and (span := room.span_of(*old)) is not None:
+            is_cropped, (room.start, room.end), old = span[1] < room.end, span, []
+            if room.heads == heads and room.end + tokens <= room.slots and not (is_cropped and room.has_views()):
+                return room
+            old = [whole[:, :, room.start : room.end] for whole in room.tensors]
+        length = old[0].shape[2]
+        slots = length + tokens + max(length // 8, 32)
+        storage = Storage(entries.empty(slots), entries.empty(slots), self.key_offset)
+        for whole, own in zip((storage.keys, storage.values), old, strict=True):
+            whole[:, :, :length], whole[:, :, length + tokens :] = own, 0
+        self._room = _Room(heads, storage, slots, 0, length)
+        return self._room
+
+    def _show(self, room: _Room) -> None:
+        if "keys" not in vars(self):
+            vars(self).update(zip(_TENSORS, (own[:, :, room.start : room.end] for own in room.tensors), strict=True))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _TENSORS or self._room is None:
+            raise AttributeError(name)
+        self._show(self._room)
+        return vars(self)[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _TENSORS and (room := self._room) is not None:
+            self._show(room)
+            if torch.compiler.is_compiling() or not _is_within(value, getattr(room.storage, name)):
+                self._room = None
+        super().__setattr__(name, value)
+
+
+def _is_within(view: Any, whole: Tensor) -> bool:
+    return type(view) is Tensor and view.untyped_storage() is whole.untyped_storage()
+
+
+class _Sliding(_Dynamic):
+    """It keeps one token less than its window, unless it has been told to record the past."""
+
+    sliding_window: int
+
+    def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
+        if self.sliding_window < 2 or (reserved := super().reserve(heads, tokens)) is None:
+            return None
+        storage, start, length, _ = reserved[0]
+        unseen = length - self.sliding_window + 1
+        return reserved if unseen <= 0 else (CacheView(storage, start + unseen, length - unseen), reserved[1] - unseen)
+
+    def commit(self, view: CacheView, tokens: int) -> None:
+        own = self.__dict__
+        room = own["_room"]
+        room.end += tokens
+        own["cumulative_length"] += tokens
+        if not own.get("record_past"):
+            room.start = max(room.start, room.end - self.sliding_window + 1)
+
+
+class _Static(Adapter):
+    cumulative_length: Tensor
+
+    def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
+        if self._entries(heads) is None or not (self.keys.is_contiguous() and self.values.is_contiguous()):
+            return None
+        return self._view(int(self.get_seq_length()), tokens)  # type: ignore[attr-defined]
+
+    def _view(self, length: int, tokens: int) -> tuple[CacheView, int] | None:
+        slots, storage = self.keys.shape[2], Storage(self.keys, self.values, self.key_offset)
+        return (CacheView(storage, 0, length), slots) if length + tokens <= slots else None
+
+    def commit(self, view: CacheView, tokens: int) -> None:
+        self.cumulative_length.add_(tokens)
+
+
+class _StaticSliding(_Static):
+    """Once it is full, the op works on a longer copy, of which the end is kept."""
+
+    cumulative_length_int: int
+
+    def _view(self, length: int, tokens: int) -> tuple[CacheView, int] | None:
+        if length + tokens <= (slots := self.keys.shape[2]):
+            return super()._view(length, tokens)
+        old = [own[:, :, 1:] if length >= slots else own[:, :, :length] for own in (self.keys, self.values)]
+        keys, values = (F.pad(own, (0, 0, 0, tokens)) for own in old)
+        return CacheView(Storage(keys, values, self.key_offset), 0, old[0].shape[2]), keys.shape[2]
+
+    def commit(self, view: CacheView, tokens: int) -> None:
+        self.cumulative_length_int += tokens
+        if view.storage.keys is self.keys:
+            super().commit(view, tokens)
+        else:
+            self.keys.copy_(view.storage.keys[:, :, -self.keys.shape[2] :])
+            self.values.copy_(view.storage.values[:, :, -self.keys.shape[2] :])
+
+
+_ADAPTERS: dict[str, type[Adapter]] = {
+    "DynamicLayer.update": _Dynamic,
+    "DynamicSlidingWindowLayer.update": _Sliding,
+    "StaticLayer.update": _Static,
+    "StaticSlidingWindowLayer.update": _StaticSliding,
+}
