@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonq.benchmark.generation import timed_generate
 from tritonq.core.config import round_up
 
 
@@ -27,25 +28,10 @@ class Run(NamedTuple):
 Engine = Callable[[Tensor, int], Run]
 
 
-class _Clock:
-    """A streamer for `generate`, which hands it the prompt and then each step's tokens."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def in_transformers(model: Any) -> Engine:
     def run(ids: Tensor, count: int) -> Run:
-        ids, clock = ids.to(model.device), _Clock()
-        options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-        out = model.generate(ids, max_new_tokens=count, streamer=clock, **options)
-        return Run(clock.times, out[:, ids.shape[1]].tolist())
+        tokens, times = timed_generate(model, ids, count)
+        return Run(times, tokens[:, 0].tolist())
 
     return run
 

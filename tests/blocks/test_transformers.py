@@ -218,20 +218,23 @@ def test_a_patched_rotary_embedding_or_attention_function_is_called(monkeypatch)
     assert_same(logits(fused, ids), logits(plain, ids))
 
 
-def test_continuous_batching():
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mistral"])
+def test_continuous_batching_runs_the_whole_stack_on_the_paged_cache(kind):
     pytest.importorskip("psutil")
     if not hasattr(transformers, "ContinuousBatchingConfig"):
         pytest.skip("this transformers batches continuously only on a GPU")
-    prompts, config = [[5, 6, 7, 8], [9, 10], [11] * 7], transformers.GenerationConfig(**GREEDY, eos_token_id=-1)
-    batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
-    fused, plain = both(build("llama"))
-    results = fused.generate_batch(
-        prompts, generation_config=config, continuous_batching_config=batching, progress_bar=False
-    )
-    expected = [
-        plain.generate(torch.tensor([own]), generation_config=config)[0, len(own) :].tolist() for own in prompts
-    ]
-    assert [result.generated_tokens for result in results.values()] == expected
+    prompts = [[5, 6, 7, 8], [9, 10], [11, 12, 13] * 2, [14, 15, 16] * 2]
+    config = transformers.GenerationConfig(**GREEDY | {"max_new_tokens": 12, "min_new_tokens": 0}, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=8)  # so prompts meet decoding
+    mixed = {"layer_types": ["sliding_attention", "full_attention"]} if kind == "gemma3_text" else {}
+    model = tritonq.convert(build(kind, sliding_window=None if kind == "llama" else 8, **mixed))
+    with native_calls() as counts:
+        results = model.generate_batch(
+            prompts, generation_config=config, continuous_batching_config=batching, progress_bar=False
+        )
+    alone = [model.generate(torch.tensor([ids]), generation_config=config)[0, len(ids) :].tolist() for ids in prompts]
+    assert [result.generated_tokens for result in results.values()] == alone
+    assert set(counts) == {5} or not transformers.__version__.startswith("5.27")
 
 
 def test_gpt2():

@@ -1,6 +1,7 @@
 """A causal language model beside its int8 copy: prefill, decode and memory. Both run eagerly, on one kind of cache."""
 
 import copy
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -9,17 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.benchmark import timing
 from tritonq.benchmark.checking import checked_sqnr
-from tritonq.benchmark.timing import Call
+from tritonq.benchmark.generation import timed_generate
+from tritonq.benchmark.timing import Call, Timing
 from tritonq.conversion.convert import convert
 
-_PREFILL_ROUNDS = 15
-_DECODE_ROUNDS = 7
-_DECODE_STEPS = 4
+_ROUNDS = 5
 
-#: Positions that decoding takes after the prompt: the timed steps and their warm-up.
-DECODE_TOKENS = (_DECODE_ROUNDS + 1) * _DECODE_STEPS
+#: The tokens that each run generates after its prompt.
+DECODE_TOKENS = 17
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -39,23 +38,18 @@ def measure_model(model: Any, prompts: Sequence[tuple[int, int]], int8: Any = No
 def _measure_batch(models: dict[str, Any], ids: Tensor) -> Iterator[dict[str, Any]]:
     batch, prompt_tokens = ids.shape
 
-    def prefill(model: Any) -> Call:
-        return lambda: model(ids, use_cache=True, logits_to_keep=1)  # as `generate` does
+    def prefill(model: Any) -> Any:
+        return model(ids, use_cache=True, logits_to_keep=1)  # as `generate` does
 
-    def decode(model: Any, output: Any) -> Call:
-        cache = {key: output[key] for key in ("cache", "past_key_values") if key in output.keys()}  # new and old name
-        return lambda: model(ids[:, -1:], use_cache=True, **cache)
-
-    outputs: dict[str, Any] = {name: prefill(model)() for name, model in models.items()}
-    checked_sqnr("the int8 model", outputs["tritonq"].logits, outputs["float"].logits, at_least=10)
-    decodes = {name: decode(model, outputs[name]) for name, model in models.items()}
-    for phase, calls, tokens, steps, rounds in (
-        ("prefill", {name: prefill(model) for name, model in models.items()}, ids.numel(), 1, _PREFILL_ROUNDS),
-        ("decode", decodes, batch, _DECODE_STEPS, _DECODE_ROUNDS),
-    ):
-        times = timing.measure({name: [call] * steps for name, call in calls.items()}, ids.device, rounds=rounds)
+    checked_sqnr("the int8 model", prefill(models["tritonq"]).logits, prefill(models["float"]).logits, at_least=10)
+    rounds = [
+        {name: timed_generate(model, ids, DECODE_TOKENS) for name, model in models.items()} for _ in range(_ROUNDS + 1)
+    ]
+    for phase, tokens, field in (("prefill", ids.numel(), "prompt_seconds"), ("decode", batch, "step_seconds")):
+        # The first round warms up.
+        times = {name: Timing.of([1e6 * getattr(runs[name], field) for runs in rounds[1:]]) for name in models}
         for name, time in times.items():
-            weights = weight_bytes(models[name])
+            weights, call = weight_bytes(models[name]), functools.partial(prefill, models[name])
             yield {
                 **{"batch": batch, "prompt_tokens": prompt_tokens, "phase": phase, "rival": name, "mode": "eager"},
                 **time._asdict(),
@@ -63,7 +57,7 @@ def _measure_batch(models: dict[str, Any], ids: Tensor) -> Iterator[dict[str, An
                 "speedup": times["float"].median_us / time.median_us,
                 "weight_mb": weights / 1e6,
                 # A decode step's cache is allocated before the step, so prefill alone shows a whole peak.
-                "peak_mb": (weights + _peak_growth(calls[name], ids.device)) / 1e6 if phase == "prefill" else None,
+                "peak_mb": (weights + _peak_growth(call, ids.device)) / 1e6 if phase == "prefill" else None,
             }
 
 

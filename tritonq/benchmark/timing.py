@@ -1,4 +1,4 @@
-"""The one timer, for the benchmarks and the tuner."""
+"""The timer of single calls, for the benchmarks and the tuner."""
 
 import functools
 import time
@@ -25,6 +25,10 @@ class Timing(NamedTuple):
     median_us: float
     p10_us: float
     p90_us: float
+
+    @staticmethod
+    def of(samples: Sequence[float]) -> "Timing":
+        return Timing(*np.quantile(samples, [0.5, 0.1, 0.9]).tolist())
 
 
 def cold_copies(nbytes: int, device: torch.device) -> int:
@@ -54,8 +58,7 @@ def measure(
         if graphed:  # nothing else can use a dead pool's memory, and the next capture cannot free it
             samplers.clear()
             torch.cuda.empty_cache()
-    quantiles = np.quantile(samples, [0.5, 0.1, 0.9], axis=0).T.tolist()
-    return {name: Timing(*values) for name, values in zip(rivals, quantiles, strict=True)}
+    return dict(zip(rivals, map(Timing.of, zip(*samples, strict=True)), strict=True))
 
 
 @functools.cache

@@ -60,13 +60,14 @@ class Attention:
         others = dict(arguments)
         named = {name: others.pop(name, None) for name in signature.names[1:]}
         query, key, value = self._heads(home, qkv, named["position_embeddings"] if layout.has_rotary else None)
-        options = layout.options(module) | others
+        options = layout.options(module)
         if layout.query_scale is not None:
             query = query * layout.query_scale(module, named["position_ids"])[:, None, :, None].to(query.dtype)
             options["position_ids"] = named["position_ids"]
         if (cache := named.get(signature.cache)) is not None:
             int8_cache.prepare(module, cache)
             key, value = kv_cache.update(cache, key, value, module.layer_idx, named, others)
+        options |= others  # a paged cache changes them
         function, dropout = attention_functions.function_of(module.config, home), layout.dropout * module.training
         return function(module, query, key, value, named.get("attention_mask"), dropout=dropout, **options)
 

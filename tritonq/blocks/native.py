@@ -17,7 +17,7 @@ from tritonq.core.attention import Attention, CacheView, Positions, Storage
 from tritonq.core.config import FLOAT_DTYPES
 from tritonq.core.decoder import Half
 from tritonq.core.spec import Norm
-from tritonq.introspect import attention_functions, fingerprints, kv_cache
+from tritonq.introspect import attention_functions, fingerprints, kv_cache, paged_cache
 from tritonq.ops.checks import needs_dispatcher
 
 
@@ -63,19 +63,21 @@ class NativeAttention:
         )
         if key != value or key % size or query % size or not self.spec.is_sound():
             raise _left_to_pytorch(module, "its heads differ in size")
-        self.module, self.index = weakref.ref(module), getattr(module, "layer_idx", None)
+        self.module, self.index = weakref.ref(module), getattr(module, "layer_idx", 0)
         self.is_eager, self.is_int8 = function.is_eager, int8_cache.is_wanted(module)
         self._signature, self._rotary, self._query_scale = signature, rotary, layout.query_scale
         self._is_causal = not function.is_eager and getattr(module, "is_causal", True)
         settings = (name, rotary, self._query_scale, self._is_causal, key, size, signature.names, id(module.config))
-        self.kind = _interned(*settings)  # attentions of one kind make the same of a call
+        self.kind = _interned(*settings, self.is_int8)  # attentions of one kind make the same of a call
 
     def request(self, arguments: Arguments, x: Tensor) -> _Request | None:
         (batch, tokens, _), signature, cos, sin, scale = x.shape, self._signature, None, None, None
         cache, mask = arguments.get(signature.cache), arguments.get("attention_mask")
-        if attention_functions.asks_for_more(arguments, signature.names):
-            return None
-        if cache is not None and not kv_cache.is_plain(cache):
+        if is_paged := cache is not None and not kv_cache.is_plain(cache):
+            if self.is_int8 or not paged_cache.is_paged(cache):
+                return None
+            cache, mask = paged_cache.Batch(cache, arguments), None
+        if attention_functions.asks_for_more(arguments, signature.names + (paged_cache.ARGUMENTS if is_paged else ())):
             return None
         if self._rotary is not None:
             if not _are_tables(tables := arguments["position_embeddings"], x):
@@ -88,9 +90,24 @@ class NativeAttention:
         if mask is not None and not _is_mask(mask, x, (x.dtype,) if self.is_eager else (x.dtype, torch.bool)):
             return None
         asked = None if self.is_eager else arguments.get("is_causal")
-        is_causal = mask is None and tokens > 1 and bool(self._is_causal if asked is None else asked)
+        is_causal = is_paged or (mask is None and tokens > 1 and bool(self._is_causal if asked is None else asked))
         heads = kv_cache.Heads(batch, self.spec.kv_heads, self.spec.size, x.dtype, x.device)
         return _Request(Positions(cos, sin, scale, mask, is_causal), cache, heads, 0 if mask is None else mask.shape[3])
+
+    def reserve(self, request: _Request, tokens: int, reserved: list[Any]) -> CacheView | None:
+        """Room in its layer of a plain cache. It adds that layer and the view to `reserved`."""
+        positions, cache, heads, mask_width = request
+        if (layer := kv_cache.layer_of(cache, self.index)) is None:
+            return None
+        if self.is_int8 and not layer.is_int8:
+            int8_cache.prepare(self.module(), cache)
+        if (found := layer.reserve(heads, tokens)) is None:
+            return None
+        view, width = found
+        reserved.append((layer, view))
+        # Without a mask PyTorch shows every key, or aligns a causal one with the first key and not with the last.
+        is_same = view.length == 0 if positions.is_causal else width == (mask_width or view.length + tokens)
+        return view if is_same else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -185,21 +202,15 @@ class Native:
             if (request := requests[key]) is None:
                 return None
             positions, cache, heads, mask_width = request
+            view: CacheView | None
             if cache is None:
-                if heads not in scratch:
-                    scratch[heads] = CacheView(Storage(heads.empty(tokens), heads.empty(tokens)))
-                view, width = scratch[heads], tokens
+                view = scratch.get(heads) or CacheView(Storage(heads.empty(tokens), heads.empty(tokens)))
+                scratch[heads], view = view, view if mask_width in (0, tokens) else None
+            elif type(cache) is paged_cache.Batch:
+                view = cache.view(attention.index, heads)
             else:
-                if (layer := kv_cache.layer_of(cache, attention.index)) is None:  # type: ignore[arg-type]
-                    return None
-                if attention.is_int8 and not layer.is_int8:
-                    int8_cache.prepare(attention.module(), cache)
-                if (reserved := layer.reserve(heads, tokens)) is None:
-                    return None
-                view, width = reserved
-                layers.append((layer, view))
-            # Without a mask PyTorch shows every key, or aligns a causal one with the first key and not with the last.
-            if view.length if positions.is_causal else width != (mask_width or view.length + tokens):
+                view = attention.reserve(request, tokens, layers)
+            if view is None:
                 return None
             contexts.append((view, positions))
         return contexts, layers

@@ -1,15 +1,16 @@
-"""Random numbers for trial runs of a model that samples in its forward pass, as a VAE does."""
+"""Random numbers for a model that we build, and for trial runs of one that samples, as a VAE does."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _FUNCTIONS = "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal poisson"
 _METHODS = "bernoulli multinomial bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"
 _SAMPLERS = {getattr(torch, name) for name in _FUNCTIONS.split()} | {getattr(Tensor, name) for name in _METHODS.split()}
+_SAMPLERS |= {nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_}
 
 
 class PrivateGenerators(TorchFunctionMode):

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.checkpoint.structure import meta_like
 from tritonq.core.errors import CheckpointError
 
@@ -19,11 +18,6 @@ _MOST = dict.fromkeys(("layers", "n_layer", "depth", "depths", "attention_types"
 #: A model may have this many modules, and this many more for each stored tensor.
 _MOST_MODULES = 4096
 _MOST_MODULES_PER_TENSOR = 8
-
-_RANDOM = {
-    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal", "bernoulli"),
-    *("multinomial", "poisson", "normal_", "uniform_", "bernoulli_", "random_", "exponential_", "kaiming_uniform_"),
-}
 
 #: PyTorch's hooks are global, and a thread that is running one fails if a second is added or removed meanwhile.
 _ONE_AT_A_TIME = threading.Lock()
@@ -41,20 +35,6 @@ def check_sizes(value: Any, key: str = "") -> None:
     elif isinstance(value, list | tuple):
         for member in value:
             check_sizes(member, key)
-
-
-class _OwnGenerator(TorchFunctionMode):
-    """Random functions that this thread calls leave the global generator alone."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(0)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", None) in _RANDOM and kwargs.get("generator") is None:
-            kwargs = kwargs | {"generator": self._generator}
-        return func(*args, **kwargs)
 
 
 @contextmanager
@@ -75,6 +55,6 @@ def without_weights(tensor_count: int) -> Iterator[None]:
         _ONE_AT_A_TIME,
         nn.modules.module.register_module_module_registration_hook(count),
         nn.modules.module.register_module_parameter_registration_hook(to_meta),
-        _OwnGenerator(),
+        PrivateGenerators(),
     ):
         yield

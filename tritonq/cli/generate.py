@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from tqdm.auto import tqdm
 
 import tritonq
 from tritonq import backends
-from tritonq.benchmark import timing
+from tritonq.benchmark.generation import timed_generate
 from tritonq.benchmark.models import weight_bytes
 from tritonq.cli import arguments, loading
 from tritonq.core.config import dtype_name
@@ -88,54 +87,34 @@ def _encode(tokenizer: Any, prompt: str, raw: bool) -> Tensor:
     return ids
 
 
-class _Clock:
-    """A streamer for `generate`, which hands it the prompt and then each token, already copied to the host."""
-
-    def __init__(self, bar: tqdm) -> None:
-        self.times: list[float] = []
-        self._bar = bar
-
-    def put(self, tokens: Tensor) -> None:
-        self._bar.update(1 if self.times else 0)
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        self._bar.close()
-
-
 def _generate(model: Any, tokenizer: Any, prompt: Tensor, tokens: int, label: str, warm_up: bool, graphed: bool) -> Run:
-    on_gpu = prompt.is_cuda
-    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+    options = {"eos_token_id": model.generation_config.eos_token_id, "pad_token_id": tokenizer.eos_token_id}
     if graphed:  # with a static cache, transformers compiles its step and runs it as a CUDA graph
         torch.compiler.reset()
         options["cache_implementation"] = "static"
-    with torch.no_grad():
-        if warm_up:  # kernels compile here, and a graph is captured for a cache of the full length
-            model.generate(prompt, max_new_tokens=tokens if graphed else min(tokens, 2), **options)
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats(prompt.device)
-        clock = _Clock(tqdm(total=tokens, desc=f"Generating ({label})", unit="token", leave=False, disable=None))
-        new = model.generate(prompt, max_new_tokens=tokens, streamer=clock, **options)[0, prompt.shape[1] :]
-        peak = torch.cuda.max_memory_allocated(prompt.device) if on_gpu else None
-        prompt_speed = _prompt_speed(model, prompt) if warm_up else None
-    start, first, *rest = clock.times
+    if warm_up:  # kernels compile here, and a graph is captured for a cache of the full length
+        timed_generate(model, prompt, tokens if graphed else min(tokens, 3), **options)
+    if prompt.is_cuda:
+        torch.cuda.reset_peak_memory_stats(prompt.device)
+    with tqdm(total=tokens, desc=f"Generating ({label})", unit="token", leave=False, disable=None) as bar:
+        answer = timed_generate(model, prompt, tokens, bar.update, **options)
+    peak = torch.cuda.max_memory_allocated(prompt.device) if prompt.is_cuda else None
     return Run(
-        text=tokenizer.decode(new, skip_special_tokens=True),
-        tokens=len(new),
-        first_token_seconds=first - start,
-        prompt_tokens_per_second=prompt_speed,
-        tokens_per_second=len(rest) / (rest[-1] - first) if rest else None,
+        text=tokenizer.decode(answer.tokens[0], skip_special_tokens=True),
+        tokens=answer.tokens.shape[1],
+        first_token_seconds=answer.prompt_seconds,
+        prompt_tokens_per_second=_prompt_speed(model, prompt) if warm_up else None,
+        tokens_per_second=answer.step_seconds and 1 / answer.step_seconds,
         weight_bytes=weight_bytes(model),
         peak_gpu_bytes=peak,
     )
 
 
 def _prompt_speed(model: Any, prompt: Tensor) -> float:
-    """The user's prompt is usually too short to time, so it is repeated."""
-    length = min(_LONG_PROMPT, getattr(model.config, "max_position_embeddings", None) or _LONG_PROMPT)
-    ids = prompt.repeat(1, length // prompt.shape[1] + 1)[:, :length]
-    (time,) = timing.measure({"prompt": [lambda: model(ids, logits_to_keep=1)]}, ids.device, rounds=1).values()
-    return 1e6 * length / time.median_us
+    """The user's prompt is usually too short to time, so it is repeated. The first run warms up."""
+    length = min(_LONG_PROMPT + 1, getattr(model.config, "max_position_embeddings", None) or _LONG_PROMPT + 1) - 1
+    ids = prompt.repeat(1, _LONG_PROMPT // prompt.shape[1] + 1)[:, :length]
+    return length / min(timed_generate(model, ids, 1).prompt_seconds for _ in range(2))
 
 
 def _table(runs: dict[str, Run]) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from tritonq.blocks import int8_cache
 from tritonq.cli import arguments, loading
 from tritonq.core.errors import InputError
 
@@ -22,6 +23,8 @@ _PACKAGES = ("transformers", "fastapi", "openai", "pydantic", "uvicorn")
 _CPU_CACHE_TOKENS = 16384
 _CPU_BATCH_TOKENS = 512
 _PAGE_TOKENS = 256
+
+_NO_INT8_PAGES = "--kv-cache int8 needs --sequential, since the paged cache of a batch holds floats"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +63,8 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = loading.load_tokenizer(args.model, **source)
     if not args.sequential and (obstacle := server.batching_obstacle(config)) is not None:
         raise InputError(f"transformers cannot batch a {config.model_type} model ({obstacle}); pass --sequential")
+    if args.kv_cache and not args.sequential:
+        raise InputError(_NO_INT8_PAGES)
     options = engine_options(device, args.max_model_len or context, args.cache_tokens, args.sequential)
 
     with _listen(args.host, args.port) as listener, suppress(KeyboardInterrupt):
@@ -122,5 +127,7 @@ def _load(args: argparse.Namespace, device: torch.device, dtype: torch.dtype) ->
     """It runs in the model's process."""
     os.environ.update(engine_environment(device) | ({"TRITONQ_BACKEND": args.backend} if args.backend else {}))
     model = loading.load_model(args.model, device, dtype, **arguments.source(args))
+    if int8_cache.is_used_in(model) and not args.sequential:
+        raise InputError(_NO_INT8_PAGES)
     print(f"{arguments.ensure_int8(model, args)}\n{args.model}: {arguments.describe_int8(model)}", file=sys.stderr)
     return model

@@ -26,11 +26,12 @@ BASE = "_tritonq_base"
 _TORCH = {"Sequential", "Identity", "Dropout", "LayerNorm", "RMSNorm", "_BatchNorm"}
 _TORCH |= {"ReLU", "Hardtanh", "LeakyReLU", "Tanh", "Sigmoid", "Hardswish", "ELU", "GELU", "SiLU"}
 
-#: Decorators from transformers and `kernels` that change no result, without gradients and with today's argument names.
+#: Decorators from PyTorch, transformers and `kernels` that change no result, without gradients and with today's argument names.
 _HARMLESS_WRAPPERS = (
     "deprecate_kwarg.<locals>.wrapper.<locals>.wrapped_func",
     "use_kernelized_func.<locals>.decorator.<locals>.new_forward",
     "GradientCheckpointingLayer.__init_subclass__.<locals>.forward_with_checkpointing",
+    "DisableContext.__call__.<locals>._fn",
     # These two stand only on the forward of a whole model, which we call and never write out.
     "merge_with_config_defaults.<locals>.wrapper",
     "capture_outputs.<locals>.wrapped_fn.<locals>.wrapper",
