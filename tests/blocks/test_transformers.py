@@ -218,7 +218,7 @@ def test_a_patched_rotary_embedding_or_attention_function_is_called(monkeypatch)
     assert_same(logits(fused, ids), logits(plain, ids))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mistral", "gpt_oss"])
 def test_continuous_batching_runs_the_whole_stack_on_the_paged_cache(kind):
     pytest.importorskip("psutil")
     if not hasattr(transformers, "ContinuousBatchingConfig"):

@@ -29,6 +29,7 @@ FUNCTIONS = {
     "eager_attention_forward": Function(True),
     "gemma2.eager_attention_forward": Function(True, reads=("softcap",)),
     "gpt_oss.eager_attention_forward": Function(True, reads=("s_aux",)),
+    "eager_paged_attention_forward": Function(True, reads=("s_aux",), ignores=("softcap",)),
 }
 
 #: Options that reach the attention function, and need nothing of us. These functions take a window from the mask.

@@ -26,7 +26,7 @@ BASE = "_tritonq_base"
 _TORCH = {"Sequential", "Identity", "Dropout", "LayerNorm", "RMSNorm", "_BatchNorm"}
 _TORCH |= {"ReLU", "Hardtanh", "LeakyReLU", "Tanh", "Sigmoid", "Hardswish", "ELU", "GELU", "SiLU"}
 
-#: Decorators from PyTorch, transformers and `kernels` that change no result, without gradients and with today's argument names.
+#: Decorators that change no result, without gradients and with today's argument names.
 _HARMLESS_WRAPPERS = (
     "deprecate_kwarg.<locals>.wrapper.<locals>.wrapped_func",
     "use_kernelized_func.<locals>.decorator.<locals>.new_forward",
