@@ -122,11 +122,21 @@ def _models(rows: pd.DataFrame) -> str:
     rows = rows[(rows.phase == "decode") | (rows.batch * rows.prompt_tokens >= 128)]
     rows = rows.assign(model=rows.model.str.rpartition("/")[2], phase=rows.phase.replace("prefill", "prompt"))
     rates = rows.pivot_table("tokens_per_second", ["model", "phase", "batch", "prompt_tokens"], "rival")
-    peers = [name for name in rates if "float" not in str(name) and name != "tritonq"]
-    shown = rates[["tritonq"]].assign(float=rates.filter(like="float").max(axis=1)).join(rates[peers])
-    ratios = {f"over {name}": shown.tritonq / shown[name] for name in ("float", *peers)}
+    ours = [name for name in rates if str(name).startswith("tritonq")]
+    peers = [name for name in rates if "float" not in str(name) and name not in ours]
+    shown = rates[ours].assign(float=rates.filter(like="float").max(axis=1)).join(rates[peers])
+    best = shown[peers].max(axis=1)
+    ratios = {"over float": shown.tritonq / shown["float"], "over the fastest peer": shown.tritonq / best}
+    ratios |= {"with the int8 cache": shown[name] / best for name in ours if name != "tritonq"}
     formats = dict.fromkeys(map(str, shown), ".1f") | dict.fromkeys(ratios, ".2f")
     return _markdown(shown.assign(**ratios).reset_index().rename(columns={"prompt_tokens": "prompt"}), formats)
+
+
+def _families(rows: pd.DataFrame) -> str:
+    columns = {"model": rows.model.str.rpartition("/")[2], "fused": rows.fused, "active weights, M": rows.weights / 1e6}
+    columns |= {"ms a token": rows.token_ms, "over the Llama's time": rows.token_ms / rows.llama_ms}
+    columns["outside the kernels"] = rows.outside_kernels
+    return _markdown(pd.DataFrame(columns), dict(zip(list(columns)[2:], (".0f", ".1f", ".2f", ".0%"), strict=True)))
 
 
 def _encoders(rows: pd.DataFrame) -> str:
@@ -156,6 +166,7 @@ _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "host": _host,
     "linear": _linear,
     "models": _models,
+    "families": _families,
     "encoders": _encoders,
 }
 
