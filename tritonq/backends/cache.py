@@ -1,7 +1,7 @@
-"""Keep compiled kernels and the verdicts of checks between processes.
+"""Keep compiled kernels and the results of self-checks on disk between processes.
 
 They decide what code runs, so an entry counts only if it is whole and nobody but this user could have written it.
-Any other is a miss, and the caller makes it again.
+Any other entry is a miss, and the caller makes it again.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ def read_file(path: Path, max_bytes: int, private: bool = False) -> bytes:
 
 
 def _checksum(name: str, data: bytes) -> bytes:
-    """With the name in it, one entry cannot be passed off as another."""
+    """It covers the name too, so that one entry cannot be passed off as another."""
     return hashlib.sha256(name.encode() + b"\0" + data).digest()
 
 

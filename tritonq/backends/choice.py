@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 
@@ -18,12 +17,12 @@ from tritonq.core.errors import BackendError, InputError, TritonqWarning
 
 BACKENDS = ("triton", "cpu", "reference")
 
-_FAST = "triton on a GPU"
+_TRITON_ON_GPU_ONLY = "triton on a GPU"
 
 _requested: ContextVar[str | None] = ContextVar("tritonq_backend", default=None)
 
 # What `os.environ` holds. Asking it for a variable that is not set would cost a microsecond in every layer's call.
-_ENVIRONMENT: Any = vars(os.environ)["_data"]
+_ENVIRONMENT: dict[str | bytes, str | bytes] = vars(os.environ)["_data"]
 _VARIABLE = os.environ.encodekey("TRITONQ_BACKEND")
 
 
@@ -48,14 +47,15 @@ def select(device: torch.device) -> Backend:
 
 
 def requested() -> Hashable:
-    """It changes whenever `select` might answer differently, and is much quicker."""
+    """A key that changes whenever `select` might choose differently. It is much quicker than `select`."""
     return _requested.get(), _ENVIRONMENT.get(_VARIABLE)
 
 
 @contextmanager
 def uninterpreted() -> Iterator[None]:
     """For our own trial runs of a model: where the kernels would be interpreted, the default back end runs."""
-    token = _requested.set(_FAST) if (_requested.get() or os.environ.get("TRITONQ_BACKEND")) == "triton" else None
+    is_triton = (_requested.get() or os.environ.get("TRITONQ_BACKEND")) == "triton"
+    token = _requested.set(_TRITON_ON_GPU_ONLY) if is_triton else None
     try:
         yield
     finally:
@@ -70,7 +70,7 @@ def _check_name(name: str, what: str) -> None:
 
 @functools.cache
 def _resolve(device: torch.device, name: str | None) -> Backend:
-    if name == _FAST:
+    if name == _TRITON_ON_GPU_ONLY:
         return _resolve(device, None if device.type == "cpu" else "triton")
     if name is not None:
         _check_name(name, "TRITONQ_BACKEND")

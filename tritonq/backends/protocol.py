@@ -33,12 +33,12 @@ class Backend(NamedTuple):
     name: str
     detail: str  # how it runs, and why no faster one does
 
-    # Whole layers. How one is split into launches or native calls is the back end's own affair.
+    # Whole layers. Each back end decides how to split one into launches or native calls.
     linear: Bind  # [..., K] to [..., N]
     conv: Bind  # [B, C, H, W] to [B, N, H', W']
     experts: Bind  # [M, K] and the expert of each slot [S] to [S, N]
 
-    # Single steps, for `tritonq.ops` and the modules from codes to codes. `reference` defines each.
+    # Single steps, for `tritonq.ops` and the modules with quantized input and output. `reference` defines each.
     quantize: Callable[[Tensor, Quantizer], tuple[Tensor, Tensor]]
     matmul: Callable[[Tensor, Tensor, Epilogue], Tensor]
     bmm: Callable[[Tensor, Tensor, Epilogue], Tensor]
@@ -46,12 +46,12 @@ class Backend(NamedTuple):
     softmax: Callable[[Tensor, QuantParams, QuantParams], Tensor]
 
     attention: Callable[[Attention], DecoderCall] = _reference_attention  # `core.attention` defines it
-    attention_tokens: float = 0  # up to so many new tokens in a sequence, that is faster than PyTorch's
+    attention_tokens: float = 0  # `attention` beats PyTorch's for up to this many new tokens in a sequence
     stack: Callable[[Sequence[Half], int, torch.dtype], DecoderCall] | None = None  # halves in turn, as one call
-    stack_rows: float = math.inf  # up to so many rows, that is faster than its linear layers one by one
+    stack_rows: float = math.inf  # `stack` beats separate linear layers for up to this many rows
     watch: Callable[..., Callable[[], bool]] | None = None  # a quicker check for `nn.plans`: see `cpu.watch`
 
-    gpu: Gpu | None = None  # what tuning results are filed under
+    gpu: Gpu | None = None  # the key of its tuning results
     sums: Callable[..., Tensor] = reference.sums  # of codes, for zero points
     setbacks: Callable[[], list[str]] = list  # what has been found not to work since it was chosen
 

@@ -55,9 +55,8 @@ def conv(
     if weight.zero_point is not None:
         epilogue = epilogue._replace(x_sum=steps.sums(codes, spec.x_zero_point, window))
     if residual is not None:
-        epilogue = epilogue._replace(
-            residual=(residual.permute(0, 2, 3, 1) if spec.channels_last else residual).contiguous()
-        )
+        residual = residual.permute(0, 2, 3, 1) if spec.channels_last else residual
+        epilogue = epilogue._replace(residual=residual.contiguous())
     out = steps.conv(codes, weight.codes, window, epilogue, spec.channels_last)
     return out.permute(0, 3, 1, 2) if spec.channels_last else out
 
@@ -84,8 +83,8 @@ def padded_codes(x: Tensor, width: int, spec: LayerSpec) -> Tensor:
 
 def is_laid_out(x: Tensor, width: int, groups: int) -> bool:
     """Whether images are codes that a convolution can read as they are."""
-    is_whole = x.dtype == torch.int8 and x.shape[1] == width and groups == 1
-    return is_whole and x.is_contiguous(memory_format=torch.channels_last)
+    is_full_width = x.dtype == torch.int8 and x.shape[1] == width and groups == 1
+    return is_full_width and x.is_contiguous(memory_format=torch.channels_last)
 
 
 def _quantizer(spec: LayerSpec, weight: QuantizedWeight, width: int) -> Quantizer:
@@ -94,7 +93,7 @@ def _quantizer(spec: LayerSpec, weight: QuantizedWeight, width: int) -> Quantize
 
 
 def _epilogue(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x_scale: Tensor | None = None) -> Epilogue:
-    """Without `x_sum` and the residual."""
+    """The layer's epilogue. The caller adds `x_sum` and the residual."""
     batch_norm = None
     if norms.batch_mean is not None and norms.batch_variance is not None:
         batch_norm = BatchNorm(

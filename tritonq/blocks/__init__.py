@@ -1,7 +1,7 @@
 """Fusion by explicit forwards.
 
-A module gets a forward of ours only if its own is one that we have read, or that its user has registered. Ours computes
-the same from the same live modules, in fewer calls, and steps aside whenever that cannot be relied on.
+A module gets a fused forward only if tritonq knows its original forward, or its user has registered one. The fused
+forward computes the same result from the same modules in fewer calls. Whenever it might not, the original one runs.
 """
 
 from tritonq.blocks import families

@@ -1,10 +1,11 @@
 """Self-attention: two int8 calls around the attention op, or around the model's own rotary embedding and function."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tritonq.blocks import int8_cache
 from tritonq.blocks.layouts import Arguments, SelfAttention, layout_of
@@ -14,10 +15,15 @@ from tritonq.introspect import attention_functions, fingerprints, kv_cache
 
 
 class Attention:
-    """It does not hold the module, which may be the one that keeps it."""
+    """The fused attention of one module. It keeps no reference to the module, since the module may cache it."""
 
     def __init__(
-        self, module: Any, layout: SelfAttention, planner: Planner, norm: Any = None, residual: bool = False
+        self,
+        module: nn.Module,
+        layout: SelfAttention,
+        planner: Planner,
+        norm: nn.Module | None = None,
+        residual: bool = False,
     ) -> None:
         self._layout, self.signature, first = layout, fingerprints.signature_of(module), layout.inputs[0]
         planner.inspected += module.children()
@@ -27,26 +33,25 @@ class Attention:
         self.output = None if layout.output is None else planner.step(layout.output, residual=residual)
         self._sizes = sizes = layout.split(self.project.sizes)
         widths = [layout.size] * 2 if layout.norms_each_head else sizes
-        norms = [planner.norm(own, widths[i], first) for i, own in enumerate(layout.norms)]
+        norms = [planner.norm(head_norm, widths[i], first) for i, head_norm in enumerate(layout.norms)]
         self.native: NativeAttention | None = None
         self._op: Native | None = None
         if (backend := planner.backend(first)) is not None and backend.attention_tokens:
             self.native = planner.attempt(lambda: NativeAttention(module, layout, sizes, norms, planner))
             if self.native is not None:
-                self._op = Native(
-                    backend, Shape(sum(sizes), first.float_dtype, first.compute_device), (), [self.native]
-                )
+                shape = Shape(sum(sizes), first.float_dtype, first.compute_device)
+                self._op = Native(backend, shape, (), [self.native])
 
     def can_take(self, arguments: Arguments) -> bool:
-        """Whether the module's forward would take the branch that is written out here."""
+        """Whether the module's forward, given these arguments, would take the branch that this class implements."""
         if self._layout.has_rotary:
             return arguments.get("position_embeddings") is not None
         return not hasattr(arguments.get(self.signature.cache), "self_attention_cache")
 
     def __call__(
-        self, module: Any, x: Tensor, residual: Tensor | None, arguments: Arguments, wants_weights: bool = False
-    ) -> tuple[Tensor, Any]:
-        """The output, and the weights if the model's own function has run and given any."""
+        self, module: nn.Module, x: Tensor, residual: Tensor | None, arguments: Arguments, wants_weights: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the attention weights if the model's attention function ran and returned them."""
         qkv, weights = self.project(x), None
         is_native = self._op is not None and not (wants_weights and self._op.attentions[0].is_eager)
         out = self._op(qkv, [arguments]) if is_native else None  # type: ignore[misc]
@@ -55,11 +60,13 @@ class Attention:
             out = out.reshape(*x.shape[:-1], -1)
         return out.contiguous() if self.output is None else self.output(out, residual), weights
 
-    def _in_pytorch(self, module: Any, qkv: Tensor, arguments: Arguments) -> tuple[Tensor, Any]:
-        layout, signature, home = self._layout, self.signature, fingerprints.namespace(self.signature.namespace)
+    def _in_pytorch(self, module: Any, qkv: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
+        layout, signature = self._layout, self.signature
+        modeling_module = fingerprints.namespace(signature.namespace)
         others = dict(arguments)
         named = {name: others.pop(name, None) for name in signature.names[1:]}
-        query, key, value = self._heads(home, qkv, named["position_embeddings"] if layout.has_rotary else None)
+        rotary = named["position_embeddings"] if layout.has_rotary else None
+        query, key, value = self._heads(modeling_module, qkv, rotary)
         options = layout.options(module)
         if layout.query_scale is not None:
             query = query * layout.query_scale(module, named["position_ids"])[:, None, :, None].to(query.dtype)
@@ -68,47 +75,54 @@ class Attention:
             int8_cache.prepare(module, cache)
             key, value = kv_cache.update(cache, key, value, module.layer_idx, named, others)
         options |= others  # a paged cache changes them
-        function, dropout = attention_functions.function_of(module.config, home), layout.dropout * module.training
+        function = attention_functions.function_of(module.config, modeling_module)
+        dropout = layout.dropout * module.training
         return function(module, query, key, value, named.get("attention_mask"), dropout=dropout, **options)
 
-    def _heads(self, home: Any, qkv: Tensor, rotary: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The query and the key, both turned, and the value: each [batch, heads, tokens, size]."""
+    def _heads(
+        self, modeling_module: ModuleType, qkv: Tensor, rotary: tuple[Tensor, Tensor] | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The query, key and value, each [batch, heads, tokens, size], after the norms and the rotary embedding."""
         layout = self._layout
         counts = [size // layout.size for size in self._sizes]
         heads = qkv.view(*qkv.shape[:-1], -1, layout.size).transpose(1, 2)
-        if rotary is not None and not layout.norms and attention_functions.has_usual_rotary(home, rotary[0], qkv):
+        if (
+            rotary is not None
+            and not layout.norms
+            and attention_functions.has_usual_rotary(modeling_module, rotary[0], qkv)
+        ):
             both, value = heads.split_with_sizes([counts[0] + counts[1], counts[2]], 1)
-            query, key = _turned(both, *rotary).split_with_sizes(counts[:2], 1)
+            query, key = _apply_rope(both, *rotary).split_with_sizes(counts[:2], 1)
             return query, key, value
         query, key, value = heads.split_with_sizes(counts, 1)
         if layout.norms:
             query, key = self._normalized(query, layout.norms[0]), self._normalized(key, layout.norms[1])
         if rotary is not None:
-            query, key = home.apply_rotary_pos_emb(query, key, *rotary)
+            query, key = modeling_module.apply_rotary_pos_emb(query, key, *rotary)
         return query, key, value
 
-    def _normalized(self, heads: Tensor, norm: Any) -> Tensor:
+    def _normalized(self, heads: Tensor, norm: nn.Module) -> Tensor:
         if self._layout.norms_each_head:
             return norm(heads)
         return norm(heads.transpose(1, 2).flatten(2)).unflatten(2, (-1, self._layout.size)).transpose(1, 2)
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The usual rotary embedding, in few launches. The query and the key go through it as one tensor."""
     if cos.shape[-1] < x.shape[-1]:
-        return torch.cat([_turned(x[..., : cos.shape[-1]], cos, sin), x[..., cos.shape[-1] :]], dim=-1)
+        return torch.cat([_apply_rope(x[..., : cos.shape[-1]], cos, sin), x[..., cos.shape[-1] :]], dim=-1)
     first, second = x.chunk(2, dim=-1)
     if cos.shape[0] > 1:  # otherwise they broadcast over the heads as they are
         cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
     return torch.addcmul(x * cos, torch.cat([-second, first], dim=-1), sin)
 
 
-def plan(module: Any, body: str, planner: Planner) -> Callable[..., Any]:
+def plan(module: nn.Module, body: str, planner: Planner) -> Callable[..., Any]:
     attention = Attention(module, layout_of(module), planner)
     if attention.native is not None and not attention.native.is_eager:
         planner.remarks.append("attention is one native call")
 
-    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         arguments = attention.signature.bind(args, kwargs)
         if arguments is None or arguments.get("encoder_hidden_states") is not None or not attention.can_take(arguments):
             return NotImplemented

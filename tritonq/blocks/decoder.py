@@ -1,13 +1,13 @@
 """A transformer block as two halves, each of which fuses on its own.
 
-A half runs in the first of three ways that can take its input: as one native call; as int8 calls around its
-attention; or through its own modules.
+The halves are the attention and the MLP. Each runs in the first of three ways that can take its input: as one native
+call; as int8 calls around its attention; or through its original modules.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tritonq.backends import Backend
 from tritonq.blocks import mixture, mlp
@@ -34,10 +34,10 @@ from tritonq.nn.layer import Int8Layer
 
 class FusedHalf:
     def __init__(self, branch: Branch, scale: float, planner: Planner, cache_name: str | None) -> None:
-        """Only a token mixer has a `cache_name`, which is that of its block's argument."""
+        """`cache_name` is the block's argument for the KV cache if this half is the token mixer, and None if not."""
         if branch.dropout is not None:
             planner.skip(branch.dropout)
-        self._branch, self._scale, self._adds_itself = branch, scale, branch.after is None and scale == 1
+        self._branch, self._scale, self._fuses_residual = branch, scale, branch.after is None and scale == 1
         self._call = branch.call or (call_mlp if cache_name is None else call_mixer)
         self.attention: Attention | None = None
         self._steps: tuple[Step, ...] = ()
@@ -46,9 +46,10 @@ class FusedHalf:
         is_mixture = cache_name is None and kind_of(branch.module) is Mixture
         if not is_mixture:
             planner.attempt(lambda: self._plan_steps(planner, cache_name))
-        layer = next((own for own in branch.module.modules() if isinstance(own, Int8Layer)), None)
+        layer = next((module for module in branch.module.modules() if isinstance(module, Int8Layer)), None)
         if layer is None or (backend := planner.backend(layer)) is None or backend.stack is None:
-            planner.obstacles += [(branch.module, "routes in PyTorch on this back end")] * is_mixture
+            if is_mixture:
+                planner.obstacles.append((branch.module, "routes in PyTorch on this back end"))
             return
         if is_mixture or (self._steps and (self.attention is None or self.attention.native is not None)):
             self.native = planner.attempt(lambda: self._plan_native(planner, layer, backend))
@@ -58,14 +59,14 @@ class FusedHalf:
     def _plan_steps(self, planner: Planner, cache_name: str | None) -> None:
         module, before = self._branch.module, self._branch.before
         if cache_name is None:
-            self._steps = mlp.steps(planner.read(module, Mlp), planner, before, self._adds_itself)
+            self._steps = mlp.steps(planner.read(module, Mlp), planner, before, self._fuses_residual)
             return
-        attention = Attention(module, planner.read(module, SelfAttention), planner, before, self._adds_itself)
+        attention = Attention(module, planner.read(module, SelfAttention), planner, before, self._fuses_residual)
         if attention.signature.cache != cache_name or attention.output is None:  # of another version or family
             raise NotFusableError(module, UNKNOWN)
         self.attention, self._steps = attention, (attention.project, attention.output)
 
-    def _plan_native(self, planner: Planner, layer: Any, backend: Backend) -> Native:
+    def _plan_native(self, planner: Planner, layer: Int8Layer, backend: Backend) -> Native:
         module, before, after, _, _ = self._branch
         attentions: Any = [] if self.attention is None else [self.attention.native]
         if self._steps:
@@ -74,8 +75,8 @@ class FusedHalf:
         else:
             half = mixture.half_of(module, planner)
         features = half.projections[0].inputs
-        before, after = (None if own is None else planner.norm(own, features, layer) for own in (before, after))
-        kinds = {(own.spec.out_dtype, own.weight.codes.device) for own in half.projections}
+        before, after = (None if norm is None else planner.norm(norm, features, layer) for norm in (before, after))
+        kinds = {(projection.spec.out_dtype, projection.weight.codes.device) for projection in half.projections}
         is_alike = kinds == {(layer.float_dtype, layer.compute_device)}
         if not (is_alike and isinstance(self._scale, int | float) and half.fits(features)):
             raise NotFusableError(module, "has layers whose sizes, dtypes or devices do not fit each other")
@@ -86,7 +87,7 @@ class FusedHalf:
         if self.native is not None and (out := self.native(x, [arguments])) is not None:
             return out
         module, before, after, _, _ = self._branch
-        residual = x if self._adds_itself else None
+        residual = x if self._fuses_residual else None
         if self.attention is not None:
             y, _ = self.attention(module, x, residual, arguments)
         elif self._steps:
@@ -94,14 +95,14 @@ class FusedHalf:
         else:
             normed = None if self._norm is None else self._norm(x)
             y = self._call(module, (x if before is None else before(x)) if normed is None else normed, arguments)
-        if self._steps and self._adds_itself:
+        if self._steps and self._fuses_residual:
             return y
         y = y if after is None else after(y)
         return x + (y if self._scale == 1 else y * self._scale)
 
 
-def lone_norm(module: Any, layer: Any, planner: Planner) -> Native | None:
-    """A norm as a native call of its own, for inputs like those of `layer`."""
+def lone_norm(module: nn.Module, layer: Int8Layer, planner: Planner) -> Native | None:
+    """A separate native call for a norm, whose input has the dtype and device of `layer`."""
     weight = getattr(module, "weight", None)
     width = weight.shape[0] if isinstance(weight, Tensor) and weight.dim() else 0
     norm, backend = planner.attempt(lambda: planner.norm(module, width, layer)), planner.backend(layer)
@@ -111,9 +112,9 @@ def lone_norm(module: Any, layer: Any, planner: Planner) -> Native | None:
 
 
 class Decoder:
-    """It does not hold the block."""
+    """The fused forward of a transformer block. It keeps no reference to the block."""
 
-    def __init__(self, block: Any, layout: Block, planner: Planner) -> None:
+    def __init__(self, block: nn.Module, layout: Block, planner: Planner) -> None:
         self._signature, self.returns_tuple = fingerprints.signature_of(block), layout.returns_tuple
         self.mixer = FusedHalf(layout.mixer, layout.scale, planner, self._signature.cache)
         self.mlp = FusedHalf(layout.mlp, layout.scale, planner, None)
@@ -122,15 +123,15 @@ class Decoder:
         self.kind = (type(block), attention and attention.kind)  # blocks of one kind bind a call alike
 
     def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
-        """None for a call that takes a branch of the block's forward which is not written out here."""
+        """The arguments by name. None if the block's forward would take a branch that this class does not implement."""
         if (arguments := self._signature.bind(args, kwargs)) is None:
             return None
-        is_other = arguments.get("encoder_hidden_states") is not None
-        is_other |= self.returns_tuple and bool(arguments.get("output_attentions"))
+        is_unsupported = arguments.get("encoder_hidden_states") is not None
+        is_unsupported |= self.returns_tuple and bool(arguments.get("output_attentions"))
         attention = self.mixer.attention
-        return None if is_other or not (attention is None or attention.can_take(arguments)) else arguments
+        return None if is_unsupported or not (attention is None or attention.can_take(arguments)) else arguments
 
-    def __call__(self, block: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if (arguments := self.bind(args, kwargs)) is None:
             return NotImplemented
         x = arguments.pop("hidden_states")
@@ -139,7 +140,7 @@ class Decoder:
         return (out,) if self.returns_tuple else out
 
 
-def plan(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
+def plan(block: nn.Module, body: str, planner: Planner) -> Callable[..., Any]:
     decoder = Decoder(block, layout_of(block), planner)
     mixer, attention = decoder.mixer, decoder.mixer.attention
     if decoder.native is not None:

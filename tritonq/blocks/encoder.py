@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
+
 from tritonq.blocks.attention import Attention
 from tritonq.blocks.layouts import SelfAttention
 from tritonq.blocks.planner import Planner
@@ -34,7 +36,7 @@ def early_vit(block: Any, body: str, planner: Planner) -> Callable[..., Any]:
     up = planner.step(intermediate.dense, norm=block.layernorm_after, activation=intermediate.intermediate_act_fn)
     down = planner.step(output.dense, residual=True)
 
-    def forward(block: Any, hidden_states: Any) -> Any:
+    def forward(block: nn.Module, hidden_states: Tensor) -> Tensor:
         x = project(attention(module, hidden_states, None, {})[0], hidden_states)
         return down(up(x), x)
 

@@ -11,11 +11,11 @@ from tritonq.blocks.planner import NotFusableError
 from tritonq.core.errors import InputError
 from tritonq.introspect import attention_functions, fingerprints, kv_cache
 
-#: The attribute of an attention module that asks for it. Pickles hold it.
+#: The attribute that turns the int8 cache on for an attention module. Pickles hold it.
 _SETTING = "tritonq_kv_cache"
 _CACHE_ARGUMENTS = {"cache", "past_key_values", "past_key_value", "layer_past", "cache_params"}
-#: A channel counts as standing still if the rotary embedding turns it by less than a radian in so many tokens.
-_STILL_FOR = 4096
+#: A channel counts as constant if the rotary embedding rotates it by less than a radian over this many tokens.
+_CONSTANT_OVER = 4096
 
 
 def is_wanted(module: nn.Module) -> bool:
@@ -27,9 +27,9 @@ def is_used_in(model: nn.Module) -> bool:
 
 
 def attentions_of(model: nn.Module) -> list[nn.Module]:
-    """All the modules that write to a cache. Raises InputError unless there are some, and we know each."""
-    takers = {name: module for name, module in model.named_modules() if _takes_a_cache(module)}
-    writers = {name: own for name, own in takers.items() if sum(map(_takes_a_cache, own.modules())) == 1}
+    """All the modules that write to a cache. Raises InputError if there are none, or if one of them is unknown."""
+    with_cache = {name: module for name, module in model.named_modules() if _takes_a_cache(module)}
+    writers = {name: module for name, module in with_cache.items() if sum(map(_takes_a_cache, module.modules())) == 1}
     for name, module in writers.items():
         if not _is_known(module):
             raise InputError(
@@ -62,7 +62,7 @@ def forget(module: nn.Module) -> None:
 
 
 def prepare(module: Any, cache: Any) -> None:
-    """Before an attention module writes to `cache`."""
+    """Switch the module's layer of `cache` to int8, if it asks for that. Call it before the module writes there."""
     if cache is not None and is_wanted(module):
         layer = kv_cache.layer_for_int8(cache, module.layer_idx)
         if not layer.is_int8:
@@ -70,19 +70,19 @@ def prepare(module: Any, cache: Any) -> None:
 
 
 def _key_offset(module: Any) -> Tensor | None:
-    """The part of the keys' bias that is the same at every position. Left in, a large one would use up the codes."""
+    """The part of the keys' bias that is the same at every position. A large one would waste the int8 range."""
     layout: SelfAttention = layout_of(module)
     bias, size = getattr(layout.inputs[len(layout.inputs) // 2], "bias", None), layout.size
     if bias is None or bias.is_meta or layout.norms:
         return None
     bias = bias.detach().float() if layout.queries == 0 else bias.detach().float().split(layout.split([len(bias)]))[1]
-    is_still = torch.ones(size, dtype=torch.bool, device=bias.device)
+    is_constant = torch.ones(size, dtype=torch.bool, device=bias.device)
     if layout.has_rotary:
         rope = getattr(module.config, "rope_parameters", None) or {}
         rotary = attention_functions.rotary_of(fingerprints.namespace(fingerprints.signature_of(module).namespace))
         if rotary is None or "rope_theta" not in rope:
             return None
         pairs = int(size * rope.get("partial_rotary_factor", 1)) // 2
-        is_slow = rope["rope_theta"] ** (torch.arange(pairs, device=bias.device) / pairs) > _STILL_FOR
-        is_still[: 2 * pairs] = is_slow.repeat_interleave(2) if rotary.turns_pairs else is_slow.repeat(2)
-    return bias.view(-1, size) * is_still
+        is_slow = rope["rope_theta"] ** (torch.arange(pairs, device=bias.device) / pairs) > _CONSTANT_OVER
+        is_constant[: 2 * pairs] = is_slow.repeat_interleave(2) if rotary.turns_pairs else is_slow.repeat(2)
+    return bias.view(-1, size) * is_constant

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from tritonq.core.decoder import Router
 from tritonq.introspect import fingerprints
 
-Arguments = dict[str, Any]  # of a forward, by name, without its input
+Arguments = dict[str, Any]  # the arguments of a forward by name, without its input
 Reader = TypeVar("Reader", bound=Callable[[Any], Any])
 
 
-def call_mixer(module: Any, x: Tensor, arguments: Arguments) -> Tensor:
+def call_mixer(module: nn.Module, x: Tensor, arguments: Arguments) -> Tensor:
     return module(hidden_states=x, **arguments)[0]
 
 
-def call_mlp(module: Any, x: Tensor, arguments: Arguments) -> Tensor:
+def call_mlp(module: nn.Module, x: Tensor, arguments: Arguments) -> Tensor:
     return module(x)
 
 
@@ -27,16 +27,16 @@ def without(arguments: Arguments, *names: str) -> Arguments:
 class Branch(NamedTuple):
     """`x + scale * dropout(after(module(before(x))))`"""
 
-    module: Any
-    before: Any = None
-    after: Any = None
-    dropout: Any = None
-    # How the block calls the module, if not as `call_mixer` or `call_mlp` does. It serves where that cannot be fused.
-    call: Callable[[Any, Tensor, Arguments], Tensor] | None = None
+    module: nn.Module
+    before: nn.Module | None = None
+    after: nn.Module | None = None
+    dropout: nn.Module | None = None
+    # How the block calls the module, if not as `call_mixer` or `call_mlp` does. It is used when the module is unfused.
+    call: Callable[[nn.Module, Tensor, Arguments], Tensor] | None = None
 
 
 class Block(NamedTuple):
-    """A token mixer, which is mostly attention, and then an MLP or a mixture of experts."""
+    """A token mixer, which is usually attention, and then an MLP or a mixture of experts."""
 
     mixer: Branch
     mlp: Branch
@@ -46,68 +46,71 @@ class Block(NamedTuple):
 
 class SelfAttention(NamedTuple):
     inputs: tuple[Any, ...]  # the layers that make the queries, the keys and the values; or one for all
-    output: Any
+    output: nn.Module | None
     size: int  # of a head
     dropout: float  # on the weights, in training
-    options: Callable[[Any], Arguments]  # from the module, for the attention function
+    options: Callable[[nn.Module], Arguments]  # gives the module's keywords for the attention function
     has_rotary: bool = True
-    norms: tuple[Any, ...] = ()  # of the queries and of the keys
-    norms_each_head: bool = True  # and not all heads together
-    queries: int = 0  # the outputs that are queries, if one layer makes all
+    norms: tuple[nn.Module, ...] = ()  # of the queries and of the keys
+    norms_each_head: bool = True  # if false, the norms span all heads together
+    queries: int = 0  # if there is one input layer, how many of its outputs are queries
     query_scale: Callable[[Any, Tensor], Tensor] | None = None  # from the module and the position ids: [batch, tokens]
-    after: Any = None  # a dropout on the output
+    after: nn.Module | None = None  # a dropout on the output
     is_decoder: bool = True
 
     def split(self, sizes: list[int]) -> list[int]:
-        """The outputs that are queries, keys and values, from those of its layers."""
+        """The sizes of the queries, keys and values, given the output sizes of the input layers."""
         return sizes if len(sizes) > 1 else [self.queries, *[(sizes[0] - self.queries) // 2] * 2]
 
 
 def usual_attention(module: Any, **changes: Any) -> SelfAttention:
-    """Llama's, with some changes."""
+    """The layout of Llama's attention, with the fields in `changes` replaced."""
     inputs = changes.pop("inputs", None) or (module.q_proj, module.k_proj, module.v_proj)
     return SelfAttention(inputs, module.o_proj, module.head_dim, module.attention_dropout, scaling)._replace(**changes)
 
 
-def scaling(module: Any) -> Arguments:
+def scaling(module: nn.Module) -> Arguments:
     return {"scaling": module.scaling}
 
 
-def own_window(module: Any) -> Arguments:
+def module_window(module: nn.Module) -> Arguments:
     return {"scaling": module.scaling, "sliding_window": module.sliding_window}
 
 
-def config_window(module: Any) -> Arguments:
+def config_window(module: nn.Module) -> Arguments:
     return {"scaling": module.scaling, "sliding_window": getattr(module.config, "sliding_window", None)}
 
 
 class Mlp(NamedTuple):
     """`down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` if it is not gated."""
 
-    inputs: tuple[Any, ...]  # gate and up; or one layer
-    activation: Any
-    down: Any
+    inputs: tuple[nn.Module, ...]  # gate and up; or one layer
+    activation: nn.Module
+    down: nn.Module
     is_gated: bool = True
-    dropout: Any = None
+    dropout: nn.Module | None = None
 
 
 class Mixture(NamedTuple):
-    router: Any  # its layout is a `Router`
+    router: nn.Module  # its layout is a `Router`
     experts: Any
-    shared: Any = None  # an MLP that every token takes
-    shared_gate: Any = None  # a linear layer with one output, whose sigmoid weighs that MLP
+    shared: nn.Module | None = None  # an MLP that every token goes through
+    shared_gate: nn.Linear | None = None  # a linear layer with one output, whose sigmoid weighs that MLP
     weighs_input: bool = False
     is_random: bool = False
 
 
-#: By the name of a body: its kind of record, and the function that fills one in from a module.
-LAYOUTS: dict[str, tuple[type, Callable[[Any], Any]]] = {}
+#: For each known forward (a body), by name: the type of its record, and the function that reads one from a module.
+LAYOUTS: dict[str, tuple[type, Callable[[nn.Module], Any]]] = {}
 #: The classes of transformers that should have one of those bodies.
 EXPECTED: set[str] = set()
 
 
 def layout(kind: type, classes: str, releases: dict[str, str]) -> Callable[[Reader], Reader]:
-    """Decorate the function that describes a body, which `classes` have. `releases` are by fingerprint."""
+    """Register the function that reads the layout of the forward which `classes` share.
+
+    `releases` maps each fingerprint of that forward to the releases of transformers that have it.
+    """
     assert kind in (Block, SelfAttention, Mlp, Mixture, Router)
 
     def register(reader: Reader) -> Reader:

@@ -1,7 +1,5 @@
 """A mixture of experts, with its router and its shared expert, as a record for a back end."""
 
-from typing import Any
-
 from torch import nn
 
 from tritonq.blocks import mlp
@@ -15,8 +13,8 @@ from tritonq.nn.experts import ExpertsProjection, Int8Experts
 _FORWARDS = (Int8Experts.forward, ExpertsProjection.forward, nn.Linear.forward)  # before anyone patches them
 
 
-def half_of(module: Any, planner: Planner) -> Half:
-    """Without its norms and its scale."""
+def half_of(module: nn.Module, planner: Planner) -> Half:
+    """The `Half` of a mixture of experts. The caller adds its norms and its scale."""
     layout: Mixture = planner.read(module, Mixture)
     if layout.is_random:
         raise NotFusableError(module, "is in training mode")
@@ -52,7 +50,7 @@ def _router(layout: Mixture, planner: Planner) -> Router:
     return router
 
 
-def _projection(layer: Any, planner: Planner) -> Projection:
+def _projection(layer: ExpertsProjection, planner: Planner) -> Projection:
     _bypass(layer, ExpertsProjection, planner)
     if "bias" not in layer._parameters:
         raise NotFusableError(layer, "is reparametrized")
@@ -60,7 +58,7 @@ def _projection(layer: Any, planner: Planner) -> Projection:
     return Projection(LayerSpec(layer.in_features, layer.dtype, layer.is_rotated), layer.quantized_weight(), NO_NORMS)
 
 
-def _bypass(module: Any, kind: type[nn.Module], planner: Planner) -> None:
+def _bypass(module: nn.Module, kind: type[nn.Module], planner: Planner) -> None:
     planner.bypass(module)
     if not (isinstance(module, kind) and type(module).forward in _FORWARDS):
         raise NotFusableError(module, "is float, patched or wrapped by an adapter" if kind is Int8Experts else UNKNOWN)

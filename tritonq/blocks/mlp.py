@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from tritonq.blocks.layouts import Mlp, layout_of
 from tritonq.blocks.planner import NotFusableError, Planner, unary
 from tritonq.blocks.step import Step
 
 
-def steps(layout: Mlp, planner: Planner, norm: Any = None, residual: bool = False) -> tuple[Step, Step]:
+def steps(layout: Mlp, planner: Planner, norm: nn.Module | None = None, residual: bool = False) -> tuple[Step, Step]:
     if layout.dropout is not None:
         planner.skip(layout.dropout)
     gate, activation = (layout.activation, None) if layout.is_gated else (None, layout.activation)
@@ -18,6 +20,6 @@ def steps(layout: Mlp, planner: Planner, norm: Any = None, residual: bool = Fals
     return up, planner.step(layout.down, gate=gate, residual=residual)
 
 
-def plan(mlp: Any, body: str, planner: Planner) -> Callable[..., Any]:
+def plan(mlp: nn.Module, body: str, planner: Planner) -> Callable[..., Any]:
     up, down = steps(layout_of(mlp), planner)
     return unary(lambda x: down(up(x)))

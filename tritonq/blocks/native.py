@@ -1,4 +1,4 @@
-"""Hand attention, or whole halves of blocks, to a back end in one call, where that computes the same."""
+"""Run attention, or whole halves of blocks, as one call to a back end, whenever that gives the same result."""
 
 import functools
 import math
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tritonq import backends
+from tritonq.backends.protocol import Context
 from tritonq.blocks import int8_cache
 from tritonq.blocks.layouts import Arguments, SelfAttention
 from tritonq.blocks.planner import NotFusableError, Planner
@@ -20,9 +21,12 @@ from tritonq.core.spec import Norm
 from tritonq.introspect import attention_functions, fingerprints, kv_cache, paged_cache
 from tritonq.ops.checks import needs_dispatcher
 
+#: The layers of a cache that have reserved slots for a call, each with its view.
+_Reserved = list[tuple[kv_cache.Adapter, CacheView]]
+
 
 class _Request(NamedTuple):
-    """What one call asks of an attention, in the op's terms."""
+    """The arguments of one call of an attention module, translated for the attention op."""
 
     positions: Positions
     cache: Any
@@ -37,18 +41,21 @@ class NativeAttention:
         self, module: Any, layout: SelfAttention, sizes: Sequence[int], norms: Sequence[Norm], planner: Planner
     ) -> None:
         signature, options = fingerprints.signature_of(module), layout.options(module)
-        home, (query, key, value), size = fingerprints.namespace(signature.namespace), sizes, layout.size
-        name = fingerprints.function_name(planner.rely_on(attention_functions.function_of, module.config, home))
+        modeling_module = fingerprints.namespace(signature.namespace)
+        (query, key, value), size = sizes, layout.size
+        name = fingerprints.function_name(
+            planner.rely_on(attention_functions.function_of, module.config, modeling_module)
+        )
         function = attention_functions.FUNCTIONS.get(name)
-        rotary = planner.rely_on(attention_functions.rotary_of, home) if layout.has_rotary else None
+        rotary = planner.rely_on(attention_functions.rotary_of, modeling_module) if layout.has_rotary else None
         if function is None or attention_functions.asks_for_more(options, ("scaling", *function.takes)):
-            raise _left_to_pytorch(module, "tritonq does not know its attention function")
+            raise _fallback_error(module, "tritonq does not know its attention function")
         if layout.has_rotary and rotary is None:
-            raise _left_to_pytorch(module, "tritonq does not know its rotary embedding")
+            raise _fallback_error(module, "tritonq does not know its rotary embedding")
         if layout.is_decoder and (unknown := kv_cache.unknown_update()) is not None:
-            raise _left_to_pytorch(module, f"tritonq does not know this version of {unknown}")
+            raise _fallback_error(module, f"tritonq does not know this version of {unknown}")
         if module.training and layout.dropout:
-            raise _left_to_pytorch(module, "it is in training mode")
+            raise _fallback_error(module, "it is in training mode")
         applied, scale = {name: options.get(name) for name in function.reads}, options.get("scaling")
         self.spec = Attention(
             query // size,
@@ -62,13 +69,13 @@ class NativeAttention:
             sinks=planner.tensor(module, applied.get("s_aux"), (query // size,)),
         )
         if key != value or key % size or query % size or not self.spec.is_sound():
-            raise _left_to_pytorch(module, "its heads differ in size")
+            raise _fallback_error(module, "its heads differ in size")
         self.module, self.index = weakref.ref(module), getattr(module, "layer_idx", 0)
         self.is_eager, self.is_int8 = function.is_eager, int8_cache.is_wanted(module)
         self._signature, self._rotary, self._query_scale = signature, rotary, layout.query_scale
         self._is_causal = not function.is_eager and getattr(module, "is_causal", True)
         settings = (name, rotary, self._query_scale, self._is_causal, key, size, signature.names, id(module.config))
-        self.kind = _interned(*settings, self.is_int8)  # attentions of one kind make the same of a call
+        self.kind = _interned(*settings, self.is_int8)  # attentions of one kind can share a `_Request`
 
     def request(self, arguments: Arguments, x: Tensor) -> _Request | None:
         (batch, tokens, _), signature, cos, sin, scale = x.shape, self._signature, None, None, None
@@ -80,13 +87,12 @@ class NativeAttention:
         if attention_functions.asks_for_more(arguments, signature.names + (paged_cache.ARGUMENTS if is_paged else ())):
             return None
         if self._rotary is not None:
-            if not _are_tables(tables := arguments["position_embeddings"], x):
+            if not _are_rotary_tables(tables := arguments["position_embeddings"], x):
                 return None
             cos, sin = map(self._rotary.table, tables)
         if self._query_scale is not None:
-            scale = (
-                self._query_scale(self.module(), arguments["position_ids"]).to(x.dtype).float().expand(batch, tokens)
-            )
+            scale = self._query_scale(self.module(), arguments["position_ids"])
+            scale = scale.to(x.dtype).float().expand(batch, tokens)
         if mask is not None and not _is_mask(mask, x, (x.dtype,) if self.is_eager else (x.dtype, torch.bool)):
             return None
         asked = None if self.is_eager else arguments.get("is_causal")
@@ -94,16 +100,16 @@ class NativeAttention:
         heads = kv_cache.Heads(batch, self.spec.kv_heads, self.spec.size, x.dtype, x.device)
         return _Request(Positions(cos, sin, scale, mask, is_causal), cache, heads, 0 if mask is None else mask.shape[3])
 
-    def reserve(self, request: _Request, tokens: int, reserved: list[Any]) -> CacheView | None:
-        """Room in its layer of a plain cache. It adds that layer and the view to `reserved`."""
+    def reserve(self, request: _Request, tokens: int, reserved: _Reserved) -> CacheView | None:
+        """Reserve slots for `tokens` in its layer of a plain cache, and add that layer and its view to `reserved`."""
         positions, cache, heads, mask_width = request
         if (layer := kv_cache.layer_of(cache, self.index)) is None:
             return None
         if self.is_int8 and not layer.is_int8:
             int8_cache.prepare(self.module(), cache)
-        if (found := layer.reserve(heads, tokens)) is None:
+        if (reservation := layer.reserve(heads, tokens)) is None:
             return None
-        view, width = found
+        view, width = reservation
         reserved.append((layer, view))
         # Without a mask PyTorch shows every key, or aligns a causal one with the first key and not with the last.
         is_same = view.length == 0 if positions.is_causal else width == (mask_width or view.length + tokens)
@@ -111,29 +117,29 @@ class NativeAttention:
 
 
 @functools.lru_cache(maxsize=1024)
-def _interned(*settings: Any) -> object:
+def _interned(*settings: object) -> object:
     return object()
 
 
-def _left_to_pytorch(module: Any, reason: str) -> Exception:
+def _fallback_error(module: nn.Module, reason: str) -> NotFusableError:
     return NotFusableError(module, f"uses PyTorch's attention, as {reason}")
 
 
-def _are_tables(tables: Any, x: Tensor) -> bool:
+def _are_rotary_tables(tables: Sequence[Tensor], x: Tensor) -> bool:
     (cos, sin), (batch, tokens, _) = tables, x.shape
-    is_plain = all(type(own) is Tensor and own.dtype in FLOAT_DTYPES and own.device == x.device for own in tables)
+    is_plain = all(type(part) is Tensor and part.dtype in FLOAT_DTYPES and part.device == x.device for part in tables)
     is_alike = is_plain and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
     return is_alike and cos.shape[:-1] in ((1, tokens), (batch, tokens))
 
 
-def _is_mask(mask: Any, x: Tensor, dtypes: Sequence[torch.dtype]) -> bool:
+def _is_mask(mask: object, x: Tensor, dtypes: Sequence[torch.dtype]) -> bool:
     if type(mask) is not Tensor or mask.dtype not in dtypes or mask.device != x.device or mask.dim() != 4:
         return False
     return len(mask) in (1, len(x)) and mask.shape[1:3] in ((1, 1), (1, x.shape[1])) and mask.shape[3] > 0
 
 
 class Shape(NamedTuple):
-    """Of the input that a call takes."""
+    """The input that a native call takes."""
 
     features: int
     dtype: torch.dtype
@@ -141,7 +147,10 @@ class Shape(NamedTuple):
 
 
 class Native:
-    """`native(x, calls)` takes the arguments of each attention. It gives None, and does nothing, if they do not fit."""
+    """One call to a back end: `native(x, calls)`, where `calls` has the arguments of each attention.
+
+    If the back end cannot take them, it does nothing and returns None.
+    """
 
     def __init__(
         self,
@@ -152,50 +161,53 @@ class Native:
     ) -> None:
         """Without `halves` it is one attention alone."""
         self.backend, self.shape, self.halves, self.attentions = backend, shape, halves, attentions
-        self.most_tokens = backend.attention_tokens if attentions else math.inf
+        self.max_tokens = backend.attention_tokens if attentions else math.inf
         is_dense = any(half.first is not None and half.router is None for half in halves)
-        self.most_rows = backend.stack_rows if is_dense else math.inf
+        self.max_rows = backend.stack_rows if is_dense else math.inf
         self._call: Callable[..., Tensor] | None = None
 
     @staticmethod
     def joined(parts: Sequence["Native | None"]) -> "Native | None":
-        """One call for all, if each has one, and no two share a layer of the cache."""
+        """One call for all the parts. None if one is missing, their inputs differ, or two share a cache layer."""
         natives = [part for part in parts if part is not None]
         attentions = [attention for part in natives for attention in part.attentions]
         is_alike = len(natives) == len(parts) and len({part.shape for part in natives}) == 1
         if not is_alike or len({attention.index for attention in attentions}) < len(attentions):
             return None
-        return Native(
-            natives[0].backend, natives[0].shape, [half for own in natives for half in own.halves], attentions
-        )
+        halves = [half for part in natives for half in part.halves]
+        return Native(natives[0].backend, natives[0].shape, halves, attentions)
 
     def limits(self) -> str:
-        """In words, to follow a clause."""
-        limits = {"new tokens in a sequence": self.most_tokens, "tokens in all": self.most_rows}
+        """Its limits on tokens, as the end of a sentence for `report`."""
+        limits = {"new tokens in a sequence": self.max_tokens, "tokens in all": self.max_rows}
         words = [f"{most} {name}" for name, most in limits.items() if most < math.inf]
-        return f", for up to {' and '.join(words)}" * bool(words)
+        return f", for up to {' and '.join(words)}" if words else ""
 
-    def __call__(self, x: Any, calls: Sequence[Arguments] = ()) -> Tensor | None:
+    def __call__(self, x: Tensor, calls: Sequence[Arguments] = ()) -> Tensor | None:
         if type(x) is not Tensor or x.is_nested or x.dim() != 3 or needs_dispatcher(x, None):
             return None
         batch, tokens, features = x.shape
-        is_small = 0 < batch * tokens <= self.most_rows and tokens <= self.most_tokens
-        if not is_small or (features, x.dtype, x.device) != self.shape or (found := self._reserve(x, calls)) is None:
+        is_small = 0 < batch * tokens <= self.max_rows and tokens <= self.max_tokens
+        if not is_small or (features, x.dtype, x.device) != self.shape:
             return None
+        if (reservation := self._reserve(x, calls)) is None:
+            return None
+        contexts, reserved = reservation
         if self._call is None:
             backend: Any = self.backend
             halves, shape = self.halves, self.shape
             self._call = backend.stack(halves, *shape[:2]) if halves else backend.attention(self.attentions[0].spec)
-        out = self._call(x, found[0])
-        for layer, view in found[1]:
+        out = self._call(x, contexts)
+        for layer, view in reserved:
             layer.commit(view, tokens)
         return out
 
-    def _reserve(self, x: Tensor, calls: Sequence[Arguments]) -> tuple[list[Any], list[Any]] | None:
-        """The context of each attention, and each layer of the cache with its view. Decoding waits for this loop."""
-        tokens, contexts, layers = x.shape[1], [], []
-        requests: dict[Any, _Request | None] = {}
-        scratch: dict[kv_cache.Heads, Any] = {}
+    def _reserve(self, x: Tensor, calls: Sequence[Arguments]) -> tuple[list[Context], _Reserved] | None:
+        """The context of each attention, and each layer of the cache with its view. It runs for every token."""
+        tokens, contexts = x.shape[1], []
+        layers: _Reserved = []
+        requests: dict[tuple[object, int], _Request | None] = {}
+        scratch: dict[kv_cache.Heads, CacheView] = {}
         for attention, arguments in zip(self.attentions, calls, strict=False):
             if (key := (attention.kind, id(arguments))) not in requests:
                 requests[key] = attention.request(arguments, x)

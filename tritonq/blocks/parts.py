@@ -21,7 +21,7 @@ _ACTIVATIONS = {
 
 
 def activation_in(module: Any) -> tuple[str, float] | None:
-    """The epilogue's name for it, and its parameter."""
+    """The name and the parameter of the epilogue's activation that the module computes, if there is one."""
     body = fingerprints.name_of(module)
     if body in _ACTIVATIONS:
         return _ACTIVATIONS[body], 0.0
@@ -42,7 +42,7 @@ def activation_in(module: Any) -> tuple[str, float] | None:
 
 
 def norm_in(module: Any, width: int) -> Norm | None:
-    """If it normalises the last dimension alone, of that width."""
+    """The module's settings, if it is a known norm over just the last dimension, and that has `width` values."""
     body, inner = fingerprints.name_of(module), fingerprints.method_name(module, "_norm")
     if body == "LlamaRMSNorm" or (body, inner) == ("Llama4TextRMSNorm", "Llama4TextRMSNorm._norm"):
         norm = Norm("rms", width, module.variance_epsilon, module.weight)
@@ -55,20 +55,17 @@ def norm_in(module: Any, width: int) -> Norm | None:
     else:
         return None
     fits = all(vector is None or vector.shape == (width,) for vector in (norm.weight, norm.bias))
-    return (
-        norm
-        if fits and isinstance(norm.eps, float | int) and (body != "LlamaRMSNorm" or norm.weight is not None)
-        else None
-    )
+    lacks_weight = body == "LlamaRMSNorm" and norm.weight is None
+    return norm if fits and isinstance(norm.eps, float | int) and not lacks_weight else None
 
 
 def is_batch_norm(module: Any, layer: nn.Module) -> bool:
-    """Whether it is the kind that can follow `layer`, and has statistics of its outputs."""
+    """Whether it is a BatchNorm that can follow `layer`, with running statistics for each of its outputs."""
     kind = nn.BatchNorm2d if isinstance(layer, nn.Conv2d) else nn.BatchNorm1d if isinstance(layer, nn.Conv1d) else ()
     if not isinstance(module, kind) or fingerprints.name_of(module) != "BatchNorm":
         return False
     statistics: Any = (module.running_mean, module.running_var)  # type: ignore[attr-defined]
-    return all(own is not None and own.shape == (layer.out_channels,) for own in statistics)
+    return all(vector is not None and vector.shape == (layer.out_channels,) for vector in statistics)
 
 
 def does_nothing(module: Any) -> bool:

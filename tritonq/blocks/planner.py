@@ -16,6 +16,7 @@ from tritonq.core.spec import Norm, NormWeights
 from tritonq.introspect import fingerprints, hooks
 from tritonq.nn import plans
 from tritonq.nn.conv import Int8Conv2d
+from tritonq.nn.layer import Int8Layer
 from tritonq.nn.linear import Int8Linear
 
 Result = TypeVar("Result")
@@ -26,11 +27,11 @@ _FORWARDS = (Int8Linear.forward, Int8Conv2d.forward)  # as they are before anyon
 
 
 class NotFusableError(Exception):
-    """Its arguments are a module, and what about it prevents fusion. It never reaches the user."""
+    """Its arguments are a module, and the reason why it cannot be fused. It never reaches the user."""
 
 
-def is_int8(module: Any) -> bool:
-    """Whether it is a linear layer or convolution of ours, from floats to floats."""
+def is_int8(module: object) -> bool:
+    """Whether it is an int8 linear layer or convolution with float input and output."""
     return any(getattr(type(module), "forward", None) is forward for forward in _FORWARDS)
 
 
@@ -40,19 +41,19 @@ def unary(run: Callable[[Any], Any]) -> Callable[..., Any]:
 
 
 class Planner:
-    """It notes all the modules that a plan rests on, so that the plan is made anew when one of them changes."""
+    """Makes a block's steps, and records the modules that they depend on, so that a change to one is noticed."""
 
     def __init__(self, ignore_hooks: bool = False) -> None:
         self.ignores_hooks = ignore_hooks
         self.steps: list[Step] = []
         self.inspected: list[nn.Module] = []
-        self.facts: dict[Any, plans.Fact] = {}
-        self.obstacles: list[tuple[Any, str]] = []  # to the parts of the block that run unfused
+        self.facts: dict[tuple[object, ...], plans.Fact] = {}
+        self.obstacles: list[tuple[object, str]] = []  # the modules that run unfused, each with the reason
         self.recorders: list[Callable[[], bool]] = []  # whether a hook of transformers' is collecting outputs now
         self.remarks: list[str] = []  # what else is fused
 
-    def bypass(self, module: Any) -> None:
-        """Raises unless nothing would miss a call of `module`."""
+    def bypass(self, module: object) -> None:
+        """Record that the fused forward will not call `module`. Raises if a hook or a patch needs that call."""
         if not isinstance(module, nn.Module):
             raise NotFusableError(module, "is not a module")
         self.inspected.append(module)
@@ -61,43 +62,43 @@ class Planner:
             raise NotFusableError(module, "is hooked, patched or offloaded")
         self.recorders += recorders
 
-    def inline(self, module: Any, *known: str) -> str:
-        """For a module whose forward the plan writes out. Returns which of the `known` bodies it has."""
+    def inline(self, module: nn.Module, *known: str) -> str:
+        """Bypass a module whose forward the plan implements itself. Returns which of the `known` forwards it has."""
         self.bypass(module)
         if (body := fingerprints.name_of(module)) not in known:
             raise NotFusableError(module, UNKNOWN)
         return body
 
-    def read(self, module: Any, kind: type) -> Any:
-        """The same for a module with a layout, which it returns."""
+    def read(self, module: nn.Module, kind: type) -> Any:
+        """Bypass a module whose layout is of type `kind`, and return that layout."""
         self.bypass(module)
         if layouts.kind_of(module) is not kind:
             raise NotFusableError(module, UNKNOWN)
         return layouts.layout_of(module)
 
     def rely_on(self, function: Callable[..., Result], *args: Any) -> Result:
-        """`function(*args)`, for something outside the modules that the plan rests on."""
+        """Return `function(*args)`, and record that the plan holds only while that result stays the same."""
         self.facts[function, *map(id, args)] = plans.Fact(function, args, result := function(*args))
         return result
 
-    def rest_on(self, other: "Planner") -> None:
+    def add_dependencies_of(self, other: "Planner") -> None:
         self.inspected += other.inspected
         self.recorders += other.recorders
         self.facts |= other.facts
 
-    def backend(self, layer: Any) -> backends.Backend | None:
-        """The one that would get native calls. A traced call makes none."""
+    def backend(self, layer: Int8Layer) -> backends.Backend | None:
+        """The back end for native calls on the layer's device, if there is one. A traced call makes no native calls."""
         is_eager = not (torch.compiler.is_compiling() or self.ignores_hooks)
         return backends.select(layer.compute_device) if is_eager and layer.compute_device.type == "cpu" else None
 
-    def skip(self, module: Any) -> None:
-        """For a dropout that the plan leaves out."""
+    def skip(self, module: nn.Module) -> None:
+        """Bypass a dropout. Raises unless it does nothing."""
         self.bypass(module)
         if not parts.does_nothing(module):
             raise NotFusableError(module, "is in training mode" if isinstance(module, nn.Dropout) else UNKNOWN)
 
     def attempt(self, plan: Callable[[], Result]) -> Result | None:
-        """`plan()`, or None if that part of the block has to run as it is."""
+        """Return `plan()`. If that part of the block cannot be fused, record the reason and return None."""
         count = len(self.steps)
         try:
             return plan()
@@ -108,12 +109,12 @@ class Planner:
 
     def step(
         self,
-        *layers: Any,
-        norm: Any = None,
-        gate: Any = None,
-        batch_norm: Any = None,
+        *layers: nn.Module,
+        norm: nn.Module | None = None,
+        gate: nn.Module | None = None,
+        batch_norm: nn.Module | None = None,
         residual: bool = False,
-        activation: Any = None,
+        activation: nn.Module | None = None,
     ) -> Step:
         """`activation(batch_norm(layers(norm(x))) + residual)` as one call.
 
@@ -124,11 +125,11 @@ class Planner:
         return self.step_of(Members(norm, gate, layers, batch_norm, residual, activation))
 
     def step_of(self, members: Members, takes_codes: bool = False, feeds: Any = None) -> Step:
-        """`feeds` is the next layer, if it is to be handed codes."""
+        """The step for `members`. If it is to hand int8 codes to the next layer, `feeds` is that layer."""
         first = members.layers[0]
         self._check_layers(members)
         spec = first.spec(first.float_dtype)
-        tensors: dict[str, Any] = {}
+        tensors: dict[str, Tensor | None] = {}
         if members.norm is not None:
             norm = self.norm(members.norm, spec.in_features, first)
             spec = spec._replace(norm=norm.kind, eps=float(norm.eps), offset=norm.offset)
@@ -150,15 +151,17 @@ class Planner:
         self.steps.append(step := Step(members, spec, NormWeights(**tensors)))
         return step
 
-    def norm(self, module: Any, width: int, layer: Any) -> Norm:
+    def norm(self, module: nn.Module, width: int, layer: Int8Layer) -> Norm:
         self.bypass(module)
         if (norm := parts.norm_in(module, width)) is None:
             raise NotFusableError(module, "is not a norm that tritonq knows")
         _check_vectors(module, [norm.weight, norm.bias], layer)
         return norm
 
-    def tensor(self, module: Any, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Any:
-        """One of the module's own floats, or None, for a back end to read where it lies."""
+    def tensor(
+        self, module: nn.Module, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype | None = None
+    ) -> Tensor | None:
+        """Return `tensor`, after checking that a back end can read it in place: the module holds it, as CPU floats."""
         if tensor is not None:
             _check_stored(module, [tensor])
             is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.shape == shape
@@ -185,13 +188,13 @@ class Planner:
             if _input_settings(layer) != _input_settings(first):
                 raise NotFusableError(layer, "quantizes its input in another way than the layers beside it")
 
-    def activation(self, module: Any) -> tuple[str, float]:
+    def activation(self, module: nn.Module) -> tuple[str, float]:
         self.bypass(module)
-        if (found := parts.activation_in(module)) is None:
+        if (activation := parts.activation_in(module)) is None:
             raise NotFusableError(module, "is not an activation that tritonq knows")
-        return found
+        return activation
 
-    def _batch_norm(self, module: Any, layer: Any) -> dict[str, Any]:
+    def _batch_norm(self, module: Any, layer: Int8Layer) -> dict[str, Tensor | None]:
         self.bypass(module)
         if not parts.is_batch_norm(module, layer):
             raise NotFusableError(module, "is not a BatchNorm with running statistics")
@@ -207,12 +210,12 @@ class Planner:
         return {f"batch_{name}": vector for name, vector in vectors.items()}
 
 
-def _input_settings(layer: Any) -> tuple[Any, ...]:
+def _input_settings(layer: Any) -> tuple[object, ...]:
     return layer.spec(layer.float_dtype), layer.input_key, layer.compute_device
 
 
-def _check_vectors(module: nn.Module, vectors: list[Tensor | None], layer: Any) -> None:
-    """With another dtype, the module's result might have another dtype than its input."""
+def _check_vectors(module: nn.Module, vectors: list[Tensor | None], layer: Int8Layer) -> None:
+    """Raise unless they have the layer's dtype and device. With another dtype, the module might change its input's."""
     for vector in vectors:
         if vector is not None and (vector.dtype, vector.device) != (layer.float_dtype, layer.compute_device):
             raise NotFusableError(module, "has another dtype or device than its layer")
@@ -221,5 +224,5 @@ def _check_vectors(module: nn.Module, vectors: list[Tensor | None], layer: Any) 
 
 def _check_stored(module: nn.Module, vectors: list[Tensor | None]) -> None:
     stored = [*module._parameters.values(), *module._buffers.values()]
-    if not all(vector is None or any(vector is own for own in stored) for vector in vectors):
+    if not all(vector is None or any(vector is tensor for tensor in stored) for vector in vectors):
         raise NotFusableError(module, "is reparametrized")

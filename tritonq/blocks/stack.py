@@ -1,7 +1,7 @@
 """All the blocks of a model, and its last norm, as one check and one native call.
 
-The model's own forward still makes the masks and the rotary embedding. It runs on a stand-in for the model, whose
-blocks only note their arguments, and whose norm then runs them all.
+The model's own forward still makes the masks and the rotary embedding. It runs on a proxy of the model, whose
+blocks only record their arguments, and whose last norm then runs them all.
 """
 
 import ast
@@ -22,7 +22,7 @@ from tritonq.blocks.planner import Planner, is_int8
 from tritonq.introspect import fingerprints
 
 #: A longer prompt goes block by block, which is as fast, and can be interrupted.
-_MOST_ROWS = 64
+_MAX_ROWS = 64
 
 #: A loop that hands each block's output to the next and does nothing else, and a norm straight after it. It may have
 #: one more step that an optional argument turns on.
@@ -35,6 +35,10 @@ _LOOP = re.compile(
 )
 
 
+#: The positional and keyword arguments of a block's call, without its input.
+_Call = tuple[tuple[Any, ...], Arguments]
+
+
 class _Loop(NamedTuple):
     blocks: str
     norm: str
@@ -42,26 +46,24 @@ class _Loop(NamedTuple):
 
 
 @functools.cache
-def _loop_in(forward: Any) -> _Loop | None:
-    if not (
-        inspect.isfunction(forward := fingerprints.unwrapped(forward))
-        and forward.__module__.startswith("transformers.")
-    ):
+def _loop_in(forward: object) -> _Loop | None:
+    forward = fingerprints.unwrapped(forward)
+    if not (inspect.isfunction(forward) and forward.__module__.startswith("transformers.")):
         return None
     try:
         source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(forward.__code__))))
     except (OSError, SyntaxError):
         return None
-    if (found := _LOOP.search(source)) is None or bool(found["renames"]) == (found["out"] == found["x"]):
+    if (match := _LOOP.search(source)) is None or bool(match["renames"]) == (match["out"] == match["x"]):
         return None
-    loop = _Loop(found["blocks"], found["norm"], found["unless"])
-    is_pure = not re.search(rf"\w\(|\b({found['x']}|{found['out']}|{found['block']})\b", found["arguments"])
+    loop = _Loop(match["blocks"], match["norm"], match["unless"])
+    is_pure = not re.search(rf"\w\(|\b({match['x']}|{match['out']}|{match['block']})\b", match["arguments"])
     is_alone = all(len(re.findall(rf"\bself\.{name}\b", source)) == 1 for name in loop[:2])
-    is_argument = loop.unless is None or (loop.unless in _optional(forward) and f"{loop.unless} = " not in source)
+    is_argument = loop.unless is None or (loop.unless in _none_defaults(forward) and f"{loop.unless} = " not in source)
     return loop if is_pure and is_alone and is_argument else None
 
 
-def _optional(function: Any) -> list[str]:
+def _none_defaults(function: Callable[..., Any]) -> list[str]:
     return [name for name, parameter in inspect.signature(function).parameters.items() if parameter.default is None]
 
 
@@ -69,21 +71,23 @@ def has_loop(kind: type) -> bool:
     return _loop_in(getattr(kind, "forward", None)) is not None
 
 
-def has_known_blocks(model: Any) -> bool:
+def has_known_blocks(model: nn.Module) -> bool:
     loop: Any = _loop_in(fingerprints.own_class(model).forward)
     blocks = getattr(model, loop.blocks, None)
     return type(blocks) is nn.ModuleList and {kind_of(block) for block in blocks} == {Block}
 
 
 @functools.cache
-def _stand_in_class(base: Any, loop: _Loop) -> Any:
-    """transformers tells by a class's name what it can record."""
+def _proxy_class(base: Any, loop: _Loop) -> type[nn.Module]:
+    """It has the name of `base`, because transformers looks up by that name which outputs it can record."""
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
     return type(base)(base.__name__, (base,), names | {"__slots__": loop[:2]})
 
 
-def forward(model: Any, current_plan: Callable[[Any], Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    """The plan is checked only when the blocks are due, since transformers may hook them on the way there."""
+def forward(
+    model: nn.Module, current_plan: Callable[[nn.Module], Any], args: tuple[Any, ...], kwargs: Arguments
+) -> Any:
+    """Run the model on a proxy. The plan is checked just before the blocks run, as transformers may hook them first."""
     base, calls = fingerprints.own_class(model), []
     if torch.compiler.is_compiling() or (loop := _loop_in(base.forward)) is None:
         return NotImplemented
@@ -91,64 +95,64 @@ def forward(model: Any, current_plan: Callable[[Any], Any], args: tuple[Any, ...
         return NotImplemented
     blocks = getattr(model, loop.blocks)
 
-    def note(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def record(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         calls.append((args, kwargs))
         return x
 
     def run(x: Tensor) -> Tensor:
-        stack = current_plan(model) if x.shape[:-1].numel() <= _MOST_ROWS else None
+        stack = current_plan(model) if x.shape[:-1].numel() <= _MAX_ROWS else None
         if stack is not None and (out := stack(x, calls)) is not None:
             return out if stack.has_norm else getattr(model, loop.norm)(out)
         for block, (args, kwargs) in zip(blocks, calls, strict=False):
             x = block(x, *args, **kwargs)
         return getattr(model, loop.norm)(x)
 
-    stand_in = object.__new__(_stand_in_class(base, loop))
-    for name, value in (("__dict__", model.__dict__), (loop.blocks, [note] * len(blocks)), (loop.norm, run)):
-        object.__setattr__(stand_in, name, value)
-    return base.forward(stand_in, *args, **kwargs)
+    proxy = object.__new__(_proxy_class(base, loop))
+    for name, value in (("__dict__", model.__dict__), (loop.blocks, [record] * len(blocks)), (loop.norm, run)):
+        object.__setattr__(proxy, name, value)
+    return base.forward(proxy, *args, **kwargs)
 
 
 class _Stack:
     def __init__(self, decoders: list[Decoder], native: Native, has_norm: bool) -> None:
         self._decoders, self._native, self.has_norm = decoders, native, has_norm
 
-    def __call__(self, x: Tensor, calls: list[Any]) -> Tensor | None:
+    def __call__(self, x: Tensor, calls: list[_Call]) -> Tensor | None:
         bound = self._bound(x, calls) if len(calls) == len(self._decoders) else None
         return None if bound is None else self._native(x, bound)
 
-    def _bound(self, x: Tensor, calls: list[Any]) -> list[Arguments] | None:
+    def _bound(self, x: Tensor, calls: list[_Call]) -> list[Arguments] | None:
         """The arguments of each block by name. Blocks of one kind that were called alike get the same dict."""
-        found: dict[Any, Any] = {}
+        seen: dict[tuple[object, ...], Arguments] = {}
         bound = []
         for decoder, (args, kwargs) in zip(self._decoders, calls, strict=True):
             key = (decoder.kind, *map(id, args), *map(id, kwargs.values()))
-            if (arguments := found.get(key)) is None:
+            if (arguments := seen.get(key)) is None:
                 if (arguments := decoder.bind((x, *args), kwargs)) is None:
                     return None
                 del arguments["hidden_states"]
-                found[key] = arguments
+                seen[key] = arguments
             bound.append(arguments)
         return bound
 
 
-def plan(model: Any, body: str, planner: Planner) -> Callable[..., Any] | None:
+def plan(model: nn.Module, body: str, planner: Planner) -> Callable[..., Any] | None:
     if planner.ignores_hooks:
         return None
     loop: Any = _loop_in(fingerprints.own_class(model).forward)
     blocks, decoders = getattr(model, loop.blocks), []
     planner.inspected.append(blocks)
     planners = [Planner() for _ in range(len(blocks) + 1)]
-    for block, own in zip(blocks, planners, strict=False):
-        decoder = own.attempt(functools.partial(_decoder, block, own))
+    for block, block_planner in zip(blocks, planners, strict=False):
+        decoder = block_planner.attempt(functools.partial(_decoder, block, block_planner))
         if decoder is None or decoder.native is None or decoder.returns_tuple:
-            planner.rest_on(own)  # no change to another block could help
+            planner.add_dependencies_of(block_planner)  # no change to another block could help
             return None
         decoders.append(decoder)
     natives = [decoder.native for decoder in decoders]
     norm = lone_norm(getattr(model, loop.norm), next(filter(is_int8, blocks.modules())), planners[-1])
-    for own in planners:
-        planner.rest_on(own)
+    for block_planner in planners:
+        planner.add_dependencies_of(block_planner)
     with_norm = Native.joined([*natives, norm])
     if (native := with_norm or Native.joined(natives)) is None:
         return None
@@ -156,5 +160,5 @@ def plan(model: Any, body: str, planner: Planner) -> Callable[..., Any] | None:
     return _Stack(decoders, native, with_norm is not None)
 
 
-def _decoder(block: Any, planner: Planner) -> Decoder:
+def _decoder(block: nn.Module, planner: Planner) -> Decoder:
     return Decoder(block, planner.read(block, Block), planner)

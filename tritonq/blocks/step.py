@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tritonq import backends
 from tritonq.core.decoder import Projection
 from tritonq.core.spec import LayerSpec, NormWeights
-from tritonq.core.weight import concatenated
+from tritonq.core.weight import QuantizedWeight, concatenated
 from tritonq.ops import fused
 from tritonq.ops.checks import needs_dispatcher
 
@@ -40,21 +40,18 @@ class Step:
         self._x_dtype = self._dtype if spec.x_scale is None else torch.int8
         self._features, self._outputs = spec.in_features * (2 if spec.gate else 1), sum(self.sizes)
         self._calls: dict[LayerSpec, backends.Call] = {}
-        self._last: tuple[Any, ...] = (
-            None,
-            None,
-            None,
-        )  # the last eager call's kind of input, its call, and output shape
+        # From the last eager call: the kind of its input, the call that was prepared, and the shape of its output.
+        self._last: tuple[Any, ...] = (None, None, None)
 
-    def __call__(self, x: Any, residual: Any = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not isinstance(x, Tensor) or x.is_nested:
             return self._one_by_one(x, residual)
         if needs_dispatcher(x, None):
             call, out_shape = self._prepare(x, True)
         else:
-            kind, call, out_shape = self._last
-            if kind != (own := (x.shape, x.dtype, x.device, self._conv is not None and x.stride())):
-                _, call, out_shape = self._last = (own, *self._prepare(x, x.numel() == 0))
+            last_kind, call, out_shape = self._last
+            if last_kind != (kind := (x.shape, x.dtype, x.device, self._conv is not None and x.stride())):
+                _, call, out_shape = self._last = (kind, *self._prepare(x, x.numel() == 0))
         if call is None or not (residual is None or self._can_add(residual, out_shape)):
             return self._one_by_one(x, residual)
         return call(x, residual)
@@ -76,19 +73,19 @@ class Step:
         return functools.partial(_on_one_row, call) if isinstance(self._conv, nn.Conv1d) else call, out_shape
 
     def as_one_layer(self) -> Projection | None:
-        """What a back end is handed for it, unless the layers' weights lie apart."""
+        """The step as one projection for a back end. None if the layers' weights are not in one buffer."""
         weight = concatenated(self._weights())
         return None if weight is None else Projection(self.spec, weight, self._norms)
 
-    def _can_add(self, residual: Any, shape: tuple[int, ...]) -> bool:
+    def _can_add(self, residual: object, shape: tuple[int, ...]) -> bool:
         if not isinstance(residual, Tensor) or residual.is_nested:
             return False
         return residual.shape == shape and residual.dtype == self.spec.out_dtype and residual.device == self._device
 
-    def _weights(self) -> list[Any]:
+    def _weights(self) -> list[QuantizedWeight]:
         return [layer.quantized_weight() for layer in self.members.layers]
 
-    def _one_by_one(self, x: Any, residual: Any) -> Tensor:
+    def _one_by_one(self, x: Tensor, residual: Tensor | None) -> Tensor:
         norm, gate, layers, batch_norm, _, activation = self.members
         if self.spec.x_scale is not None and isinstance(x, Tensor) and x.dtype == torch.int8:
             x = ((x.float() - self.spec.x_zero_point) * self.spec.x_scale).to(self._dtype)
@@ -104,5 +101,5 @@ class Step:
 
 
 def _on_one_row(call: backends.Call, x: Tensor, residual: Tensor | None) -> Tensor:
-    """A 1-D convolution's input is an image one pixel high."""
+    """Run a 1-D convolution, by treating its input as an image one pixel high."""
     return call(x[:, :, None], None if residual is None else residual[:, :, None])[:, :, 0]

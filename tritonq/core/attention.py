@@ -1,4 +1,4 @@
-"""Self-attention as an op: what it is handed, and its definition in plain PyTorch.
+"""Self-attention as an op: its arguments, and its definition in plain PyTorch.
 
 The op takes the queries, keys and values of the new tokens side by side, as [batch, tokens, (heads + 2 * kv_heads) *
 size]. It appends the keys and values to a cache, and returns [batch, tokens, heads * size].
@@ -21,7 +21,7 @@ SCALE_BYTES = 4
 
 
 class Attention(NamedTuple):
-    """What stays the same from call to call."""
+    """The settings of one attention module, which stay the same from call to call."""
 
     heads: int
     kv_heads: int
@@ -30,7 +30,7 @@ class Attention(NamedTuple):
     turns_pairs: bool = False  # the rotary embedding pairs each channel with its neighbour, not one half with the other
     window: int = 0  # if it is not 0, a token sees only this many, itself included
     soft_cap: float = 0.0  # if it is not 0, scores become `soft_cap * tanh(scores / soft_cap)`
-    query_norm: Norm | None = None  # of each head; or an RMS norm of all of them together
+    query_norm: Norm | None = None  # applied to each head; or an RMS norm over all heads together
     key_norm: Norm | None = None
     sinks: Tensor | None = None  # [heads]: a score that takes part in the softmax, and has no value
 
@@ -60,19 +60,19 @@ class Storage:
     keys: Tensor
     values: Tensor
     key_offset: Tensor | None = None  # fp32 [kv_heads, size]: taken off each key before it becomes int8
-    checked: Any = None  # where a back end keeps what it has worked out about these tensors
+    checked: Any = None  # a back end caches here the result of checking these tensors
 
 
 class Pages(NamedTuple):
-    """For sequences of different lengths, whose new tokens follow each other in one row of the batch. All are int64."""
+    """The layout of a paged batch, in int64. The new tokens of all its sequences are packed into one row."""
 
-    query_starts: Tensor  # [sequences + 1]: where each one's new tokens start
-    key_starts: Tensor  # [sequences + 1]: where each one's part of `slots` starts
-    slots: Tensor  # of all the tokens of each sequence, the new ones last
+    query_starts: Tensor  # [sequences + 1]: where each sequence's new tokens start
+    key_starts: Tensor  # [sequences + 1]: where each sequence's part of `slots` starts
+    slots: Tensor  # the cache slot of every token of each sequence, with the new tokens last
 
 
 class CacheView(NamedTuple):
-    """Where the tokens live. Without pages, each sequence has `length` old ones from slot `start` on."""
+    """Where tokens lie in a cache. Without pages, each sequence has `length` past tokens from slot `start` on."""
 
     storage: Storage
     start: int = 0
@@ -81,20 +81,21 @@ class CacheView(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """What depends on where the new tokens stand."""
+    """The inputs that depend on the positions of the new tokens."""
 
-    cos: Tensor | None = None  # [batch or 1, tokens, turned], for the first `turned` channels of each head
+    cos: Tensor | None = None  # [batch or 1, tokens, rotary_dim], for the first `rotary_dim` channels of each head
     sin: Tensor | None = None
     query_scale: Tensor | None = None  # fp32 [batch, tokens]
     # [batch or 1, 1, tokens or 1, keys]: true where a key may be seen, or floats to add. It may go on past the new
-    # tokens, as that of a static cache does. Pages take none.
+    # tokens, as that of a static cache does. A paged cache takes no mask.
     mask: Tensor | None = None
     is_causal: bool = False  # a token sees none after it
 
 
 def encode(x: Tensor, offset: Tensor | None = None) -> Tensor:
     """Heads [..., kv_heads, tokens, size] as the entries of an int8 cache: rotated, with a scale for each."""
-    size, values = x.shape[-1], x.detach().float() if offset is None else x.detach() - offset[:, None]
+    size = x.shape[-1]
+    values = x.detach().float() if offset is None else x.detach() - offset[:, None]
     codes, scales = reference.quantize(values.reshape(-1, size), Quantizer(size, True, block=size & -size))
     entries = torch.cat([codes, scales.view(torch.int8).view(-1, SCALE_BYTES)], dim=1)
     return entries.view(*x.shape[:-1], size + SCALE_BYTES)
@@ -111,18 +112,18 @@ def decode(entries: Tensor, offset: Tensor | None = None) -> Tensor:
 def attend(spec: Attention, qkv: Tensor, view: CacheView, positions: Positions) -> Tensor:
     (batch, tokens, _), storage, mask = qkv.shape, view.storage, positions.mask
     query, key, value = qkv.float().unflatten(2, (-1, spec.size)).split([spec.heads, *[spec.kv_heads] * 2], dim=2)
-    query = _turned(_normalized(query, spec.query_norm), positions, spec.turns_pairs) * spec.scale
-    key = _turned(_normalized(key, spec.key_norm), positions, spec.turns_pairs)
+    query = _apply_rope(_normalized(query, spec.query_norm), positions, spec.turns_pairs) * spec.scale
+    key = _apply_rope(_normalized(key, spec.key_norm), positions, spec.turns_pairs)
     if positions.query_scale is not None:
         query = query * positions.query_scale[:, :, None, None]
     query, key, value = (heads.flatten(0, 1).transpose(0, 1) for heads in (query, key, value))
     outs = []
     for sequence, rows, length, slots in _sequences(view, batch, tokens, mask):
         new = slots[length : length + rows.stop - rows.start]
-        keys = _appended(storage.keys[sequence], key[:, rows], new, slots, storage.key_offset)
-        values = _appended(storage.values[sequence], value[:, rows], new, slots, None)
-        own_mask = None if mask is None else mask[sequence % len(mask), 0]
-        weights = _weights(spec, query[:, rows], keys, length, own_mask, positions.is_causal)
+        keys = _append_and_read(storage.keys[sequence], key[:, rows], new, slots, storage.key_offset)
+        values = _append_and_read(storage.values[sequence], value[:, rows], new, slots, None)
+        sequence_mask = None if mask is None else mask[sequence % len(mask), 0]
+        weights = _attention_weights(spec, query[:, rows], keys, length, sequence_mask, positions.is_causal)
         outs.append((weights @ values.repeat_interleave(spec.heads // spec.kv_heads, dim=0)).transpose(0, 1))
     return torch.cat(outs).reshape(batch, tokens, -1).to(qkv.dtype)
 
@@ -134,7 +135,7 @@ def _normalized(heads: Tensor, norm: Norm | None) -> Tensor:
     return reference.prepare(heads.reshape(-1, norm.width), prologue).view(heads.shape)
 
 
-def _turned(heads: Tensor, positions: Positions, turns_pairs: bool) -> Tensor:
+def _apply_rope(heads: Tensor, positions: Positions, turns_pairs: bool) -> Tensor:
     if positions.cos is None or positions.sin is None:
         return heads
     x, rest = heads.tensor_split([positions.cos.shape[-1]], dim=-1)
@@ -146,7 +147,7 @@ def _turned(heads: Tensor, positions: Positions, turns_pairs: bool) -> Tensor:
 def _sequences(
     view: CacheView, batch: int, tokens: int, mask: Tensor | None
 ) -> Iterator[tuple[int, slice, int, Tensor]]:
-    """For each: its index in the storage, its rows of the input, its count of old tokens, and its keys' slots."""
+    """For each sequence: its index in the storage, its input rows, its number of past tokens, and its keys' slots."""
     if (pages := view.pages) is None:
         count = view.length + tokens if mask is None else mask.shape[-1]
         slots = torch.arange(view.start, view.start + count, device=view.storage.keys.device)
@@ -157,22 +158,24 @@ def _sequences(
         yield 0, slice(first, last), end - start - (last - first), pages.slots[start:end]
 
 
-def _appended(memory: Tensor, heads: Tensor, new: Tensor, slots: Tensor, offset: Tensor | None) -> Tensor:
+def _append_and_read(memory: Tensor, heads: Tensor, new: Tensor, slots: Tensor, offset: Tensor | None) -> Tensor:
     """Write `heads` to the `new` slots, and read all the `slots`."""
     is_int8 = memory.dtype == torch.int8
     memory[:, new] = encode(heads, offset) if is_int8 else heads.to(memory.dtype)
     return decode(memory[:, slots], offset) if is_int8 else memory[:, slots].float()
 
 
-def _weights(spec: Attention, query: Tensor, keys: Tensor, length: int, mask: Tensor | None, is_causal: bool) -> Tensor:
-    """[heads, tokens, keys]. A token that sees nothing has zeros."""
+def _attention_weights(
+    spec: Attention, query: Tensor, keys: Tensor, length: int, mask: Tensor | None, is_causal: bool
+) -> Tensor:
+    """The softmax weights [heads, tokens, keys]. A token whose keys are all masked gets zeros."""
     scores = query @ keys.repeat_interleave(spec.heads // spec.kv_heads, dim=0).mT
     scores = spec.soft_cap * (scores / spec.soft_cap).tanh() if spec.soft_cap else scores
-    at = torch.arange(keys.shape[1], device=keys.device)
-    ages = at[length : length + query.shape[1], None] - at
-    hidden = (ages < 0) & is_causal | (ages >= spec.window) & (spec.window > 0)
+    key_index = torch.arange(keys.shape[1], device=keys.device)
+    distance = key_index[length : length + query.shape[1], None] - key_index
+    masked = (distance < 0) & is_causal | (distance >= spec.window) & (spec.window > 0)
     if mask is not None:
-        scores, hidden = (scores, hidden | ~mask) if mask.dtype == torch.bool else (scores + mask, hidden)
+        scores, masked = (scores, masked | ~mask) if mask.dtype == torch.bool else (scores + mask, masked)
     sinks = scores.new_full((1,), -torch.inf) if spec.sinks is None else spec.sinks.float()
-    scores = torch.cat([scores.masked_fill(hidden, -torch.inf), sinks[:, None, None].expand(*scores.shape[:2], 1)], 2)
+    scores = torch.cat([scores.masked_fill(masked, -torch.inf), sinks[:, None, None].expand(*scores.shape[:2], 1)], 2)
     return scores.softmax(dim=2)[..., :-1].masked_fill(scores.isneginf().all(dim=2, keepdim=True), 0)

@@ -15,12 +15,15 @@ WIDE_BLOCK = 256
 #: The floor under a dynamic scale. It keeps the reciprocal finite when a row is all zero.
 MIN_SCALE = 2.0**-100
 
-#: What a model can be converted for and saved as.
+#: The formats that a model can be converted for and saved in.
 FORMATS = ("tritonq", "compressed-tensors", "compressed-tensors-rotated")
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "tanh", "sigmoid", "hardswish", "elu", "gelu", "gelu_tanh", "silu")
+
+#: What picks one row of a tensor, or several.
+Index = int | slice | Tensor
 
 
 class Prologue(NamedTuple):
@@ -67,7 +70,7 @@ class BatchNorm(NamedTuple):
 class Epilogue(NamedTuple):
     """How an int32 accumulator [M, N] becomes the output. All tensors are contiguous.
 
-    What holds for the whole input or output may be a plain number, which takes no memory on the device.
+    A value that is the same for the whole input or output may be a plain number, which takes no memory on the device.
     """
 
     out_dtype: torch.dtype
@@ -85,14 +88,16 @@ class Epilogue(NamedTuple):
     batch_norm: BatchNorm | None = None  # after the bias
     residual: Tensor | None = None  # added before the activation; laid out as the output is
 
-    def select(self, rows: Any, columns: Any) -> "Epilogue":
-        """For a part of the output: `rows` indexes what goes with x, and `columns` what goes with the weights."""
+    def select(self, rows: Index, columns: Index) -> "Epilogue":
+        """The epilogue of a part of the output: `rows` indexes the tensors of x, and `columns` those of the weight."""
         fields = dict.fromkeys(("x_scale", "x_zero_point", "x_sum", "residual"), rows)
         fields |= dict.fromkeys(("weight_scale", "bias", "weight_sum", "weight_zero_point"), columns)
-        own: Any = {name: value[at] for name, at in fields.items() if isinstance(value := getattr(self, name), Tensor)}
+        parts: dict[str, Any] = {
+            name: value[at] for name, at in fields.items() if isinstance(value := getattr(self, name), Tensor)
+        }
         if self.batch_norm is not None:
-            own["batch_norm"] = BatchNorm._make(v[columns] if isinstance(v, Tensor) else v for v in self.batch_norm)
-        return self._replace(**own)
+            parts["batch_norm"] = BatchNorm._make(v[columns] if isinstance(v, Tensor) else v for v in self.batch_norm)
+        return self._replace(**parts)
 
 
 class QuantParams(NamedTuple):
@@ -132,7 +137,7 @@ class Window(NamedTuple):
 
 
 def group_width(channels: int) -> int:
-    """What a convolution pads the channels of a group to. Half a block or less is not worth padding to a whole one."""
+    """The width that a convolution pads a group's channels to. Half a block or less is not padded to a whole one."""
     return round_up(channels, BLOCK if channels > BLOCK // 2 else 16)
 
 

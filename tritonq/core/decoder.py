@@ -26,7 +26,7 @@ class Projection(NamedTuple):
 
 
 class Router(NamedTuple):
-    """How a mixture chooses each token's experts, and what it does beside them."""
+    """How a mixture of experts routes each token, and its gating and shared expert."""
 
     weight: Tensor  # floats [experts, features]
     top_k: int
@@ -36,13 +36,13 @@ class Router(NamedTuple):
     scale: float = 1.0  # on the weights, after that
     choice_bias: Tensor | None = None  # added to the weights for the choice alone
     groups: int = 1
-    top_groups: int = 1  # only the experts of so many groups can be chosen, each ranked by its two best
+    top_groups: int = 1  # experts are chosen from this many groups, which are ranked by their two best scores
     weighs_input: bool = False  # an expert's weight goes on its input, and not on its output
     # If it is not 0, channels alternate between gate and up, both are clamped, and the second projection reads
     # `gate * sigmoid(gate_slope * gate) * (up + 1)`.
     gate_limit: float = 0.0
     gate_slope: float = 0.0
-    shared: tuple[Projection, ...] = ()  # the two of an expert that every token takes
+    shared: tuple[Projection, ...] = ()  # the two projections of the shared expert, which every token goes through
     shared_gate: Tensor | None = None  # floats [1, features]: the sigmoid of its score weighs that expert
 
 
@@ -62,11 +62,11 @@ class Half(NamedTuple):
 
     @property
     def projections(self) -> list[Projection]:
-        own = (self.first, self.second, *(() if self.router is None else self.router.shared))
-        return [projection for projection in own if projection is not None]
+        candidates = (self.first, self.second, *(() if self.router is None else self.router.shared))
+        return [projection for projection in candidates if projection is not None]
 
     def fits(self, features: int) -> bool:
-        """Whether each of its parts takes what the one before gives, from `features` values to as many."""
+        """Whether the sizes of its parts match, from an input of `features` values to an output of the same size."""
         first, second, attention, router = self.first, self.second, self.attention, self.router
         if any(norm is not None and norm.width != features for norm in (self.before, self.after)):
             return False
@@ -75,20 +75,20 @@ class Half(NamedTuple):
         if router is not None:
             return attention is None and _mixture_fits(router, first, second, features)
         if attention is None:
-            return _chains(first, second, features, second.inputs)
-        is_whole = attention.is_sound() and second.inputs == attention.heads * attention.size and not second.spec.gate
-        return is_whole and _chains(first, second, features, attention.inputs)
+            return _sizes_match(first, second, features, second.inputs)
+        is_valid = attention.is_sound() and second.inputs == attention.heads * attention.size and not second.spec.gate
+        return is_valid and _sizes_match(first, second, features, attention.inputs)
 
 
-def _chains(first: Projection, second: Projection, features: int, middle: int) -> bool:
+def _sizes_match(first: Projection, second: Projection, features: int, middle: int) -> bool:
     return (first.inputs, first.outputs, second.outputs) == (features, middle, features)
 
 
 def _mixture_fits(router: Router, first: Projection, second: Projection, features: int) -> bool:
     experts, shared = len(first.weight.codes), router.shared
     return (
-        _chains(first, second, features, second.inputs * (2 if router.gate_limit else 1))
-        and (not shared or _chains(shared[0], shared[1], features, shared[1].inputs))
+        _sizes_match(first, second, features, second.inputs * (2 if router.gate_limit else 1))
+        and (not shared or _sizes_match(shared[0], shared[1], features, shared[1].inputs))
         and router.weight.shape == (len(second.weight.codes), features) == (experts, features)
         and 0 < router.top_groups <= router.groups
         and experts % router.groups == 0

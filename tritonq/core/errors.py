@@ -26,6 +26,6 @@ class TritonqWarning(UserWarning):
 
 
 def first_line(error: Exception) -> str:
-    """Of another library's error, to go into one of ours."""
+    """The first line of another library's error, to quote in one of ours. If it ends in a colon, all the lines."""
     first, *rest = (str(error).strip() or type(error).__name__).splitlines()
     return " ".join([first, *rest]) if first.rstrip().endswith(":") else first

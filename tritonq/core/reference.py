@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -40,7 +39,7 @@ def rotate(x: Tensor, block: int = BLOCK) -> Tensor:
 
 
 def flip(x: Tensor) -> Tensor:
-    """What a convolution does to its channels before it rotates them: it flips the signs of some.
+    """Flip the signs of a fixed set of channels, as a convolution does before it rotates them.
 
     After a ReLU a pixel's channels are all positive, and the rotation would pile their mean into one channel of each
     block. These signs are a bent function of the channel's index, whose Hadamard transform is flat.
@@ -56,7 +55,7 @@ def absmax(x: Tensor, dim: int) -> Tensor:
 
 
 def prepare(x: Tensor, prologue: Prologue) -> Tensor:
-    """In fp32."""
+    """Apply the prologue, which is a norm or a gate, in fp32."""
     x = x.float()
     if prologue.up is not None:
         return activate(x, prologue.gate, prologue.gate_param) * prologue.up
@@ -119,7 +118,7 @@ def activate(y: Tensor, activation: str | None, param: float) -> Tensor:
 def finish(acc: Tensor, epilogue: Epilogue) -> Tensor:
     """Apply the epilogue to `acc` (int32, or whole numbers in fp32), which it may overwrite."""
 
-    def column(value: Any) -> Any:
+    def column(value: Tensor | float) -> Tensor | float:
         return value[:, None] if isinstance(value, Tensor) else value
 
     bias = epilogue.bias
@@ -174,7 +173,7 @@ def slots_by_expert(index: Tensor, count: int) -> list[tuple[int, Tensor]]:
 
 
 def padding_sources(size: int, before: int, after: int, mode: str, device: torch.device) -> Tensor:
-    """The position that each one of a padded axis copies. With zeros, the padding's lie outside the axis."""
+    """The index that each position of a padded axis copies. In "zeros" mode, those of the padding are out of range."""
     at = torch.arange(-before, size + after, device=device)
     if mode == "reflect":
         return size - 1 - (size - 1 - at.abs()).abs()
@@ -186,9 +185,8 @@ def padded(x: Tensor, window: Window, fill: int) -> Tensor:
     if window.mode == "zeros":
         return F.pad(x, (window.before[1], window.after[1], window.before[0], window.after[0]), value=fill)
     for i in (0, 1):
-        x = x.index_select(
-            2 + i, padding_sources(x.shape[2 + i], window.before[i], window.after[i], window.mode, x.device)
-        )
+        sources = padding_sources(x.shape[2 + i], window.before[i], window.after[i], window.mode, x.device)
+        x = x.index_select(2 + i, sources)
     return x
 
 
@@ -245,18 +243,20 @@ def conv(x: Tensor, weight: Tensor, window: Window, epilogue: Epilogue, channels
     out = torch.empty(batch * rows * columns, groups, n, dtype=epilogue.out_dtype, device=x.device)
     step = max(_GATHERED // weight.shape[1], 1)
     for group in range(groups):
-        own, at = slice(group * n, (group + 1) * n), corners[:, group].flatten()
-        scales = (
-            x_scale.flatten()[at // (places.numel() // x_scale.numel())] if isinstance(x_scale, Tensor) else x_scale
-        )
-        whole = epilogue._replace(
+        outputs, at = slice(group * n, (group + 1) * n), corners[:, group].flatten()
+        scales = x_scale
+        if isinstance(x_scale, Tensor):
+            scales = x_scale.flatten()[at // (places.numel() // x_scale.numel())]
+        group_epilogue = epilogue._replace(
             x_scale=scales,
             x_sum=None if x_sum is None else x_sum[:, group].flatten(),
             residual=None if residual is None else residual.reshape(out.shape)[:, group],
         )
         for part in (slice(start, start + step) for start in range(0, len(at), step)):
             patches = x.reshape(-1, channels).index_select(0, (at[part, None] + taps).flatten())
-            out[part, group] = matmul(patches.view(-1, weight.shape[1]), weight[own], whole.select(part, own))
+            out[part, group] = matmul(
+                patches.view(-1, weight.shape[1]), weight[outputs], group_epilogue.select(part, outputs)
+            )
     out = out.view(batch, rows, columns, -1)
     return out if channels_last else out.permute(0, 3, 1, 2).contiguous()
 
@@ -272,5 +272,5 @@ def activation(
 
 
 def softmax(x: Tensor, source: QuantParams, target: QuantParams) -> Tensor:
-    """Over the rows of codes [M, K]."""
+    """The softmax of each row of codes [M, K]."""
     return to_codes((x.float() * source.scale).softmax(dim=1), *target)

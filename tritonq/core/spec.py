@@ -1,4 +1,4 @@
-"""The whole job of a layer, as a back end is handed it."""
+"""The records that describe a whole layer to a back end."""
 
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ NO_NORMS = NormWeights()
 
 
 class Norm(NamedTuple):
-    """A norm over runs of `width` values."""
+    """A norm that is applied to each group of `width` consecutive values."""
 
     kind: str  # "rms" or "layer"
     width: int

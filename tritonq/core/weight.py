@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from tritonq.core import reference
-from tritonq.core.config import BLOCK
+from tritonq.core.config import BLOCK, Index
 
 #: The fields that hold a value, or a row of them, for each output.
 _PER_OUTPUT = ("codes", "scale", "bias", "sums", "zero_point")
 
 
 class QuantizedWeight(NamedTuple):
-    """Int8 weights with all that is needed to apply them. A layer's `quantized_weight()` gives its own, not copies."""
+    """Int8 weights with all that is needed to apply them. A layer's `quantized_weight()` does not copy its tensors."""
 
     codes: Tensor  # int8 [N, K padded with zeros]; experts have a leading dimension, here and below
     scale: Tensor  # fp32 [N]
@@ -26,10 +26,10 @@ class QuantizedWeight(NamedTuple):
     sums: Tensor | None = None  # int32 [N]: of each row of codes, if the input can have a zero point
     zero_point: Tensor | None = None  # int32 [N]
 
-    def rows(self, index: Any) -> "QuantizedWeight":
+    def rows(self, index: Index) -> "QuantizedWeight":
         """The weight of some of the outputs, or of one expert."""
-        own: Any = {name: tensor[index] for name in _PER_OUTPUT if (tensor := getattr(self, name)) is not None}
-        return self._replace(**own)
+        parts = {name: tensor[index] for name in _PER_OUTPUT if (tensor := getattr(self, name)) is not None}
+        return self._replace(**parts)
 
     def dequantized(self, rotate: bool, block: int = BLOCK) -> Tensor:
         """fp32 [N, K], still smoothed. With zero points, the pads are not 0."""
@@ -43,15 +43,17 @@ class QuantizedWeight(NamedTuple):
 
 
 def concatenated(weights: Sequence[QuantizedWeight]) -> QuantizedWeight | None:
-    """One weight with the outputs of all, without a copy. None unless they lie as `join` has left them."""
-    whole: dict[str, Any] = {}
-    for name in _PER_OUTPUT if len(weights) > 1 else ():
+    """One weight with the outputs of all, without a copy. None unless `join` has put them into one buffer."""
+    if len(weights) == 1:
+        return weights[0]
+    fields: dict[str, Any] = {}
+    for name in _PER_OUTPUT:
         parts = [getattr(weight, name) for weight in weights]
         if any(part is not None for part in parts):
-            if (joined := _whole(parts)) is None:
+            if (joined := _joined_view(parts)) is None:
                 return None
-            whole[name] = joined
-    return weights[0]._replace(**whole)
+            fields[name] = joined
+    return weights[0]._replace(**fields)
 
 
 def join(weights: Sequence[QuantizedWeight]) -> None:
@@ -62,26 +64,33 @@ def join(weights: Sequence[QuantizedWeight]) -> None:
     """
     for name in _PER_OUTPUT:
         parts = [getattr(weight, name) for weight in weights]
-        if not _alike(parts) or _whole(parts) is not None or any(part.is_cpu and part.is_shared() for part in parts):
+        if (
+            not _can_join(parts)
+            or _joined_view(parts) is not None
+            or any(part.is_cpu and part.is_shared() for part in parts)
+        ):
             continue
         with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
             buffer, start = torch.cat(parts).untyped_storage(), 0
             for part in parts:
-                own: Any = buffer[start : start + part.nbytes]
-                own.tritonq_buffer = weakref.ref(buffer)
-                part.data = part.new_empty(0).set_(own, 0, part.shape)
+                storage: Any = buffer[start : start + part.nbytes]
+                storage.tritonq_buffer = weakref.ref(buffer)
+                part.data = part.new_empty(0).set_(storage, 0, part.shape)
                 start += part.nbytes
 
 
-def _alike(parts: Sequence[Any]) -> bool:
+def _can_join(parts: Sequence[Tensor]) -> bool:
     if any(type(part) not in (Tensor, torch.nn.Parameter) or not (part.is_cpu or part.is_cuda) for part in parts):
         return False
     kinds = {(part.dtype, part.device, part.shape[1:], part.is_inference()) for part in parts}
     return len(kinds) == 1 and len(set(map(id, parts))) == len(parts)
 
 
-def _whole(parts: Sequence[Any]) -> Tensor | None:
-    if not _alike(parts) or (buffer := getattr(parts[0].untyped_storage(), "tritonq_buffer", lambda: None)()) is None:
+def _joined_view(parts: Sequence[Tensor]) -> Tensor | None:
+    if (
+        not _can_join(parts)
+        or (buffer := getattr(parts[0].untyped_storage(), "tritonq_buffer", lambda: None)()) is None
+    ):
         return None
     end = buffer.data_ptr()
     for part in parts:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -32,14 +33,14 @@ FUNCTIONS = {
     "eager_paged_attention_forward": Function(True, reads=("s_aux",), ignores=("softcap",)),
 }
 
-#: Options that reach the attention function, and need nothing of us. These functions take a window from the mask.
+#: Options that reach the attention function and can be ignored. The known functions take a window from the mask.
 _IGNORED = {"position_ids", "use_cache", "cache_position", "return_dict", "sliding_window", "is_causal"}
 _IGNORED |= {"output_hidden_states", "output_router_logits"}
 
 
 class Rotary(NamedTuple):
     turns_pairs: bool
-    table: Callable[[Tensor], Tensor]  # from the model's cosines or sines to one for each channel
+    table: Callable[[Tensor], Tensor]  # expands the model's cosines or sines to one for each channel
 
 
 _USUAL_ROTARY = Rotary(False, lambda table: table)
@@ -54,12 +55,12 @@ _ROTARIES = {
 }
 
 
-def function_of(config: Any, home: Any) -> Callable[..., Any]:
-    """`home` is the Python module that defines the attention's forward."""
-    name, functions = config._attn_implementation, home.ALL_ATTENTION_FUNCTIONS
+def function_of(config: Any, modeling_module: ModuleType) -> Callable[..., Any]:
+    """The attention function that `config` selects. `modeling_module` defines the attention's forward."""
+    name, functions = config._attn_implementation, modeling_module.ALL_ATTENTION_FUNCTIONS
     if hasattr(functions, "get_interface"):
-        return functions.get_interface(name, home.eager_attention_forward)
-    return home.eager_attention_forward if name == "eager" else functions[name]
+        return functions.get_interface(name, modeling_module.eager_attention_forward)
+    return modeling_module.eager_attention_forward if name == "eager" else functions[name]
 
 
 def asks_for_more(options: dict[str, Any], known: tuple[str, ...] = ()) -> bool:
@@ -69,17 +70,18 @@ def asks_for_more(options: dict[str, Any], known: tuple[str, ...] = ()) -> bool:
     )
 
 
-def has_usual_rotary(home: Any, cos: Tensor, x: Tensor) -> bool:
-    """A traced call uses the model's own, which the compiler fuses."""
-    return not torch.compiler.is_compiling() and cos.dtype == x.dtype and rotary_of(home) is _USUAL_ROTARY
+def has_usual_rotary(modeling_module: ModuleType, cos: Tensor, x: Tensor) -> bool:
+    """Whether our version of Llama's rotary embedding applies. A traced call keeps the model's, for the compiler."""
+    return not torch.compiler.is_compiling() and cos.dtype == x.dtype and rotary_of(modeling_module) is _USUAL_ROTARY
 
 
-def rotary_of(home: Any) -> Rotary | None:
-    return _rotary(home.apply_rotary_pos_emb, vars(home).get("_apply_rotary_emb") or vars(home).get("rotate_half"))
+def rotary_of(modeling_module: ModuleType) -> Rotary | None:
+    helper = vars(modeling_module).get("_apply_rotary_emb") or vars(modeling_module).get("rotate_half")
+    return _rotary(modeling_module.apply_rotary_pos_emb, helper)
 
 
 @functools.lru_cache(maxsize=256)
-def _rotary(function: Any, helper: Any) -> Rotary | None:
+def _rotary(function: object, helper: object) -> Rotary | None:
     if isinstance(function, torch.nn.Module):  # the `kernels` package wraps it in one, so that it can be swapped
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
     return _ROTARIES.get((fingerprints.function_name(function), fingerprints.function_name(helper)))

@@ -1,4 +1,4 @@
-"""How a module that holds its experts as 3-D parameters computes, found by running it beside our own version.
+"""Find the layout of a module that holds its experts as 3-D parameters, by comparing its output with ours.
 
 Such a module has `gate_up_proj` (or `up_proj`) and `down_proj`, perhaps each with a `_bias`, as in transformers. It is
 called with the tokens, the experts of each and their weights; or with tokens alone, an equal share for each expert.
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
         return x, torch.arange(self.experts, device=x.device)[:, None].expand(-1, share).reshape(-1), None
 
     def hidden(self, module: Any, up: Tensor) -> Tensor:
-        """What the down projection reads."""
+        """The input of the down projection, from the output of the first."""
         if self.up == "up_proj":
             return module.act_fn(up)
         if hasattr(self.kind, "_apply_gate"):
@@ -68,8 +68,8 @@ class Layout(NamedTuple):
         def project(x: Tensor, index: Tensor) -> Tensor:
             out = x.new_zeros((len(index), weight.shape[1]))
             for expert, slots in slots_by_expert(index, self.experts):
-                own = None if bias is None else bias[expert]
-                out[slots] = F.linear(x[slots // (len(index) // len(x))], weight[expert], own).to(out.dtype)
+                expert_bias = None if bias is None else bias[expert]
+                out[slots] = F.linear(x[slots // (len(index) // len(x))], weight[expert], expert_bias).to(out.dtype)
             return out
 
         return project
@@ -93,9 +93,8 @@ def stand_in(module: nn.Module, layout: Layout, target: nn.Module) -> nn.Module:
     skipped = {*vars(target), *projections, "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
     vars(target).update({name: value for name, value in vars(module).items() if name not in skipped})
     for table in ("_parameters", "_buffers", "_modules"):
-        vars(target)[table].update(
-            {name: item for name, item in vars(module)[table].items() if name not in projections}
-        )
+        kept = {name: item for name, item in vars(module)[table].items() if name not in projections}
+        vars(target)[table].update(kept)
     target._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
     return target
 

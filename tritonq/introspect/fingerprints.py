@@ -1,9 +1,9 @@
-"""Recognise the functions that we have read, by their syntax trees.
+"""Recognise known functions by their syntax trees.
 
-A name tells nothing: many classes share one body, and a class may change its body in any release. So each body that we
-know has fingerprints, filed under the name of a class that has it: those of a family in its file in `blocks/families`,
-and the rest in `fingerprints.json`. Names, annotations, docstrings, comments and layout do not count. Any other
-function is unknown, and runs as it is.
+A class's name is not enough: many classes share one function body, and a class may change its body in any release. So
+each known body has fingerprints, listed under the name of a class that has it: those of a family in its file in
+`blocks/families`, and the rest in `fingerprints.json`. Names, annotations, docstrings, comments and layout do not
+count. Any other function is unknown, and runs as it is.
 """
 
 import ast
@@ -15,11 +15,12 @@ import sys
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
 
-#: The attribute by which a fused block's class names the class that it stands for.
+#: The attribute of a fused block's class that holds the original class.
 BASE = "_tritonq_base"
 
 #: PyTorch's own modules keep their meaning, so their forwards are known by where they are defined.
@@ -32,7 +33,7 @@ _HARMLESS_WRAPPERS = (
     "use_kernelized_func.<locals>.decorator.<locals>.new_forward",
     "GradientCheckpointingLayer.__init_subclass__.<locals>.forward_with_checkpointing",
     "DisableContext.__call__.<locals>._fn",
-    # These two stand only on the forward of a whole model, which we call and never write out.
+    # These two only decorate the forward of a whole model, which we call and never replace.
     "merge_with_config_defaults.<locals>.wrapper",
     "capture_outputs.<locals>.wrapped_fn.<locals>.wrapper",
 )
@@ -46,18 +47,18 @@ def _constant_when_traced(function: Any) -> Any:
     return function
 
 
-def own_class(module: Any) -> Any:
+def own_class(module: object) -> Any:
     kind = type(module)
     base = getattr(kind, BASE, None)
     return base if base is not None and kind.__bases__[0] is base else kind
 
 
-def name_of(module: Any) -> str:
+def name_of(module: object) -> str:
     """The name of the known body that the forward of the module's class has, or ""."""
     return _method_name(type(module), "forward") if isinstance(module, nn.Module) else ""
 
 
-def method_name(value: Any, method: str) -> str:
+def method_name(value: object, method: str) -> str:
     return "" if method in getattr(value, "__dict__", ()) else _method_name(type(value), method)
 
 
@@ -67,7 +68,7 @@ def _method_name(kind: type, method: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def function_name(function: Any) -> str:
+def function_name(function: object) -> str:
     if not inspect.isfunction(function := unwrapped(function)):
         return ""
     owner = function.__code__.co_qualname.removesuffix(".forward")
@@ -86,15 +87,15 @@ def unwrapped(function: Any) -> Any:
 
 
 def fingerprint(source: str) -> str:
-    """Of the one function in `source`. It is the same on every version of Python."""
-    function: Any = ast.parse(textwrap.dedent(source)).body[0]
+    """A hash of the one function in `source`. It is the same on every version of Python."""
+    function = ast.parse(textwrap.dedent(source)).body[0]
     if not isinstance(function, ast.FunctionDef):
         return ""
     body = function.body[ast.get_docstring(function) is not None :]
     return hashlib.sha256(repr(_plain([function.args, body])).encode()).hexdigest()[:16]
 
 
-def _plain(node: Any) -> Any:
+def _plain(node: object) -> object:
     if isinstance(node, ast.AST):
         fields = ((name, value) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS)
         return type(node).__name__, [(name, _plain(value)) for name, value in fields if value not in (None, [])]
@@ -104,7 +105,7 @@ def _plain(node: Any) -> Any:
 @functools.cache
 def _known() -> dict[str, str]:
     table = json.loads(Path(__file__).with_suffix(".json").read_bytes())
-    return {own: name for name, fingerprints in table.items() for own in fingerprints}
+    return {digest: name for name, fingerprints in table.items() for digest in fingerprints}
 
 
 def add(name: str, fingerprints: Iterable[str]) -> None:
@@ -113,7 +114,7 @@ def add(name: str, fingerprints: Iterable[str]) -> None:
 
 
 class Signature(NamedTuple):
-    """Of a known forward."""
+    """The arguments of a known forward."""
 
     names: tuple[str, ...]
     defaults: dict[str, Any]
@@ -146,11 +147,11 @@ def signature_of(module: nn.Module) -> Signature:
 @_constant_when_traced
 def _signature(kind: type) -> tuple[Any, ...]:
     function = unwrapped(vars(kind).get(BASE, kind).forward)
-    found = inspect.getfullargspec(function)
-    defaults = tuple(zip(reversed(found.args), reversed(found.defaults or ()), strict=False))
-    return tuple(found.args[1:]), defaults, found.varkw is not None, function.__globals__["__name__"]
+    spec = inspect.getfullargspec(function)
+    defaults = tuple(zip(reversed(spec.args), reversed(spec.defaults or ()), strict=False))
+    return tuple(spec.args[1:]), defaults, spec.varkw is not None, function.__globals__["__name__"]
 
 
-def namespace(name: str) -> Any:
-    """Where a body finds the functions that it calls. Others may patch them there at any time."""
+def namespace(name: str) -> ModuleType:
+    """The Python module in which a forward looks up the functions that it calls. They may be patched at any time."""
     return sys.modules[name]

@@ -12,18 +12,19 @@ _WEIGHT_SCALE = re.compile(r"(weight_scale|_scale_inv|scale_weight|proj_scale)$"
 
 
 def forget_float_ties(model: nn.Module) -> None:
-    """`tie_weights` would look for the float weights of int8 tables, whose layers keep their ties themselves."""
+    """Hide the ties of int8 embeddings from `tie_weights`, which would look for their float weights."""
     for part in model.modules():
         for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
             if isinstance(ties := getattr(part, attribute, None), dict):
-                tables = (own for own in part.named_modules(remove_duplicate=False) if isinstance(own[1], nn.Embedding))
+                modules = part.named_modules(remove_duplicate=False)
+                tables = ((name, module) for name, module in modules if isinstance(module, nn.Embedding))
                 gone = {f"{name}.weight" for name, table in tables if "codes" in table._buffers}
                 if (kept := {target: source for target, source in ties.items() if source not in gone}) != ties:
                     vars(part)[attribute] = kept
 
 
 def recall_float_ties(model: Any) -> None:
-    """Once the tables are float again."""
+    """Undo `forget_float_ties`, once the embeddings are float again."""
     for part in (part for part in model.modules() if hasattr(type(part), "get_expanded_tied_weights_keys")):
         if type(part)._tied_weights_keys and vars(part).get("_tied_weights_keys") is not None:
             part._tied_weights_keys = type(part)._tied_weights_keys | part._tied_weights_keys
@@ -41,22 +42,22 @@ def check_complete(model: Any, stored: Collection[str]) -> None:
     """
     state = model.state_dict(keep_vars=True)
     ties = getattr(model, "all_tied_weights_keys", {})
-    wanted, found = {name: name for name in state}, set(stored)
+    wanted, present = {name: name for name in state}, set(stored)
     if not _is_saved_class(model):
         prefix = f"{model.base_model_prefix}."
         wanted, in_base = (
             {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
-            or {own: own for own in names}
+            or {name: name for name in names}
             for names in (state, stored)
         )
         shared = {name.partition(".")[0] for name in wanted} & {name.partition(".")[0] for name in in_base}
-        wanted = {name: own for name, own in wanted.items() if name.partition(".")[0] in shared}
-        found = {name for name in in_base if name.partition(".")[0] in shared}
-    filled = {own for name, own in wanted.items() if name in found}
+        wanted = {name: full_name for name, full_name in wanted.items() if name.partition(".")[0] in shared}
+        present = {name for name in in_base if name.partition(".")[0] in shared}
+    filled = {full_name for name, full_name in wanted.items() if name in present}
     filled |= {name for pair in ties.items() if not filled.isdisjoint(pair) for name in pair}
     tensors = {id(state[name]) for name in filled if name in state}
     missing = [name for name in wanted.values() if id(state[name]) not in tensors]
-    for what, names in (("it lacks", missing), ("the model lacks", sorted(found - wanted.keys()))):
+    for what, names in (("it lacks", missing), ("the model lacks", sorted(present - wanted.keys()))):
         if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise CheckpointError(
@@ -65,32 +66,35 @@ def check_complete(model: Any, stored: Collection[str]) -> None:
 
 
 def check_no_scales(unread: Iterable[str]) -> None:
-    """A float loader only warns of tensors that it has no place for, and weights without their scales are noise."""
+    """Raise if a tensor that was not loaded is a weight's scale. A float loader only warns, and gives noise."""
     if scale := min(filter(_WEIGHT_SCALE.search, unread), default=None):
         raise CheckpointError(f"the checkpoint has scales such as {scale}, which its config does not declare")
 
 
-def for_head_of(model: Any, structure: Mapping[str, Any], aliases: Mapping[str, str]) -> tuple[Any, Any]:
+def for_head_of(
+    model: Any, structure: Mapping[str, Any], aliases: Mapping[str, str]
+) -> tuple[Mapping[str, Any], Mapping[str, str]]:
     """`structure` and `aliases` under the names that `model` has, without the modules that it lacks."""
     if _is_saved_class(model):
         return structure, aliases
     base, modules = model.base_model_prefix, dict(model.named_modules(remove_duplicate=False))
-    theirs = base if any(name.startswith(f"{base}.") for name in structure["layers"]) else ""
-    ours = base if model.base_model is not model else ""
+    saved_prefix = base if any(name.startswith(f"{base}.") for name in structure["layers"]) else ""
+    model_prefix = base if model.base_model is not model else ""
 
     def in_base(name: str) -> bool:
-        return not theirs or f"{name}.".startswith(f"{theirs}.")
+        return not saved_prefix or f"{name}.".startswith(f"{saved_prefix}.")
 
-    def here(name: str) -> str:
-        return f"{ours}.{name.removeprefix(theirs).lstrip('.')}".strip(".") if in_base(name) else name
+    def in_model(name: str) -> str:
+        return f"{model_prefix}.{name.removeprefix(saved_prefix).lstrip('.')}".strip(".") if in_base(name) else name
 
-    layers = {here(name): entry for name, entry in structure["layers"].items() if here(name) in modules}
-
-    layers = {name: own | {key: here(own[key]) for key in own.keys() & {"owner"}} for name, own in layers.items()}
+    layers = {in_model(name): entry for name, entry in structure["layers"].items() if in_model(name) in modules}
+    layers = {
+        name: entry | {key: in_model(entry[key]) for key in entry.keys() & {"owner"}} for name, entry in layers.items()
+    }
 
     def renamed(entries: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of the modules that `model` has, or will have as a layer's projections."""
-        moved = {here(name): entry for name, entry in entries.items()}
+        """The entries, renamed, of the modules that `model` has or will have as a layer's projections."""
+        moved = {in_model(name): entry for name, entry in entries.items()}
         return {name: entry for name, entry in moved.items() if name in modules or name.rpartition(".")[0] in layers}
 
     buffers = renamed(structure["buffers"])
@@ -105,4 +109,4 @@ def for_head_of(model: Any, structure: Mapping[str, Any], aliases: Mapping[str, 
         "buffers": buffers,
         "notes": renamed(structure["notes"]),
         "folded": list(renamed(dict.fromkeys(structure["folded"]))),
-    }, {here(name): here(stored) for name, stored in aliases.items()}
+    }, {in_model(name): in_model(stored) for name, stored in aliases.items()}

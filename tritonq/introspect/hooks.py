@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as everywhere
+from torch.nn.modules import module as torch_module
 
 from tritonq.introspect.tensor_parallel import is_shard
 
 
 def watches_every_call() -> bool:
-    """Whether something holds for the whole thread under which a block has to call its modules one by one."""
+    """Whether gradients, autocast, tracing or a global hook make every block call its modules one by one."""
     return bool(
         torch.is_grad_enabled()
         or torch._C._is_any_autocast_enabled()
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
         or torch.jit.is_tracing()
     )
 
@@ -29,21 +29,21 @@ def is_patched(module: nn.Module) -> bool:
 
 
 def recorders_on(module: nn.Module) -> list[Callable[[], bool]] | None:
-    """None if `module` has a hook or a patch that must see every call.
+    """A check for each of transformers' output hooks on `module`. None if it has any other hook, or a patch.
 
     Once transformers has been asked for hidden states or attentions, it leaves hooks on the model for good. Those do
-    nothing until it is asked again, so each gives a function that tells whether it has been.
+    nothing until it is asked again, and each check tells whether its hook is collecting outputs now.
     """
     if module._forward_pre_hooks or is_patched(module) or is_shard(module):
         return None
     if module._forward_hooks and torch.compiler.is_compiling():
         return None
-    found: list[Any] = [_recorder(hook) for hook in module._forward_hooks.values()]
-    return None if None in found else found
+    recorders: list[Any] = [_recorder(hook) for hook in module._forward_hooks.values()]
+    return None if None in recorders else recorders
 
 
-def _recorder(hook: Any) -> Callable[[], bool] | None:
-    """None for any hook that is not built as we know transformers' to be."""
+def _recorder(hook: object) -> Callable[[], bool] | None:
+    """The check for one of transformers' output hooks, or None for any other hook."""
     if not inspect.isfunction(hook) or hook.__module__ != "transformers.utils.output_capturing":
         return None
     variables = inspect.getclosurevars(hook)
@@ -56,7 +56,7 @@ def _is_collecting(collector: Any, key: str) -> bool:
 
 
 def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
-    """accelerate keeps the class's forward on the instance, bound, both under its hook and after it."""
+    """Set the module's class, and update the bound forwards that accelerate keeps on the instance."""
     if getattr(vars(module).get("_old_forward"), "__func__", None) is type(module).forward:
         vars(module)["_old_forward"] = types.MethodType(kind.forward, module)
     if not is_patched(module):

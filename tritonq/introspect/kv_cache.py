@@ -1,14 +1,14 @@
 """Adapt the layers of transformers' KV caches to the view that the attention op reads, as floats or as int8.
 
-A layer gets a subclass of its own class. A call first reserves room in it, which changes nothing that anyone can see,
-then lets the op write there, and then commits the new tokens.
+A layer gets a subclass of its own class. A call first reserves slots in it, which has no visible effect, then lets the
+op write there, and then commits the new tokens.
 """
 
 import abc
 import dataclasses
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ _TENSORS = ("keys", "values")
 
 
 class Heads(NamedTuple):
-    """The kind of keys and values that a call appends."""
+    """The shape, dtype and device of the keys and values that a call appends."""
 
     batch: int
     heads: int
@@ -33,15 +33,14 @@ class Heads(NamedTuple):
     def empty(self, slots: int) -> Tensor:
         return torch.empty((self.batch, self.heads, slots, self.size), dtype=self.dtype, device=self.device)
 
-    def describes(self, *tensors: Any) -> bool:
+    def describes(self, *tensors: Tensor) -> bool:
         first = tensors[0]
-        return all(
-            type(own) is Tensor and (*own.shape[:2], *own.shape[3:], own.dtype, own.device) == self for own in tensors
-        ) and all(own.shape == first.shape for own in tensors)
+        fit = all(type(x) is Tensor and (*x.shape[:2], *x.shape[3:], x.dtype, x.device) == self for x in tensors)
+        return fit and all(x.shape == first.shape for x in tensors)
 
 
 def update(cache: Any, key: Tensor, value: Tensor, index: int, named: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    """The names of a known forward's arguments, in `named`, tell how its version of transformers calls the cache."""
+    """Call `cache.update` as this version of transformers does, which the forward's argument names in `named` tell."""
     if "cache" in named:
         return cache.update(key, value, index, kwargs=kwargs)
     if "cache_position" not in named:
@@ -51,19 +50,19 @@ def update(cache: Any, key: Tensor, value: Tensor, index: int, named: dict[str, 
 
 
 def is_plain(cache: Any) -> bool:
-    """Whether all that it does with new keys and values is to hand them to one of its layers."""
+    """Whether the cache only passes new keys and values on to one of its layers."""
     return fingerprints.method_name(cache, "update") == "Cache.update" and not cache.offloading
 
 
 def unknown_update() -> str | None:
-    """One that keeps the usual cache of this version of transformers from ever being adapted."""
+    """The name of an `update` method of transformers' default cache that tritonq does not know, if there is one."""
     caches = fingerprints.namespace("transformers.cache_utils")
     names = (f"{kind}.update" for kind in ("Cache", "DynamicLayer", "DynamicSlidingWindowLayer"))
     return next((name for name in names if fingerprints.function_name(operator.attrgetter(name)(caches)) != name), None)
 
 
 def layer_of(cache: Any, index: int) -> "Adapter | None":
-    """That layer of a plain cache, if it is of a kind that we know."""
+    """The adapted layer `index` of a plain cache, or None if its kind is unknown."""
     layers = cache.layers
     while len(layers) <= index and cache.layer_class_to_replicate is not None:
         layers.append(cache.layer_class_to_replicate())
@@ -79,13 +78,15 @@ def layer_for_int8(cache: Any, index: int) -> "Adapter":
     cache = getattr(cache, "self_attention_cache", cache)
     is_layered = fingerprints.method_name(cache, "update") == "Cache.update"
     if (layer := layer_of(cache, index) if is_layered else None) is None:
-        found = type(cache.layers[index] if is_layered else cache).__name__
-        raise InputError(f"kv_cache='int8' works with transformers' dynamic and static caches, but not with {found}")
+        class_name = type(cache.layers[index] if is_layered else cache).__name__
+        raise InputError(
+            f"kv_cache='int8' works with transformers' dynamic and static caches, but not with {class_name}"
+        )
     return layer
 
 
 class Adapter(abc.ABC):
-    """It comes before one of transformers' classes of layer. An int8 layer's tensors hold what `encode` makes."""
+    """A mixin for a class of transformers' cache layers. An int8 layer's tensors hold what `encode` returns."""
 
     _layer_type = None  # or transformers would register the subclass in the place of its own
     is_int8 = False
@@ -97,11 +98,11 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
-        """With the number of keys that `update` would return. None if the layer holds another kind of heads."""
+        """A view with space for `tokens`, and how many keys `update` would return. None if `heads` do not fit."""
 
     @abc.abstractmethod
     def commit(self, view: CacheView, tokens: int) -> None:
-        """Once the op has written so many tokens."""
+        """Add the `tokens` that the op has written to the layer's length."""
 
     def make_int8(self, key_offset: Tensor | None) -> None:
         if self.is_initialized and self.keys.dim() != 4:  # it has only been told its dtype
@@ -124,20 +125,20 @@ class Adapter(abc.ABC):
         return keys, values
 
     def _entries(self, heads: Heads) -> Heads | None:
-        """The kind of its own tensors, if they can take `heads`."""
+        """The description of the layer's tensors, or None if they cannot store `heads`."""
         entries = heads._replace(size=heads.size + SCALE_BYTES, dtype=torch.int8) if self.is_int8 else heads
         if not self.is_initialized or (self.keys.dim() == 1 and self.keys.dtype == entries.dtype):
             super().update(entries.empty(0), entries.empty(0))  # type: ignore[misc]
         return entries if entries.describes(self.keys, self.values) else None
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         tensors = {name: getattr(self, name) for name in _TENSORS}
-        state = {name: value for name, value in vars(self).items() if name != "_room"} | tensors
+        state = {name: value for name, value in vars(self).items() if name != "_buffer"} | tensors
         return blank_layer, (getattr(self, fingerprints.BASE),), state
 
 
 def blank_layer(base: Any) -> Any:
-    """What a copied or pickled layer is loaded into."""
+    """The empty object that a copied or pickled layer is loaded into."""
     adapter = _ADAPTERS.get(fingerprints.function_name(base.update))
     return object.__new__(base if adapter is None else _adapted(adapter, base))
 
@@ -148,12 +149,12 @@ def _adapted(adapter: type[Adapter], base: Any) -> Any:
 
 
 @dataclasses.dataclass(slots=True)
-class _Room:
-    """Memory with slots to spare. The layer's tokens lie from `start` up to `end`."""
+class _Buffer:
+    """Keys and values with spare capacity. The layer's tokens are in the slots from `start` up to `end`."""
 
     heads: Heads
     storage: Storage
-    slots: int
+    capacity: int
     start: int
     end: int
 
@@ -162,78 +163,80 @@ class _Room:
         return self.storage.keys, self.storage.values
 
     def span_of(self, *tensors: Tensor) -> tuple[int, int] | None:
-        """If these keys and values are views of the same slots."""
+        """The start and end of the slots that these keys and values are views of, or None if they are not."""
         start = tensors[0].storage_offset() // self.storage.keys.shape[3]
         end = start + tensors[0].shape[2]
         pairs = zip(tensors, self.tensors, strict=True)
-        return (start, end) if all(own.is_set_to(whole[:, :, start:end]) for own, whole in pairs) else None
+        return (start, end) if all(view.is_set_to(whole[:, :, start:end]) for view, whole in pairs) else None
 
     def has_views(self) -> bool:
-        """Each storage is held by our tensor, and by the object through which we ask."""
+        """Whether a view of the memory is alive. Without one it has two users: our tensor, and the storage object."""
         storages = [tensor.untyped_storage() for tensor in self.tensors]
         return any(torch._C._storage_Use_Count(storage._cdata) > 2 for storage in storages)
 
 
 class _Dynamic(Adapter):
-    """transformers' own copies itself whole for every token. This one is written only where no view can see it.
+    """transformers' dynamic layer copies itself for every token. This one appends in place, where no view can see it.
 
-    `keys` and `values` become views of the room when someone asks for them, and from then on they count.
+    `keys` and `values` are made as views of the buffer when they are first read. From then on they define the contents.
     """
 
-    _room: _Room | None = None
+    _buffer: _Buffer | None = None
 
     def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
-        room = self._room
-        if room is None or "keys" in self.__dict__ or room.heads != heads or room.end + tokens > room.slots:
-            room = self._make_room(heads, tokens)
-        if room is None:
+        buffer = self._buffer
+        if buffer is None or "keys" in self.__dict__ or buffer.heads != heads or buffer.end + tokens > buffer.capacity:
+            buffer = self._prepare_buffer(heads, tokens)
+        if buffer is None:
             return None
-        return CacheView(room.storage, room.start, room.end - room.start), room.end - room.start + tokens
+        return CacheView(buffer.storage, buffer.start, buffer.end - buffer.start), buffer.end - buffer.start + tokens
 
     def commit(self, view: CacheView, tokens: int) -> None:
-        self._room.end += tokens  # type: ignore[union-attr]
+        self._buffer.end += tokens  # type: ignore[union-attr]
 
     def get_seq_length(self) -> int:
-        if self._room is None or "keys" in self.__dict__ or self.is_sliding:
+        if self._buffer is None or "keys" in self.__dict__ or self.is_sliding:
             return super().get_seq_length()  # type: ignore[misc]
-        return self._room.end - self._room.start
+        return self._buffer.end - self._buffer.start
 
-    def _make_room(self, heads: Heads, tokens: int) -> _Room | None:
+    def _prepare_buffer(self, heads: Heads, tokens: int) -> _Buffer | None:
         if (entries := self._entries(heads)) is None:
             return None
-        room, old = self._room, [vars(self).pop(name) for name in _TENSORS]
-        if room is not None and (span := room.span_of(*old)) is not None:
-            is_cropped, (room.start, room.end), old = span[1] < room.end, span, []
-            if room.heads == heads and room.end + tokens <= room.slots and not (is_cropped and room.has_views()):
-                return room
-            old = [whole[:, :, room.start : room.end] for whole in room.tensors]
+        buffer, old = self._buffer, [vars(self).pop(name) for name in _TENSORS]
+        if buffer is not None and (span := buffer.span_of(*old)) is not None:
+            is_cropped, (buffer.start, buffer.end), old = span[1] < buffer.end, span, []
+            fits = buffer.heads == heads and buffer.end + tokens <= buffer.capacity
+            if fits and not (is_cropped and buffer.has_views()):
+                return buffer
+            old = [whole[:, :, buffer.start : buffer.end] for whole in buffer.tensors]
         length = old[0].shape[2]
-        slots = length + tokens + max(length // 8, 32)
-        storage = Storage(entries.empty(slots), entries.empty(slots), self.key_offset)
-        for whole, own in zip((storage.keys, storage.values), old, strict=True):
-            whole[:, :, :length], whole[:, :, length + tokens :] = own, 0
-        self._room = _Room(heads, storage, slots, 0, length)
-        return self._room
+        capacity = length + tokens + max(length // 8, 32)
+        storage = Storage(entries.empty(capacity), entries.empty(capacity), self.key_offset)
+        for whole, past in zip((storage.keys, storage.values), old, strict=True):
+            whole[:, :, :length], whole[:, :, length + tokens :] = past, 0
+        self._buffer = _Buffer(heads, storage, capacity, 0, length)
+        return self._buffer
 
-    def _show(self, room: _Room) -> None:
+    def _expose_views(self, buffer: _Buffer) -> None:
         if "keys" not in vars(self):
-            vars(self).update(zip(_TENSORS, (own[:, :, room.start : room.end] for own in room.tensors), strict=True))
+            views = (whole[:, :, buffer.start : buffer.end] for whole in buffer.tensors)
+            vars(self).update(zip(_TENSORS, views, strict=True))
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _TENSORS or self._room is None:
+        if name not in _TENSORS or self._buffer is None:
             raise AttributeError(name)
-        self._show(self._room)
+        self._expose_views(self._buffer)
         return vars(self)[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _TENSORS and (room := self._room) is not None:
-            self._show(room)
-            if torch.compiler.is_compiling() or not _is_within(value, getattr(room.storage, name)):
-                self._room = None
+        if name in _TENSORS and (buffer := self._buffer) is not None:
+            self._expose_views(buffer)
+            if torch.compiler.is_compiling() or not _is_within(value, getattr(buffer.storage, name)):
+                self._buffer = None
         super().__setattr__(name, value)
 
 
-def _is_within(view: Any, whole: Tensor) -> bool:
+def _is_within(view: object, whole: Tensor) -> bool:
     return type(view) is Tensor and view.untyped_storage() is whole.untyped_storage()
 
 
@@ -250,12 +253,12 @@ class _Sliding(_Dynamic):
         return reserved if unseen <= 0 else (CacheView(storage, start + unseen, length - unseen), reserved[1] - unseen)
 
     def commit(self, view: CacheView, tokens: int) -> None:
-        own = self.__dict__
-        room = own["_room"]
-        room.end += tokens
-        own["cumulative_length"] += tokens
-        if not own.get("record_past"):
-            room.start = max(room.start, room.end - self.sliding_window + 1)
+        attributes = self.__dict__
+        buffer = attributes["_buffer"]
+        buffer.end += tokens
+        attributes["cumulative_length"] += tokens
+        if not attributes.get("record_past"):
+            buffer.start = max(buffer.start, buffer.end - self.sliding_window + 1)
 
 
 class _Static(Adapter):
@@ -282,8 +285,8 @@ class _StaticSliding(_Static):
     def _view(self, length: int, tokens: int) -> tuple[CacheView, int] | None:
         if length + tokens <= (slots := self.keys.shape[2]):
             return super()._view(length, tokens)
-        old = [own[:, :, 1:] if length >= slots else own[:, :, :length] for own in (self.keys, self.values)]
-        keys, values = (F.pad(own, (0, 0, 0, tokens)) for own in old)
+        old = [tensor[:, :, 1:] if length >= slots else tensor[:, :, :length] for tensor in (self.keys, self.values)]
+        keys, values = (F.pad(tensor, (0, 0, 0, tokens)) for tensor in old)
         return CacheView(Storage(keys, values, self.key_offset), 0, old[0].shape[2]), keys.shape[2]
 
     def commit(self, view: CacheView, tokens: int) -> None:

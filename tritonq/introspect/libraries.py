@@ -1,8 +1,7 @@
-"""Tell which library a model is from, and have that library's own way of saving it write what it can read."""
+"""Tell which library a model is from, and make that library's own save methods work with int8 layers."""
 
 import importlib
 import sys
-from typing import Any
 
 from torch import nn
 
@@ -27,16 +26,17 @@ def is_sentence_transformer(model: nn.Module) -> bool:
 
 
 def attach_quantizers(model: nn.Module, int8_layers: set[nn.Module]) -> None:
-    """For `save_pretrained`, whether the model is int8 now or float again. Our plug-ins register the quantizers."""
+    """Attach or detach the quantizers that `save_pretrained` needs, as each part has int8 layers or not."""
     for part in model.modules():
         if is_transformers_model(part) or is_diffusers_model(part):
             library = "transformers" if is_transformers_model(part) else "diffusers"
-            ours = importlib.import_module(f"{library}.quantizers.auto").AUTO_QUANTIZER_MAPPING[FORMATS[0]]
+            registry = importlib.import_module(f"{library}.quantizers.auto")  # our plug-ins have added to it
+            quantizer_class = registry.AUTO_QUANTIZER_MAPPING[FORMATS[0]]
             quantizer, is_int8 = vars(part).get("hf_quantizer"), not int8_layers.isdisjoint(part.modules())
             if quantizer is None and is_int8:
-                ours.attach(part)
-            elif isinstance(quantizer, ours) and not is_int8:
-                ours.detach(part)
+                quantizer_class.attach(part)
+            elif isinstance(quantizer, quantizer_class) and not is_int8:
+                quantizer_class.detach(part)
         elif is_sentence_transformer(part):
             _guard_saving(part, int8_layers.intersection(part.modules()))
 
@@ -50,7 +50,7 @@ def _guard_saving(model: nn.Module, int8_layers: set[nn.Module]) -> None:
         vars(model)["save"] = refuse_to_save
 
 
-def refuse_to_save(*_: Any, **__: Any) -> None:
+def refuse_to_save(*_: object, **__: object) -> None:
     raise InputError(
         "sentence-transformers cannot read int8 layers in its own modules, such as Dense; "
         "keep them float with convert(exclude=...), or use tritonq.save and tritonq.load(path, model)"

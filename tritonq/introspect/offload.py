@@ -9,7 +9,7 @@ import safetensors
 import torch
 from torch import nn
 
-#: What accelerate puts on a module. They are bound to the float one.
+#: What accelerate puts on a module. They are bound to the float layer.
 ATTRIBUTES = ("forward", "_old_forward", "_hf_hook")
 
 
@@ -40,7 +40,7 @@ def _store(module: nn.Module) -> tuple[Any, list[str]]:
 
 
 def is_on_disk(module: nn.Module) -> bool:
-    """Unless `convert_from_disk` has put it within reach."""
+    """Whether its weights are offloaded to disk, and `convert_from_disk` has not been called on it."""
     if not is_offloaded(module) or _is_fetched(module):
         return False
     store, keys = _store(module)
@@ -77,12 +77,12 @@ def _is_fetched(module: nn.Module) -> bool:
     return hasattr(_hook(module), "tritonq_fetches")
 
 
-def fill_with_zeros(twin: nn.Module) -> None:
-    """Let the twin of an offloaded layer run without its hook, on weights that take no memory."""
+def fill_with_zeros(shallow_copy: nn.Module) -> None:
+    """Let a shallow copy of an offloaded layer run without its hook, on weights that take no memory."""
     for name in ATTRIBUTES:
-        vars(twin).pop(name)
-    for name, weight in list(twin.named_parameters(recurse=False)):
-        twin._parameters[name] = nn.Parameter(weight.new_zeros((), device="cpu").expand(weight.shape), False)
+        vars(shallow_copy).pop(name)
+    for name, weight in list(shallow_copy.named_parameters(recurse=False)):
+        shallow_copy._parameters[name] = nn.Parameter(weight.new_zeros((), device="cpu").expand(weight.shape), False)
 
 
 @contextmanager
@@ -109,16 +109,17 @@ def place_like(module: nn.Module, replacement: nn.Module, layer_type: type[nn.Mo
         offload = hook.offload and isinstance(part, layer_type)
         if offload or part is replacement:
             options = {"io_same_device": hook.io_same_device, "skip_keys": hook.skip_keys}
-            own = AlignDevicesHook(hook.execution_device, offload=offload, offload_buffers=True, **options)
-            add_hook_to_module(part.to("cpu") if offload else part, own)
+            new_hook = AlignDevicesHook(hook.execution_device, offload=offload, offload_buffers=True, **options)
+            add_hook_to_module(part.to("cpu") if offload else part, new_hook)
 
 
 def release(module: nn.Module) -> None:
     """Let the float weights of a module that has been replaced be freed at once."""
     if is_offloaded(module):
         store, keys = _store(module)
-        for key in keys if isinstance(store, dict) else ():
-            store.pop(key, None)
+        if isinstance(store, dict):
+            for key in keys:
+                store.pop(key, None)
     for name in ATTRIBUTES:  # they refer back to the module
         vars(module).pop(name, None)
 

@@ -26,7 +26,7 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 
-#: What to fetch for one.
+#: The files to download for a tokenizer.
 TOKENIZER_PATTERNS = (*TOKENIZER_FILES, "tokenizer*", "vocab*", "*.model", "*.json", "*.jinja", "*.txt", "*.codes")
 
 _ATTRIBUTE = "_tritonq_origin"
@@ -40,7 +40,7 @@ class Origin(NamedTuple):
     checksums: dict[str, int] | None = None  # of a folder's tokenizer files when the model was loaded
 
 
-#: Of the model that this thread is loading, which `TritonqConfig` calibrates before `from_pretrained` returns.
+#: The origin of the model that this thread is loading. `TritonqConfig` needs it before `from_pretrained` returns.
 _loading: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
@@ -75,7 +75,7 @@ def fetch(origin: Origin, patterns: Sequence[str], needed: Sequence[str]) -> Pat
 
 
 def tokenizer_files(folder: Path) -> dict[str, int]:
-    """The checksum of each, by its name."""
+    """The checksum of each tokenizer file in `folder`, by its name."""
     paths = sorted({path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()})
     return {path.relative_to(folder).as_posix(): file_checksum(path) for path in paths}
 
@@ -89,22 +89,22 @@ def file_checksum(path: Path) -> int:
 def tokenizer_folder(origin: Origin) -> Path:
     """The folder with the model's tokenizer. Only a plain local folder may turn out to have none."""
     folder = fetch(origin, TOKENIZER_PATTERNS, _ESSENTIAL)
-    found = tokenizer_files(folder)
-    if origin.checksums and found != origin.checksums:
+    checksums = tokenizer_files(folder)
+    if origin.checksums and checksums != origin.checksums:
         raise CheckpointError(f"the tokenizer in {folder} has changed since the model was loaded from there")
-    if not found and (origin.subfolder or is_hub_name(origin.name)):
+    if not checksums and (origin.subfolder or is_hub_name(origin.name)):
         raise CheckpointError(f"found no tokenizer's files for {Path(origin.name, origin.subfolder).as_posix()}")
     return folder
 
 
 def record(model: Any, origin: Origin) -> None:
-    """In plain data, so that a pickle of a float model does not need tritonq. Its parts may be used on their own."""
+    """Note the origin on the model and its parts, as plain data, so that a float model unpickles without tritonq."""
     for part in (part for part in model.modules() if hasattr(part, "name_or_path")):
         vars(part)[_ATTRIBUTE] = (str(model.config.name_or_path), tuple(origin))
 
 
 def pinned(origin: Origin) -> Origin:
-    """As it is now: a folder by its full path and its tokenizer, and a branch by its cached commit."""
+    """Pin a folder to its full path and its tokenizer's checksums, and a branch to its cached commit."""
     if Path(origin.name).is_dir():
         checksums = tokenizer_files(Path(origin.name, origin.subfolder))
         return Origin(str(Path(origin.name).absolute()), None, origin.subfolder, None, checksums)
@@ -116,7 +116,7 @@ def pinned(origin: Origin) -> Origin:
 
 
 def follow_save(model: Any, folder: Path) -> None:
-    """A model that has been saved over the folder that it came from still has its tokenizer there."""
+    """Update the origin of a model that has been saved over the folder that it came from."""
     _, recorded = getattr(model, _ATTRIBUTE, (None, None))
     if recorded is not None and Path((known := Origin(*recorded)).name, known.subfolder).resolve() == folder.resolve():
         record(model, pinned(known))
@@ -145,7 +145,7 @@ def watch(model_class: Any) -> None:
 
 
 def origin_of(model: Any) -> Origin | None:
-    """None if it names none. It raises if the name can stand for several models, and nothing says which."""
+    """Where the model came from, or None if it does not say. Raises if its name could mean several models."""
     name = str(getattr(model.config, "name_or_path", "") or "")
     recorded_name, recorded = getattr(model, _ATTRIBUTE, (None, None))
     if recorded is not None and name in ("", recorded_name):
@@ -156,7 +156,7 @@ def origin_of(model: Any) -> Origin | None:
 
 
 def _search(model: Any, name: str) -> Origin:
-    """For a model that was built from a config, or loaded before tritonq was imported."""
+    """Find the origin of a model that was built from a config, or loaded before tritonq was imported."""
     if is_remote := is_hub_name(name):
         from huggingface_hub import constants
 
@@ -169,7 +169,7 @@ def _search(model: Any, name: str) -> Origin:
     if not places and not is_remote:
         return Origin(name)
     tokenizers = [tokenizer_files(folder) for _, folder in places]
-    if not places or not all(own and own == tokenizers[0] for own in tokenizers[1:]):
+    if not places or not all(files and files == tokenizers[0] for files in tokenizers[1:]):
         raise CheckpointError(f"the model does not say which revision or subfolder of {name} it is from")
     root, folder = places[0]
     return Origin(name, root.name if is_remote else None, "/".join(folder.relative_to(root).parts))

@@ -1,6 +1,6 @@
 """Adapt the paged cache of transformers' continuous batching to the view that the attention op reads.
 
-Its engine hands every block the slots to read and to write. They say all that its mask says, so the op needs no mask.
+Its engine hands every block the slots to read and to write. These imply its mask, so the op needs none.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ ARGUMENTS = (
 _FULL, _SLIDING = "FullAttentionCacheAllocator.update", "SlidingAttentionCacheAllocator.update"
 
 
-def is_paged(cache: Any) -> bool:
+def is_paged(cache: object) -> bool:
     return fingerprints.method_name(cache, "update") == "PagedAttentionCache.update"
 
 
@@ -55,10 +55,12 @@ class Batch:
 
 
 def _storage(allocator: Any, index: int) -> Storage:
-    """It is kept with the keys that it stands for."""
+    """The `Storage` of a layer, which is cached on the layer's key tensor."""
     keys, values = allocator._kv_token_views[index]
     if (storage := vars(keys).get("tritonq_storage")) is None:
-        storage = vars(keys)["tritonq_storage"] = Storage(*(_by_head(own[: len(values)]) for own in (keys, values)))
+        storage = vars(keys)["tritonq_storage"] = Storage(
+            *(_by_head(entries[: len(values)]) for entries in (keys, values))
+        )
     return storage
 
 

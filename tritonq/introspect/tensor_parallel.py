@@ -1,12 +1,12 @@
 """transformers shards some layers by patching their `forward`. Any other patch counts as the user's."""
 
-from typing import Any
+from types import CellType
 
 from torch import nn
 
 
-def wrapped_forward(module: nn.Module) -> Any:
-    """The cell in which transformers' patch of `forward` keeps the layer's own, if it has that patch."""
+def wrapped_forward(module: nn.Module) -> CellType | None:
+    """The closure cell in which transformers' patch keeps the layer's original forward, if it has that patch."""
     patch = vars(module).get("forward")
     if not getattr(patch, "__module__", "").startswith("transformers.") or not hasattr(patch, "__closure__"):
         return None
@@ -25,5 +25,5 @@ def rebind(module: nn.Module) -> None:
 
 
 def is_shard(module: nn.Module) -> bool:
-    """Some versions give each rank a plain layer with its shard, and join the results in hooks."""
+    """Whether it is a plain layer with one rank's shard. Some versions make those, and join the results in hooks."""
     return "_hf_device_mesh" in module.__dict__

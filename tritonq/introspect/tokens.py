@@ -10,7 +10,7 @@ from tritonq.core.errors import CheckpointError, InputError, first_line
 from tritonq.introspect import origin
 
 
-def is_from_transformers(model: Any) -> bool:
+def is_from_transformers(model: object) -> bool:
     """PEFT's and torch.compile's wrappers count, since they pass attributes and calls on."""
     return hasattr(model, "config") and hasattr(model, "main_input_name")
 
@@ -25,13 +25,14 @@ def text_models(model: nn.Module) -> list[Any]:
 
     A model with none from transformers is taken to be one itself if it has an embedding table.
     """
-    if found := list(_outermost(model)):
-        parts = (getattr(own, "text_model", own) if hasattr(own, "get_text_features") else own for own in found)
-        return [own for own in parts if getattr(own, "main_input_name", "input_ids") == "input_ids" and vocabulary(own)]
+    if roots := list(_outermost(model)):
+        parts = (getattr(root, "text_model", root) if hasattr(root, "get_text_features") else root for root in roots)
+        with_ids = (part for part in parts if getattr(part, "main_input_name", "input_ids") == "input_ids")
+        return [part for part in with_ids if vocabulary(part)]
     return [model] if vocabulary(model) else []
 
 
-def _outermost(model: nn.Module) -> Iterator[Any]:
+def _outermost(model: nn.Module) -> Iterator[nn.Module]:
     if is_from_transformers(model):
         yield model
     else:
@@ -44,7 +45,7 @@ def vocabulary(model: Any) -> int:
     try:
         return int(model.get_input_embeddings().num_embeddings)
     except (AttributeError, NotImplementedError):
-        return max((own.num_embeddings for own in model.modules() if isinstance(own, nn.Embedding)), default=0)
+        return max((module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)), default=0)
 
 
 def longest_input(model: Any, most: int) -> int:

@@ -1,4 +1,4 @@
-"""Activations, from codes to codes. The modules have checked the arguments."""
+"""Activations with quantized input and output. The modules have checked the arguments."""
 
 import torch
 from torch import Tensor

@@ -26,7 +26,7 @@ def bmm(
 ) -> Tensor:
     """`matmul` for each item of a batch: codes `x` [B, M, K] and `weight` [B, N, K] give [B, M, N].
 
-    What goes with x holds one value, M or B * M. What goes with the weight holds one value, N or B * N.
+    The scale and zero point of x hold 1, M or B * M values. Those of the weight, and the bias, hold 1, N or B * N.
     """
     check_input(x, (torch.int8,))
     check_weight(weight, 3, x.device, max_depth(x_zero_point is not None, weight_zero_point is not None))

@@ -43,12 +43,12 @@ def vector(name: str, value: Any, shape: Sequence[int], dtypes: Sequence[torch.d
             raise InputError(f"{name} is {value}; it must be positive and finite")
         return torch.full(tuple(shape), value, dtype=dtypes[0], device=device)
     check_tensor(name, value, dtypes, device)
-    whole = value.numel() == math.prod(shape)
-    if not (whole or value.numel() == 1 or value.numel() == shape[-1]):
+    is_full = value.numel() == math.prod(shape)
+    if not (is_full or value.numel() == 1 or value.numel() == shape[-1]):
         counts = dict.fromkeys((1, shape[-1], math.prod(shape)))
         expected = f"{' or '.join(map(str, counts))} value{'s' * (len(counts) > 1)}"
         raise InputError(f"{name} has shape {list(value.shape)}; it must hold {expected}")
-    return value.reshape(shape if whole else -1).to(dtypes[0]).expand(shape).contiguous()
+    return value.reshape(shape if is_full else -1).to(dtypes[0]).expand(shape).contiguous()
 
 
 def optional_vector(
@@ -86,8 +86,8 @@ def check_module(taker: str, model: object) -> None:
         raise InputError(f"{taker} takes a torch.nn.Module, not {type(model).__name__}")
 
 
-def usable_device(name: Any) -> torch.device:
-    """With its index. It must be able to hold values."""
+def usable_device(name: str | int | torch.device) -> torch.device:
+    """The device of that name, with its index. Raises InputError unless it can hold values."""
     try:
         torch.zeros(1, device=name).cpu()
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:

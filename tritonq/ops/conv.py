@@ -1,7 +1,5 @@
 """A whole int8 convolution. The layer has checked the arguments."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,7 +22,8 @@ def conv(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
         return _op(x, spec, weight)
 
     def in_float(x: Tensor, bias: Tensor | None) -> Tensor:
-        window: Any = spec.window
+        window = spec.window
+        assert window is not None
         filters = float_weight(weight, spec.rotate, window, x.shape[1])
         return F.conv2d(reference.padded(x, window, 0), filters, bias, window.stride, 0, window.dilation, window.groups)
 

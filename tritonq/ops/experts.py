@@ -25,7 +25,7 @@ def experts(
 ) -> Tensor:
     """[S, N]: for each slot of `index` [S], its row of `x` [M, K] through its expert's codes in `weight` [E, N, K].
 
-    Each row serves S / M slots in a row. `multiplier` is [K], or [E, K] if S is M. The layer has checked the arguments.
+    Each row serves S / M adjacent slots. `multiplier` is [K], or [E, K] if S is M. The layer has checked the arguments.
     """
     if not torch.compiler.is_compiling() and is_transformed():
         raise InputError(
@@ -47,8 +47,8 @@ def _run(
 ) -> Tensor:
     if index.numel() == 0:
         return x.new_empty((0, weight.shape[1]), dtype=out_dtype)
-    spec, own = LayerSpec(x.shape[1], out_dtype, rotate), QuantizedWeight(weight, weight_scale, bias, multiplier)
-    return backends.select(x.device).experts(spec, own, NO_NORMS)(x, index)
+    spec, quantized = LayerSpec(x.shape[1], out_dtype, rotate), QuantizedWeight(weight, weight_scale, bias, multiplier)
+    return backends.select(x.device).experts(spec, quantized, NO_NORMS)(x, index)
 
 
 _experts = torch.library.custom_op("tritonq::experts", _run, mutates_args=())
@@ -64,11 +64,11 @@ def _(x: Tensor, weight: Tensor, *args: Any) -> Tensor:
 def _gradients(
     grad: Tensor, weight: Tensor, weight_scale: Tensor, multiplier: Tensor | None, index: Tensor, rotate: bool, k: int
 ) -> tuple[Tensor, Tensor]:
-    """For each slot's input, and for the bias. It is an op of its own because its loop cannot be traced."""
+    """The gradients of each slot's input and of the bias. It is a separate op because its loop cannot be traced."""
     grad_slots, grad_bias = grad.new_zeros((len(grad), k)), grad.new_zeros(weight.shape[:2])
     for expert, slots in reference.slots_by_expert(index, len(weight)):
-        own = None if multiplier is None else multiplier.expand(len(weight), k)[expert]
-        matrix = QuantizedWeight(weight[expert], weight_scale[expert], None, own).matrix(rotate, k)
+        expert_multiplier = None if multiplier is None else multiplier.expand(len(weight), k)[expert]
+        matrix = QuantizedWeight(weight[expert], weight_scale[expert], None, expert_multiplier).matrix(rotate, k)
         grad_slots[slots], grad_bias[expert] = (grad[slots] @ matrix.to(grad)).to(grad), grad[slots].sum(dim=0)
     return grad_slots, grad_bias
 

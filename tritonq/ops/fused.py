@@ -21,15 +21,15 @@ _WEIGHT_FIELDS = len(QuantizedWeight._fields)
 
 def bind(spec: LayerSpec, weights: Sequence[QuantizedWeight], norms: NormWeights) -> backends.Call:
     """`call(x, residual=None)` on the back end for these weights. It gives their outputs side by side."""
-    chosen = backends.select(weights[0].codes.device)
-    bind_one = chosen.linear if spec.window is None else chosen.conv
-    if (whole := concatenated(weights)) is not None:
-        return bind_one(spec, whole, norms)
+    backend = backends.select(weights[0].codes.device)
+    bind_one = backend.linear if spec.window is None else backend.conv
+    if (joined := concatenated(weights)) is not None:
+        return bind_one(spec, joined, norms)
     calls, sizes = [bind_one(spec, weight, norms) for weight in weights], [len(weight.codes) for weight in weights]
 
     def one_by_one(x: Tensor, residual: Tensor | None = None) -> Tensor:
         residuals = [None] * len(calls) if residual is None else residual.split(sizes, dim=-1)
-        return torch.cat([call(x, own) for call, own in zip(calls, residuals, strict=True)], dim=-1)
+        return torch.cat([call(x, part) for call, part in zip(calls, residuals, strict=True)], dim=-1)
 
     return one_by_one
 
@@ -37,7 +37,7 @@ def bind(spec: LayerSpec, weights: Sequence[QuantizedWeight], norms: NormWeights
 def fused(
     x: Tensor, residual: Tensor | None, spec: LayerSpec, weights: Sequence[QuantizedWeight], norms: NormWeights
 ) -> Tensor:
-    """The same as one registered op, for a call that is being traced."""
+    """What `bind` computes, as one registered op, for a call that is being traced."""
     tensors = [tensor for weight in weights for tensor in weight]
     return _fused(x, residual, tensors, list(norms), *layer.spec_arguments(spec, _OPTION_NAMES))
 
@@ -48,13 +48,15 @@ def _run(
     return bind(spec, weights, norms)(x, residual) if x.numel() else _fake(x, residual, spec, weights, norms)
 
 
-def _fake(x: Tensor, residual: Any, spec: LayerSpec, weights: Sequence[QuantizedWeight], norms: Any) -> Tensor:
+def _fake(
+    x: Tensor, residual: Tensor | None, spec: LayerSpec, weights: Sequence[QuantizedWeight], norms: NormWeights
+) -> Tensor:
     return layer.empty_output(x, spec, sum(weight.codes.shape[0] for weight in weights))
 
 
 def _records(
-    x: Tensor, residual: Tensor | None, tensors: list[Any], norms: list[Any], *options: Any
-) -> tuple[Any, ...]:
+    x: Tensor, residual: Tensor | None, tensors: list[Any], norms: list[Tensor | None], *options: Any
+) -> tuple[Tensor, Tensor | None, LayerSpec, list[QuantizedWeight], NormWeights]:
     arguments = dict(zip(_OPTION_NAMES, options, strict=True))
     weights = [QuantizedWeight(*tensors[at : at + _WEIGHT_FIELDS]) for at in range(0, len(tensors), _WEIGHT_FIELDS)]
     return x, residual, layer.spec_from(arguments, arguments["in_features"]), weights, NormWeights(*norms)

@@ -27,21 +27,19 @@ def names_in(schema: str) -> tuple[str, ...]:
 
 
 def spec_arguments(spec: LayerSpec, names: tuple[str, ...]) -> list[Any]:
-    """The values of an op's arguments of those names."""
+    """The values that `spec` gives to the op arguments with these names."""
     window = spec.window or Window((1, 1))
     sizes = [*window.kernel, *window.stride, *window.dilation, *window.before, *window.after]
-    own = {"window": [] if spec.window is None else sizes, "groups": window.groups, "mode": window.mode}
-    return [own[name] if name in own else getattr(spec, name) for name in names]
+    from_window = {"window": [] if spec.window is None else sizes, "groups": window.groups, "mode": window.mode}
+    return [from_window[name] if name in from_window else getattr(spec, name) for name in names]
 
 
 def spec_from(arguments: Mapping[str, Any], in_features: int) -> LayerSpec:
-    fields: dict[str, Any] = {name: arguments[name] for name in LayerSpec._fields if name in arguments} | {
-        "in_features": in_features
-    }
+    fields: dict[str, Any] = {name: arguments[name] for name in LayerSpec._fields if name in arguments}
+    fields["in_features"] = in_features
     if sizes := fields.pop("window", None):
-        fields["window"] = Window._make(
-            (*zip(sizes[::2], sizes[1::2], strict=True), arguments["groups"], arguments["mode"])
-        )
+        pairs = zip(sizes[::2], sizes[1::2], strict=True)
+        fields["window"] = Window._make((*pairs, arguments["groups"], arguments["mode"]))
     return LayerSpec(**fields)
 
 

@@ -1,5 +1,6 @@
 """What `matmul` and `bmm` share: the checks of their epilogue, and their registration."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ _DEFAULT_PARAMS = {"leaky_relu": 0.01, "elu": 1.0}
 
 
 def checked(
-    op: Any,
+    op: Callable[..., Tensor],
     x: Tensor,
     weight: Tensor,
     numbers: tuple[Any, ...],
@@ -55,7 +56,7 @@ def checked(
         )
 
 
-def _is_int32(bias: Any) -> bool:
+def _is_int32(bias: object) -> bool:
     return isinstance(bias, Tensor) and bias.dtype == torch.int32
 
 
@@ -89,7 +90,7 @@ def _fake(x: Tensor, weight: Tensor, out_dtype: torch.dtype, *_: object) -> Tens
     return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=out_dtype)
 
 
-def register(name: str) -> Any:
+def register(name: str) -> Callable[..., Tensor]:
     op = torch.library.custom_op(f"tritonq::{name}", _run, mutates_args=())
     op.register_fake(_fake)
     return op

@@ -49,9 +49,8 @@ def _quantize(
     if x.numel() == 0:
         codes, scales = _allocate(x, rotate)
         return codes, scales.fill_(1)
-    codes, scales = backends.select(x.device).quantize(
-        x, Quantizer(_width(x, rotate), rotate, multiplier, scale, zero_point)
-    )
+    quantizer = Quantizer(_width(x, rotate), rotate, multiplier, scale, zero_point)
+    codes, scales = backends.select(x.device).quantize(x, quantizer)
     return codes.contiguous(), scales
 
 

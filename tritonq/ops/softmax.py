@@ -1,4 +1,4 @@
-"""Softmax, from codes to codes. The module has checked the arguments."""
+"""Softmax with quantized input and output. The module has checked the arguments."""
 
 import torch
 from torch import Tensor

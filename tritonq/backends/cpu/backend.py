@@ -1,5 +1,6 @@
-"""Put the CPU back end together, and prove it on a hard input before it is used."""
+"""Assemble the CPU back end, and test it on extreme inputs before it is used."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -44,10 +45,10 @@ def backend() -> Backend:
     functions |= {step.__name__: step for step in (steps.quantize, steps.matmul, steps.activation, steps.softmax)}
     bound: dict[str, Any] = {field: functools.partial(function, kernels) for field, function in functions.items()}
     linear = functools.partial(layers.linear, kernels, product)
-    made = Backend("cpu", detail, linear, **bound, attention_tokens=tokens, stack_rows=rows)
-    if (step := first_wrong_step(made)) is not None:
+    assembled = Backend("cpu", detail, linear, **bound, attention_tokens=tokens, stack_rows=rows)
+    if (step := first_wrong_step(assembled)) is not None:
         raise BackendError(f"the {detail} get {step} wrong")
-    return made
+    return assembled
 
 
 def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -55,14 +56,13 @@ def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
     return torch._int_mm(x, weight.reshape(-1).view(weight.shape).T).contiguous()
 
 
-def _our_product(kernels: Any, x: Tensor, weight: Tensor) -> Tensor:
-    return steps.matmul(
-        kernels, x, weight, Epilogue(torch.float32, 1.0, torch.ones(len(weight), dtype=torch.float32, device="cpu"))
-    )
+def _our_product(kernels: ctypes.CDLL, x: Tensor, weight: Tensor) -> Tensor:
+    scales = torch.ones(len(weight), dtype=torch.float32, device="cpu")
+    return steps.matmul(kernels, x, weight, Epilogue(torch.float32, 1.0, scales))
 
 
 def _is_exact(product: Callable[[Tensor, Tensor], Tensor]) -> bool:
-    """Some instructions add pairs of products in int16, and saturate without a word."""
+    """Test a product on extreme codes. Some instructions add pairs of products in int16, and saturate silently."""
     weight = np.repeat(np.resize(np.array([127, -127, 1, -128], dtype=np.int8), (64, 1)), 128, axis=1)
     return all(
         np.array_equal(product(torch.from_numpy(x), torch.from_numpy(weight)).numpy(), x.astype(int) @ weight.T)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonq.backends.cpu.jobs import FLOAT32, FLOATS_OR_CODES, Job, misfit, run
+from tritonq.backends.cpu.jobs import FLOAT32, FLOATS_OR_CODES, Job, Kernel, mismatch_error, run
 from tritonq.backends.cpu.layers import layer_job
 from tritonq.backends.cpu.library import DTYPES, FUNCTIONS
 from tritonq.backends.protocol import Context, DecoderCall
@@ -19,13 +19,13 @@ from tritonq.core.errors import InputError
 from tritonq.core.spec import Norm
 
 
-def attention(library: Any, spec: Attention) -> DecoderCall:
+def attention(library: ctypes.CDLL, spec: Attention) -> DecoderCall:
     job = Job("Call", features=spec.inputs)
     job.refer_to(attention=_attention_job(spec))
     return _bind(library.attend, job, [spec], FLOAT_DTYPES, spec.heads * spec.size)
 
 
-def stack(library: Any, halves: Sequence[Half], features: int, dtype: torch.dtype) -> DecoderCall:
+def stack(library: ctypes.CDLL, halves: Sequence[Half], features: int, dtype: torch.dtype) -> DecoderCall:
     specs = [projection.spec for half in halves for projection in half.projections]
     is_float = dtype in FLOAT_DTYPES and all(spec.out_dtype == dtype and spec.x_scale is None for spec in specs)
     if not (halves and is_float and all(half.fits(features) for half in halves)):
@@ -36,15 +36,17 @@ def stack(library: Any, halves: Sequence[Half], features: int, dtype: torch.dtyp
     return _bind(library.run_stack, job, attentions, (dtype,), features)
 
 
-def _bind(function: Any, job: Job, specs: list[Attention], dtypes: Sequence[torch.dtype], outputs: int) -> DecoderCall:
+def _bind(
+    function: Kernel, job: Job, specs: list[Attention], dtypes: Sequence[torch.dtype], outputs: int
+) -> DecoderCall:
     features, heads = job.fields.features, [(spec.kv_heads, spec.size) for spec in specs]
 
     def call(x: Tensor, contexts: Sequence[Context]) -> Tensor:
         x = x.contiguous()
         if not (x.dim() == 3 and x.shape[2] == features and x.dtype in dtypes and x.is_cpu and x.data_ptr()):
-            raise misfit("input", x, f"{features} values of {' or '.join(map(str, dtypes))} for each token")
+            raise mismatch_error("input", x, f"{features} values of {' or '.join(map(str, dtypes))} for each token")
         batch, tokens, _ = x.shape
-        words, kept = _context_words(contexts, heads, batch, tokens)  # noqa: RUF059
+        words, kept = _context_words(contexts, heads, batch, tokens)  # noqa: RUF059 (it keeps the jobs alive)
         fields, out = type(job.fields).from_buffer_copy(job.fields), x.new_empty((batch, tokens, outputs))
         fields.batch, fields.tokens, fields.dtype = batch, tokens, DTYPES[x.dtype]
         fields.x, fields.out, fields.contexts = x.data_ptr(), out.data_ptr(), words.buffer_info()[0]
@@ -55,7 +57,11 @@ def _bind(function: Any, job: Job, specs: list[Attention], dtypes: Sequence[torc
 
 
 class _Checked(NamedTuple):
-    """The job of a storage, of positions or of pages, with the two facts that a call has to compare."""
+    """The job of a storage, of positions or of pages, with the two sizes that each call must check.
+
+    `shape` and `extent` are (sequences, heads, size) and the number of slots for a storage; the rotary dimension and
+    the mask's width for positions; and (1, tokens) and the number of slots in use for pages.
+    """
 
     address: int
     shape: Any
@@ -69,25 +75,26 @@ def _checked(job: Job, shape: Any, extent: int) -> _Checked:
 
 def _context_words(
     contexts: Sequence[Context], heads: list[tuple[int, int]], batch: int, tokens: int
-) -> tuple["array.array[int]", Any]:
+) -> tuple["array.array[int]", dict[int, _Checked]]:
     """An array of `Context` structs, and the jobs that it points to. Layers share their positions and their pages."""
     words: list[int] = []
     kept: dict[int, _Checked] = {}
     for ((storage, start, length, pages), positions), (kv_heads, size) in zip(contexts, heads, strict=True):
-        storage_at, shape, slots, _ = storage.checked or _check_storage(storage)
+        storage_at, shape, capacity, _ = storage.checked or _check_storage(storage)
         if id(positions) not in kept:
             kept[id(positions)] = _check_positions(positions, batch, tokens)
-        positions_at, turned, width, _ = kept[id(positions)]
+        positions_at, rotary_dim, mask_width, _ = kept[id(positions)]
         if pages is None:
-            pages_at, fits = 0, start >= 0 <= length and length + tokens <= (width or slots - start) <= slots - start
+            pages_at, available = 0, capacity - start
+            fits = start >= 0 <= length and length + tokens <= (mask_width or available) <= available
         else:
             if id(pages) not in kept:
                 kept[id(pages)] = _check_pages(pages)
             pages_at, rows, used, _ = kept[id(pages)]
-            fits = rows == (batch, tokens) and used <= slots and not width
-        if not (fits and turned <= size and shape == (batch, kv_heads, size)):
+            fits = rows == (batch, tokens) and used <= capacity and not mask_width
+        if not (fits and rotary_dim <= size and shape == (batch, kv_heads, size)):
             wanted = f"{kv_heads} heads of {size} for all the tokens of its {batch} sequences, and of their mask"
-            raise misfit("cache", storage.keys, wanted)
+            raise mismatch_error("cache", storage.keys, wanted)
         words += (storage_at, start, length, pages_at, positions_at)
     return array.array("q", words), kept
 
@@ -96,9 +103,9 @@ def _check_storage(storage: Storage) -> _Checked:
     keys, values, dtype = storage.keys, storage.values, storage.keys.dtype
     is_alike = (keys.shape, keys.stride(), dtype) == (values.shape, values.stride(), values.dtype)
     if not (is_alike and keys.dim() == 4 and keys.stride(3) == 1 and dtype in FLOATS_OR_CODES):
-        raise misfit("cache", keys, "keys and values of one layout")
+        raise mismatch_error("cache", keys, "keys and values of one layout")
     if not (keys.is_cpu and values.is_cpu and keys.data_ptr() and values.data_ptr()):
-        raise misfit("cache", keys, "keys and values")
+        raise mismatch_error("cache", keys, "keys and values")
     sequences, heads, slots, size = keys.shape
     size -= SCALE_BYTES * (dtype == torch.int8)
     job = Job("Storage", keys=keys.data_ptr(), values=values.data_ptr(), dtype=DTYPES[dtype])
@@ -115,14 +122,14 @@ def _check_positions(positions: Positions, batch: int, tokens: int) -> _Checked:
     if cos is not None:
         *rows, fields.turned = cos.shape
         if rows not in ([1, tokens], [batch, tokens]) or fields.turned % 2 or sin is None:
-            raise misfit("rotary embedding", cos, f"{tokens} positions for each sequence")
+            raise mismatch_error("rotary embedding", cos, f"{tokens} positions for each sequence")
         job.point("cos", cos, cos.numel(), FLOAT_DTYPES, "rotary_dtype")
         job.point("sin", sin, cos.numel(), (cos.dtype,))
         fields.rotary_rows = rows[0] * tokens
     job.point("query_scale", query_scale, batch * tokens, FLOAT32)
     if mask is not None:
         if not (mask.dim() == 4 and len(mask) in (1, batch) and mask.shape[1:3] in ((1, 1), (1, tokens))):
-            raise misfit("attention mask", mask, f"a row for each of {tokens} tokens")
+            raise mismatch_error("attention mask", mask, f"a row for each of {tokens} tokens")
         mask = mask[:1] if mask.stride(0) == 0 else mask  # so that no copy is made for each sequence
         job.point("mask", mask, mask.numel(), (torch.bool, *FLOAT_DTYPES), "mask_dtype")
         sequences, _, queries, fields.mask_width = mask.shape
@@ -138,12 +145,12 @@ def _check_pages(pages: Pages) -> _Checked:
     rows, keys, slots = (tensor.numpy() for tensor in pages)
     new, seen = rows[1:] - rows[:-1], keys[1:] - keys[:-1]
     if rows[0] or min(keys[0], slots.min(), len(slots) - keys[-1]) < 0 or (new < 0).any() or (seen < new).any():
-        raise misfit("pages", pages.slots, "a slot for each token of each sequence")
+        raise mismatch_error("pages", pages.slots, "a slot for each token of each sequence")
     return _checked(job, (1, rows[-1]), slots.max() + 1)
 
 
-def _numbers(record: Any) -> dict[str, float]:
-    """The structs name their fields as the records do."""
+def _numbers(record: Norm | Attention | Router) -> dict[str, float]:
+    """The record's numbers by name. The C structs use the same names."""
     return {name: value for name, value in record._asdict().items() if isinstance(value, int | float)}
 
 

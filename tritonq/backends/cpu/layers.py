@@ -1,5 +1,6 @@
 """Whole layers on the CPU kernels, each in one native call."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonq.backends import stepwise
-from tritonq.backends.cpu.jobs import FLOAT32, FLOATS_OR_CODES, INT8, INT32, Job, misfit, out_of_memory
+from tritonq.backends.cpu.jobs import FLOAT32, FLOATS_OR_CODES, INT8, INT32, Job, mismatch_error, out_of_memory
 from tritonq.backends.cpu.library import DTYPES, FUNCTIONS
 from tritonq.backends.protocol import Call
 from tritonq.core import reference
@@ -22,7 +23,7 @@ MANY_ROWS = 32
 
 
 def linear(
-    library: Any,
+    library: ctypes.CDLL,
     product: Callable[[Tensor, Tensor], Tensor] | None,
     spec: LayerSpec,
     weight: QuantizedWeight,
@@ -41,7 +42,7 @@ def linear(
         x, dtype = x.contiguous(), dtypes.get(x.dtype)
         *leading, last = x.shape
         if dtype is None or last != features or not x.is_cpu or not (at := x.data_ptr()):
-            raise misfit("input", x, f"rows of {features} values of {' or '.join(map(str, dtypes))}")
+            raise mismatch_error("input", x, f"rows of {features} values of {' or '.join(map(str, dtypes))}")
         fields, out = copy(job.fields), x.new_empty((*leading, n), dtype=out_dtype)
         fields.rows, fields.out, fields.threads = (rows := x.numel() // last), out.data_ptr(), threads()
         if takes_codes:
@@ -65,7 +66,7 @@ def linear(
     return call
 
 
-def conv(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
+def conv(library: ctypes.CDLL, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
     job, given, dtypes = layer_job(spec, weight, norms, codes_dims=2), spec.window, _input_dtypes(spec)
     assert given is not None
     # The kernels pad only with zeros. Under a 1x1 window they do not pad at all, and get just the pixels that are read.
@@ -97,7 +98,7 @@ def conv(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeig
         fields, channels_first = type(template).from_buffer_copy(template), x.stride(1) != 1
         x = x.contiguous(memory_format=torch.contiguous_format if channels_first else torch.channels_last)
         if x.dtype not in dtypes or not x.is_cpu or not (at := x.data_ptr()):
-            raise misfit("input", x, " or ".join(map(str, dtypes)))
+            raise mismatch_error("input", x, " or ".join(map(str, dtypes)))
         if stepwise.is_laid_out(x, fields.width, window.groups):
             fields.codes = at
         else:
@@ -113,22 +114,19 @@ def conv(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeig
     return call
 
 
-def experts(library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
-    return functools.partial(_mix, library, spec, weight, norms)
+def experts(library: ctypes.CDLL, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
+    return functools.partial(_run_experts, library, spec, weight, norms)
 
 
 def _address_like(residual: Tensor, out: Tensor) -> int:
-    if (
-        residual.shape != out.shape
-        or residual.dtype != out.dtype
-        or not (residual.is_cpu and (at := residual.data_ptr()))
-    ):
-        raise misfit("residual", residual, f"{out.dtype} {list(out.shape)}")
+    is_alike = residual.shape == out.shape and residual.dtype == out.dtype
+    if not (is_alike and residual.is_cpu and (at := residual.data_ptr())):
+        raise mismatch_error("residual", residual, f"{out.dtype} {list(out.shape)}")
     return at
 
 
-def _mix(
-    library: Any, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x: Tensor, index: Tensor
+def _run_experts(
+    library: ctypes.CDLL, spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x: Tensor, index: Tensor
 ) -> Tensor:
     job, rows, slots = layer_job(spec, weight, norms, codes_dims=3), len(x), index.numel()
     if slots % rows or (job.fields.multiplier_stride and slots != rows):
@@ -147,13 +145,13 @@ def _input_dtypes(spec: LayerSpec) -> tuple[torch.dtype, ...]:
 
 
 def layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, codes_dims: int) -> Job:
-    """All of a job that does not depend on the input."""
+    """A job with all the fields that do not depend on the input."""
     codes, (taps, groups) = weight.codes, (1, 1) if spec.window is None else (spec.window.taps, spec.window.groups)
     if codes.dim() != codes_dims or not codes.numel() or codes.shape[-1] % taps or groups < 1 or len(codes) % groups:
-        raise misfit("weight", codes, f"{codes_dims} dimensions, for {taps} taps and {groups} groups")
+        raise mismatch_error("weight", codes, f"{codes_dims} dimensions, for {taps} taps and {groups} groups")
     k, width, outputs = spec.in_features // groups, codes.shape[-1] // taps, codes.shape[:-1].numel()
     if width % (multiple := spec.block if spec.rotate else 4) or not 0 < k <= width:
-        raise misfit("weight", codes, f"rows of {k} codes, padded to a multiple of {multiple}")
+        raise mismatch_error("weight", codes, f"rows of {k} codes, padded to a multiple of {multiple}")
     if spec.out_dtype not in FLOATS_OR_CODES or (spec.out_dtype == torch.int8) != bool(spec.out_scale):
         raise InputError(f"a layer cannot give {spec.out_dtype} with the output scale {spec.out_scale}")
     items = len(codes) if codes_dims == 3 else groups
@@ -193,7 +191,6 @@ def layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, code
     if spec.norm:
         job.point_alike({"norm_weight": norms.weight, "norm_bias": norms.bias}, k, "norm_dtype")
     if norms.batch_mean is not None:
-        job.point_alike(
-            {name: own for name, own in norms._asdict().items() if name.startswith("batch")}, outputs, "batch_dtype"
-        )
+        vectors = {name: vector for name, vector in norms._asdict().items() if name.startswith("batch")}
+        job.point_alike(vectors, outputs, "batch_dtype")
     return job

@@ -8,7 +8,7 @@ import platform
 import re
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -27,7 +27,7 @@ FUNCTIONS = {name: number for number, name in enumerate((None, "rms", "layer", *
 class InstructionSet(NamedTuple):
     label: str
     needs: tuple[str, ...] = ()  # as `torch.cpu.get_capabilities` names them
-    features: tuple[str, ...] = ()  # as compilers do
+    features: tuple[str, ...] = ()  # as compilers name them
 
 
 _AVX2 = InstructionSet("AVX2", ("avx2", "fma3", "f16c"), ("avx2", "fma", "f16c"))
@@ -52,8 +52,8 @@ _FLAGS = ("-O2", "-g0", "-w", "-fPIC", "-fwrapv", "-ffp-contract=off", "-fno-mat
 
 
 def available() -> list[str]:
-    has = torch.cpu.get_capabilities()
-    return [name for name, own in INSTRUCTION_SETS.items() if all(has.get(need) for need in own.needs)]
+    capabilities = torch.cpu.get_capabilities()
+    return [name for name, isa in INSTRUCTION_SETS.items() if all(capabilities.get(need) for need in isa.needs)]
 
 
 def instruction_set() -> str:
@@ -65,12 +65,11 @@ def instruction_set() -> str:
 
 
 @functools.cache
-def job_type(name: str) -> Any:
+def job_type(name: str) -> type[ctypes.Structure]:
     """The struct of that name in jobs.h."""
     structs = re.findall(r"typedef struct \{(.*?)\} (\w+);", (SOURCES / "jobs.h").read_text("utf-8"), re.DOTALL)
-    lines = re.findall(
-        r"^  (?:const )?(\w+) ?(\*?) ?(\w+);", next(body for body, own in structs if own == name), re.MULTILINE
-    )
+    source = next(body for body, struct_name in structs if struct_name == name)
+    lines = re.findall(r"^  (?:const )?(\w+) ?(\*?) ?(\w+);", source, re.MULTILINE)
     numbers = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
     fields = [(field, ctypes.c_void_p if pointer else numbers[kind]) for kind, pointer, field in lines]
     return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
@@ -106,20 +105,20 @@ def team() -> int | None:
 
 
 def compiler(features: tuple[str, ...]) -> list[str]:
-    """The command. pip brings Zig's clang, so that no compiler need be installed; without it, the system's serves."""
+    """The compiler's command: Zig's clang, which pip installs with tritonq, or else the system's `cc`."""
     numbers = {dtype_name(dtype): number for dtype, number in DTYPES.items()} | FUNCTIONS
     flags = [*_FLAGS, *(f"-D{name.upper()}={number}" for name, number in numbers.items() if name)]
     if importlib.util.find_spec("ziglang") is not None:
         return [sys.executable, "-m", "ziglang", "cc", "-mcpu=" + "+".join(("baseline", *features)), *flags]
-    return ["cc", *("-march=armv8.2-a+dotprod" if own == "dotprod" else f"-m{own}" for own in features), *flags]
+    targets = ["-march=armv8.2-a+dotprod" if feature == "dotprod" else f"-m{feature}" for feature in features]
+    return ["cc", *targets, *flags]
 
 
 def _cached_or_built(features: tuple[str, ...]) -> bytes:
     command = compiler(features)
     sources = [path.read_bytes() for path in (*sorted(SOURCES.iterdir()), Path(native.__file__))]
-    name = (
-        f"cpu/{cache.digest(platform.machine(), sys.platform, native.compiler_version(command), command[1:], sources)}"
-    )
+    digest = cache.digest(platform.machine(), sys.platform, native.compiler_version(command), command[1:], sources)
+    name = f"cpu/{digest}"
     if (binary := cache.read(name)) is None:
         binary = native.build(command, SOURCES / "library.c")
         cache.write(name, binary)

@@ -13,7 +13,7 @@ from pathlib import Path
 from tritonq.backends.cache import cache_folder
 from tritonq.core.errors import BackendError
 
-#: For one run of the compiler, which usually takes a few seconds.
+#: The time limit for one run of the compiler, which usually takes a few seconds.
 SECONDS = 300.0
 
 
@@ -35,7 +35,7 @@ def build(command: list[str], source: Path) -> bytes:
 
 
 def load(binary: bytes) -> ctypes.CDLL:
-    """It runs from a copy of its own, so nothing that happens to the cache can reach a running process."""
+    """Load a private copy of the library, so that no change to the cache can affect a running process."""
     causes = []
     if sys.platform == "linux":
         try:
@@ -66,7 +66,7 @@ def _load_from_memory(binary: bytes) -> ctypes.CDLL:
 
 
 def _writable_folders() -> list[Path]:
-    """In a container with a read-only root, the last may be the only one."""
+    """Folders to compile and load in. In a container with a read-only root, /dev/shm may be the only one."""
     folders = [cache_folder(), Path("/dev/shm")]
     with contextlib.suppress(OSError):
         folders[0].mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """Single steps on the CPU kernels. Each is defined by its namesake in `reference`, for operands that are not empty."""
 
-from typing import Any
+import ctypes
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,8 @@ from tritonq.core.config import FLOAT_DTYPES, Epilogue, Quantizer, QuantParams
 from tritonq.core.errors import InputError
 
 
-def quantize(library: Any, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
-    """Without a prologue or experts, which only whole layers have."""
+def quantize(library: ctypes.CDLL, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Tensor]:
+    """It takes no prologue and no experts, which only whole layers have."""
     (rows, k), width = x.shape, quantizer.width
     assert quantizer.prologue is None and quantizer.expert is None  # noqa: PT018
     assert k <= width and not (quantizer.rotate and width % quantizer.block)  # noqa: PT018
@@ -28,13 +28,10 @@ def quantize(library: Any, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Ten
     return codes, scales
 
 
-def matmul(library: Any, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
+def matmul(library: ctypes.CDLL, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
     """Also `bmm`. The kernels sum the rows of `x` themselves, so `x_sum` is not read."""
-    if (
-        x.shape[:-2] != weight.shape[:-2]
-        or x.shape[-1] != weight.shape[-1]
-        or epilogue.out_dtype not in FLOATS_OR_CODES
-    ):
+    shapes_fit = x.shape[:-2] == weight.shape[:-2] and x.shape[-1] == weight.shape[-1]
+    if not shapes_fit or epilogue.out_dtype not in FLOATS_OR_CODES:
         raise InputError(f"cannot multiply {list(x.shape)} by {list(weight.shape)} into {epilogue.out_dtype}")
     rows, outputs, zero_point = x.shape[:-1].numel(), weight.shape[:-1].numel(), epilogue.x_zero_point
     if extra := -x.shape[-1] % 4:  # with the input's zero point in its pads, no sum changes
@@ -71,7 +68,7 @@ def matmul(library: Any, x: Tensor, weight: Tensor, epilogue: Epilogue) -> Tenso
 
 
 def activation(
-    library: Any,
+    library: ctypes.CDLL,
     x: Tensor,
     source: QuantParams,
     target: QuantParams,
@@ -87,11 +84,13 @@ def activation(
     return _requantize(library, job, x, rows, source, target)
 
 
-def softmax(library: Any, x: Tensor, source: QuantParams, target: QuantParams) -> Tensor:
+def softmax(library: ctypes.CDLL, x: Tensor, source: QuantParams, target: QuantParams) -> Tensor:
     return _requantize(library, Job("Requantize", softmax=1), x, len(x), source, target)
 
 
-def _requantize(library: Any, job: Job, x: Tensor, rows: int, source: QuantParams, target: QuantParams) -> Tensor:
+def _requantize(
+    library: ctypes.CDLL, job: Job, x: Tensor, rows: int, source: QuantParams, target: QuantParams
+) -> Tensor:
     fields, out = job.fields, x.new_empty(x.shape, dtype=torch.int8)
     fields.rows, fields.k, fields.out = rows, x.numel() // rows, out.data_ptr()
     fields.x_scale, fields.x_zero_point = source

@@ -1,4 +1,4 @@
-"""One native call that tells that some dicts and tensors are as they were, through the C APIs of Python and DLPack."""
+"""Check in one native call that some dicts and tensors are unchanged, through the C APIs of Python and DLPack."""
 
 import ctypes
 import functools
@@ -24,16 +24,22 @@ def _describe() -> int | None:
     return (ctypes.c_void_p * (_DESCRIBE + 1)).from_address(table)[_DESCRIBE] if is_known else None
 
 
-def watch(library: Any, dicts: Sequence[Any], tensors: Sequence[Tensor], small: Sequence[Tensor]) -> Callable[[], bool]:
-    """Whether the dicts hold the same objects, the tensors lie where and as they did, and the `small` hold the same."""
+def watch(
+    library: ctypes.CDLL, dicts: Sequence[dict[str, Any]], tensors: Sequence[Tensor], small: Sequence[Tensor]
+) -> Callable[[], bool]:
+    """A check that the dicts' entries, the tensors' addresses and layouts, and the bytes of `small` are unchanged.
+
+    If this version of torch cannot support it, it returns `bool`, which gives False when it is called.
+    """
     if _describe() is None:
         return bool
-    tensors, copies = [*tensors, *small], b"".join(ctypes.string_at(own.data_ptr(), own.nbytes) for own in small)
+    tensors = [*tensors, *small]
+    copies = b"".join(ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in small)
     job = Job("Watch", dict_count=len(dicts), tensor_count=len(tensors), region_count=len(small))
     functions = ctypes.pythonapi.PyDict_Next, ctypes.pythonapi.PyErr_Clear
-    job.fields.next_entry, job.fields.clear_error = (ctypes.cast(own, ctypes.c_void_p) for own in functions)
+    job.fields.next_entry, job.fields.clear_error = (ctypes.cast(function, ctypes.c_void_p) for function in functions)
     job.fields.describe, job.fields.copies = _describe(), ctypes.cast(ctypes.c_char_p(copies), ctypes.c_void_p)
-    regions = [word for own in small for word in (own.data_ptr(), own.nbytes)]
+    regions = [word for tensor in small for word in (tensor.data_ptr(), tensor.nbytes)]
     for name, words in (("dicts", [*map(id, dicts)]), ("tensors", [*map(id, tensors)]), ("regions", regions)):
         job.point(name, torch.tensor([*words, 0], dtype=torch.int64, device="cpu"), len(words) + 1, (torch.int64,))
     digest_of = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(("digest_of", library))

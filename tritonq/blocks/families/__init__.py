@@ -1,4 +1,4 @@
-"""One file for each family of models. A body that several families share stands with the first that had it."""
+"""One file for each family of models. A forward that several families share is in the file of the first to have it."""
 
 import importlib
 import pkgutil

@@ -6,8 +6,8 @@ from tritonq.blocks.layouts import Block, Branch, layout
 
 
 @layout(Block, "Glm4DecoderLayer", {"fe7e3a31fab87135": "5.17", "3e5b21f82fbce6cb": "5.27"})
-def block(own: Any) -> Block:
+def block(module: Any) -> Block:
     return Block(
-        Branch(own.self_attn, own.input_layernorm, own.post_self_attn_layernorm),
-        Branch(own.mlp, own.post_attention_layernorm, own.post_mlp_layernorm),
+        Branch(module.self_attn, module.input_layernorm, module.post_self_attn_layernorm),
+        Branch(module.mlp, module.post_attention_layernorm, module.post_mlp_layernorm),
     )

@@ -21,8 +21,8 @@ from tritonq.blocks.layouts import Block, Branch, Mlp, SelfAttention, layout, us
         "7dde528c7afa9ad4": "5.27",
     },
 )
-def block(own: Any) -> Block:
-    return Block(Branch(own.self_attn, own.input_layernorm), Branch(own.mlp, own.post_attention_layernorm))
+def block(module: Any) -> Block:
+    return Block(Branch(module.self_attn, module.input_layernorm), Branch(module.mlp, module.post_attention_layernorm))
 
 
 @layout(
@@ -30,10 +30,10 @@ def block(own: Any) -> Block:
     "LlamaAttention GemmaAttention GraniteAttention GraniteMoeAttention Glm4Attention Qwen2MoeAttention",
     {"af369b5691beb97b": "5.0", "f09c6a24c1a3b6f1": "5.17", "63df04403fde754a": "5.27"},
 )
-def attention(own: Any) -> SelfAttention:
-    return usual_attention(own)
+def attention(module: Any) -> SelfAttention:
+    return usual_attention(module)
 
 
 @layout(Mlp, "LlamaMLP", {"64365746d741e8a4": "5.0, 5.17, 5.27"})
-def mlp(own: Any) -> Mlp:
-    return Mlp((own.gate_proj, own.up_proj), own.act_fn, own.down_proj)
+def mlp(module: Any) -> Mlp:
+    return Mlp((module.gate_proj, module.up_proj), module.act_fn, module.down_proj)

@@ -6,21 +6,21 @@ from tritonq.blocks.layouts import Block, Branch, Mlp, SelfAttention, config_win
 
 
 @layout(Block, "Phi3DecoderLayer", {"ef1b27278be4c188": "5.0", "0d5137b521df5ccf": "5.17", "1750dfc5c80bfc55": "5.27"})
-def block(own: Any) -> Block:
+def block(module: Any) -> Block:
     return Block(
-        Branch(own.self_attn, own.input_layernorm, dropout=own.resid_attn_dropout),
-        Branch(own.mlp, own.post_attention_layernorm, dropout=own.resid_mlp_dropout),
+        Branch(module.self_attn, module.input_layernorm, dropout=module.resid_attn_dropout),
+        Branch(module.mlp, module.post_attention_layernorm, dropout=module.resid_mlp_dropout),
     )
 
 
 @layout(
     SelfAttention, "Phi3Attention", {"c99970d26fc48f40": "5.0", "da799002cc8c9bba": "5.17", "29bc83154f606abf": "5.27"}
 )
-def attention(own: Any) -> SelfAttention:
-    queries = own.config.num_attention_heads * own.head_dim
-    return usual_attention(own, inputs=(own.qkv_proj,), queries=queries, options=config_window)
+def attention(module: Any) -> SelfAttention:
+    queries = module.config.num_attention_heads * module.head_dim
+    return usual_attention(module, inputs=(module.qkv_proj,), queries=queries, options=config_window)
 
 
 @layout(Mlp, "Phi3MLP Glm4MLP", {"a5efa3bc346f1743": "5.0, 5.17, 5.27"})
-def mlp(own: Any) -> Mlp:
-    return Mlp((own.gate_up_proj,), own.activation_fn, own.down_proj)
+def mlp(module: Any) -> Mlp:
+    return Mlp((module.gate_up_proj,), module.activation_fn, module.down_proj)
