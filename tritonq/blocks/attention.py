@@ -12,6 +12,7 @@ from tritonq.blocks.layouts import Arguments, SelfAttention, layout_of
 from tritonq.blocks.native import Native, NativeAttention, Shape
 from tritonq.blocks.planner import Planner
 from tritonq.introspect import attention_functions, fingerprints, kv_cache
+from tritonq.introspect.attention_functions import has_usual_rotary
 
 
 class Attention:
@@ -86,11 +87,7 @@ class Attention:
         layout = self._layout
         counts = [size // layout.size for size in self._sizes]
         heads = qkv.view(*qkv.shape[:-1], -1, layout.size).transpose(1, 2)
-        if (
-            rotary is not None
-            and not layout.norms
-            and attention_functions.has_usual_rotary(modeling_module, rotary[0], qkv)
-        ):
+        if rotary is not None and not layout.norms and has_usual_rotary(modeling_module, rotary[0], qkv):
             both, value = heads.split_with_sizes([counts[0] + counts[1], counts[2]], 1)
             query, key = _apply_rope(both, *rotary).split_with_sizes(counts[:2], 1)
             return query, key, value

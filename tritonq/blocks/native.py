@@ -43,9 +43,8 @@ class NativeAttention:
         signature, options = fingerprints.signature_of(module), layout.options(module)
         modeling_module = fingerprints.namespace(signature.namespace)
         (query, key, value), size = sizes, layout.size
-        name = fingerprints.function_name(
-            planner.rely_on(attention_functions.function_of, module.config, modeling_module)
-        )
+        selected = planner.rely_on(attention_functions.function_of, module.config, modeling_module)
+        name = fingerprints.function_name(selected)
         function = attention_functions.FUNCTIONS.get(name)
         rotary = planner.rely_on(attention_functions.rotary_of, modeling_module) if layout.has_rotary else None
         if function is None or attention_functions.asks_for_more(options, ("scaling", *function.takes)):

@@ -92,9 +92,8 @@ class Epilogue(NamedTuple):
         """The epilogue of a part of the output: `rows` indexes the tensors of x, and `columns` those of the weight."""
         fields = dict.fromkeys(("x_scale", "x_zero_point", "x_sum", "residual"), rows)
         fields |= dict.fromkeys(("weight_scale", "bias", "weight_sum", "weight_zero_point"), columns)
-        parts: dict[str, Any] = {
-            name: value[at] for name, at in fields.items() if isinstance(value := getattr(self, name), Tensor)
-        }
+        parts: dict[str, Any]
+        parts = {name: value[at] for name, at in fields.items() if isinstance(value := getattr(self, name), Tensor)}
         if self.batch_norm is not None:
             parts["batch_norm"] = BatchNorm._make(v[columns] if isinstance(v, Tensor) else v for v in self.batch_norm)
         return self._replace(**parts)

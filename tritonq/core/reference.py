@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -118,7 +119,7 @@ def activate(y: Tensor, activation: str | None, param: float) -> Tensor:
 def finish(acc: Tensor, epilogue: Epilogue) -> Tensor:
     """Apply the epilogue to `acc` (int32, or whole numbers in fp32), which it may overwrite."""
 
-    def column(value: Tensor | float) -> Tensor | float:
+    def column(value: Any) -> Any:
         return value[:, None] if isinstance(value, Tensor) else value
 
     bias = epilogue.bias
@@ -254,9 +255,8 @@ def conv(x: Tensor, weight: Tensor, window: Window, epilogue: Epilogue, channels
         )
         for part in (slice(start, start + step) for start in range(0, len(at), step)):
             patches = x.reshape(-1, channels).index_select(0, (at[part, None] + taps).flatten())
-            out[part, group] = matmul(
-                patches.view(-1, weight.shape[1]), weight[outputs], group_epilogue.select(part, outputs)
-            )
+            patches = patches.view(-1, weight.shape[1])
+            out[part, group] = matmul(patches, weight[outputs], group_epilogue.select(part, outputs))
     out = out.view(batch, rows, columns, -1)
     return out if channels_last else out.permute(0, 3, 1, 2).contiguous()
 

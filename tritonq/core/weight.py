@@ -64,11 +64,9 @@ def join(weights: Sequence[QuantizedWeight]) -> None:
     """
     for name in _PER_OUTPUT:
         parts = [getattr(weight, name) for weight in weights]
-        if (
-            not _can_join(parts)
-            or _joined_view(parts) is not None
-            or any(part.is_cpu and part.is_shared() for part in parts)
-        ):
+        if not _can_join(parts) or _joined_view(parts) is not None:
+            continue
+        if any(part.is_cpu and part.is_shared() for part in parts):
             continue
         with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
             buffer, start = torch.cat(parts).untyped_storage(), 0
@@ -87,10 +85,9 @@ def _can_join(parts: Sequence[Tensor]) -> bool:
 
 
 def _joined_view(parts: Sequence[Tensor]) -> Tensor | None:
-    if (
-        not _can_join(parts)
-        or (buffer := getattr(parts[0].untyped_storage(), "tritonq_buffer", lambda: None)()) is None
-    ):
+    if not _can_join(parts):
+        return None
+    if (buffer := getattr(parts[0].untyped_storage(), "tritonq_buffer", lambda: None)()) is None:
         return None
     end = buffer.data_ptr()
     for part in parts:

@@ -88,9 +88,9 @@ def for_head_of(
         return f"{model_prefix}.{name.removeprefix(saved_prefix).lstrip('.')}".strip(".") if in_base(name) else name
 
     layers = {in_model(name): entry for name, entry in structure["layers"].items() if in_model(name) in modules}
-    layers = {
-        name: entry | {key: in_model(entry[key]) for key in entry.keys() & {"owner"}} for name, entry in layers.items()
-    }
+    for name, entry in layers.items():
+        if "owner" in entry:
+            layers[name] = entry | {"owner": in_model(entry["owner"])}
 
     def renamed(entries: Mapping[str, Any]) -> dict[str, Any]:
         """The entries, renamed, of the modules that `model` has or will have as a layer's projections."""

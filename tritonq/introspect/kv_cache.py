@@ -78,10 +78,8 @@ def layer_for_int8(cache: Any, index: int) -> "Adapter":
     cache = getattr(cache, "self_attention_cache", cache)
     is_layered = fingerprints.method_name(cache, "update") == "Cache.update"
     if (layer := layer_of(cache, index) if is_layered else None) is None:
-        class_name = type(cache.layers[index] if is_layered else cache).__name__
-        raise InputError(
-            f"kv_cache='int8' works with transformers' dynamic and static caches, but not with {class_name}"
-        )
+        kind = type(cache.layers[index] if is_layered else cache).__name__
+        raise InputError(f"kv_cache='int8' works with transformers' dynamic and static caches, but not with {kind}")
     return layer
 
 

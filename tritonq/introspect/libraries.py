@@ -26,7 +26,7 @@ def is_sentence_transformer(model: nn.Module) -> bool:
 
 
 def attach_quantizers(model: nn.Module, int8_layers: set[nn.Module]) -> None:
-    """Attach or detach the quantizers that `save_pretrained` needs, as each part has int8 layers or not."""
+    """Attach the quantizer that `save_pretrained` needs to each part with int8 layers, and detach it from others."""
     for part in model.modules():
         if is_transformers_model(part) or is_diffusers_model(part):
             library = "transformers" if is_transformers_model(part) else "diffusers"

@@ -58,9 +58,7 @@ def _storage(allocator: Any, index: int) -> Storage:
     """The `Storage` of a layer, which is cached on the layer's key tensor."""
     keys, values = allocator._kv_token_views[index]
     if (storage := vars(keys).get("tritonq_storage")) is None:
-        storage = vars(keys)["tritonq_storage"] = Storage(
-            *(_by_head(entries[: len(values)]) for entries in (keys, values))
-        )
+        storage = vars(keys)["tritonq_storage"] = Storage(_by_head(keys[: len(values)]), _by_head(values))
     return storage
 
 

@@ -139,10 +139,8 @@ class _Plan(_Transient):
         entries += [(vars(module), name) for module in self._others for name in _watched_attributes(module)]
         self._dicts, self._names = [table for table, _ in entries], [name for _, name in entries]
         self._values = list(map(getitem, self._dicts, self._names))
-        self._sized_dicts = [
-            *map(vars, self._others),
-            *(vars(module)[name] for module in modules for name in _SIZED_DICTS),
-        ]
+        self._sized_dicts = list(map(vars, self._others))
+        self._sized_dicts += [vars(module)[name] for module in modules for name in _SIZED_DICTS]
         self._sizes, self._types = list(map(len, self._sized_dicts)), list(map(type, self._others))
         self._classes = list({kind for module in modules for kind in (type(module), own_class(module))})
         self._forwards = list(map(_FORWARD, self._classes))

@@ -23,9 +23,7 @@ def block(module: Any) -> Block:
     {"89232d651a78e701": "5.0", "ae0ea4cf5f01fc27": "5.17", "3e79e93291f9b813": "5.27"},
 )
 def capped_attention(module: Any) -> SelfAttention:
-    return usual_attention(
-        module, options=lambda module: module_window(module) | {"softcap": module.attn_logit_softcapping}
-    )
+    return usual_attention(module, options=lambda attn: module_window(attn) | {"softcap": attn.attn_logit_softcapping})
 
 
 @layout(
