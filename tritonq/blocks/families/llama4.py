@@ -10,9 +10,8 @@ from tritonq.core.decoder import Router
 
 @layout(Block, "Llama4TextDecoderLayer", {"237ac5684c7df88a": "5.17", "69a6d4e09524ddd3": "5.27"})
 def block(module: Any) -> Block:
-    mlp = Branch(
-        module.feed_forward, module.post_attention_layernorm, call=_call_mixture if module.is_moe_layer else None
-    )
+    call = _call_mixture if module.is_moe_layer else None
+    mlp = Branch(module.feed_forward, module.post_attention_layernorm, call=call)
     return Block(Branch(module.self_attn, module.input_layernorm, call=_call_attention), mlp)
 
 

@@ -49,9 +49,7 @@ def bert_attention(module: Any) -> SelfAttention:
 
 @layout(SelfAttention, "ViTSelfAttention-5.0", {"a74747f25fd6a5d0": "5.0"})
 def early_attention(module: Any) -> SelfAttention:
-    return _without_output(
-        module, module.dropout_prob, lambda module: scaling(module) | {"is_causal": module.is_causal}
-    )
+    return _without_output(module, module.dropout_prob, lambda attn: scaling(attn) | {"is_causal": attn.is_causal})
 
 
 def _without_output(module: Any, dropout: float, options: Callable[[nn.Module], Arguments]) -> SelfAttention:
