@@ -131,7 +131,7 @@ def fused_class(base: Any) -> type[nn.Module]:
     return type(base)(base.__name__, (base,), names | methods | {fingerprints.BASE: base})
 
 
-def blank(base: type[nn.Module]) -> nn.Module:
+def blank(base: type) -> nn.Module:
     """The empty object that a pickled block is loaded into."""
     return object.__new__(fused_class(base))
 

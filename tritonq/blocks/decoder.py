@@ -75,12 +75,12 @@ class FusedHalf:
         else:
             half = mixture.half_of(module, planner)
         features = half.projections[0].inputs
-        before, after = (None if norm is None else planner.norm(norm, features, layer) for norm in (before, after))
+        pre, post = (None if norm is None else planner.norm(norm, features, layer) for norm in (before, after))
         kinds = {(projection.spec.out_dtype, projection.weight.codes.device) for projection in half.projections}
         is_alike = kinds == {(layer.float_dtype, layer.compute_device)}
         if not (is_alike and isinstance(self._scale, int | float) and half.fits(features)):
             raise NotFusableError(module, "has layers whose sizes, dtypes or devices do not fit each other")
-        half = half._replace(before=before, after=after, scale=self._scale)
+        half = half._replace(before=pre, after=post, scale=self._scale)
         return Native(backend, Shape(features, *kinds.pop()), [half], attentions)
 
     def __call__(self, x: Tensor, arguments: Arguments) -> Tensor:

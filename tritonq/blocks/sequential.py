@@ -55,7 +55,7 @@ def _flattened(modules: Sequence[nn.Module], planner: Planner) -> list[nn.Module
 def _grouped(modules: list[nn.Module], is_layer: Callable[[nn.Module], bool], planner: Planner) -> list[Any]:
     """The modules, with each layer and the neighbours that it can fuse replaced by the `Members` of a step."""
 
-    def can_bypass(module: nn.Module) -> bool:
+    def can_bypass(module: object) -> bool:
         return planner.attempt(lambda: planner.bypass(module) or True) is not None  # type: ignore[func-returns-value]
 
     items: list[Any] = []

@@ -84,7 +84,7 @@ def _can_join(parts: Sequence[Tensor]) -> bool:
     return len(kinds) == 1 and len(set(map(id, parts))) == len(parts)
 
 
-def _joined_view(parts: Sequence[Tensor]) -> Tensor | None:
+def _joined_view(parts: Sequence[Any]) -> Tensor | None:
     if not _can_join(parts):
         return None
     if (buffer := getattr(parts[0].untyped_storage(), "tritonq_buffer", lambda: None)()) is None:

@@ -71,9 +71,7 @@ def check_no_scales(unread: Iterable[str]) -> None:
         raise CheckpointError(f"the checkpoint has scales such as {scale}, which its config does not declare")
 
 
-def for_head_of(
-    model: Any, structure: Mapping[str, Any], aliases: Mapping[str, str]
-) -> tuple[Mapping[str, Any], Mapping[str, str]]:
+def for_head_of(model: Any, structure: Mapping[str, Any], aliases: Mapping[str, str]) -> tuple[Any, Any]:
     """`structure` and `aliases` under the names that `model` has, without the modules that it lacks."""
     if _is_saved_class(model):
         return structure, aliases

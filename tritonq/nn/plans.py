@@ -129,7 +129,7 @@ class _Plan(_Transient):
     Decoding evicts the snapshot from the CPU's caches between calls, so a check costs more for each object it touches.
     """
 
-    def __init__(self, key: Hashable, value: object, modules: list[nn.Module], facts: Sequence[Fact]) -> None:
+    def __init__(self, key: Hashable, value: Any, modules: list[nn.Module], facts: Sequence[Fact]) -> None:
         self._facts = facts
         self.key, self.value, self._owner, self._others = key, value, weakref.ref(modules[0]), modules[1:]
         self._owner_names = _watched_attributes(modules[0])  # holding its dict would make a reference cycle
