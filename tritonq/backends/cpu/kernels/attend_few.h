@@ -32,8 +32,8 @@ INLINE Line *line_at(const Pieces *pieces, int64_t pair, int64_t piece, int64_t 
 }
 
 // scores[q] = keys @ queries[q], four keys at a time. Meanwhile it fetches the entries at `ahead`.
-INLINE void score(int dtype, int count, float (*scores)[PIECE], Line *const *queries, Entries keys, int64_t first,
-                  int64_t tokens, int64_t size, int64_t ahead) {
+INLINE void score(int dtype, int count, int is_whole, float (*scores)[PIECE], Line *const *queries, Entries keys,
+                  int64_t first, int64_t tokens, int64_t size, int64_t ahead) {
   for (int64_t t = 0; t < tokens; t += 4) {
     vf sums[MOST_QUERIES][4] = {0};
     const char *from[4];
@@ -43,7 +43,7 @@ INLINE void score(int dtype, int count, float (*scores)[PIECE], Line *const *que
     }
     EACH_VECTOR(i, size) {
       UNROLL for (int j = 0; j < 4; j++) {
-        const vf key = load_some(dtype, element(from[j], dtype, i), size - i);
+        const vf key = load_some(dtype, element(from[j], dtype, i), is_whole ? LANES : size - i);
         UNROLL for (int q = 0; q < count; q++)
           sums[q][j] = multiply_add(key, AT(queries[q]->line, i), sums[q][j]);
       }
@@ -58,8 +58,8 @@ INLINE void score(int dtype, int count, float (*scores)[PIECE], Line *const *que
 }
 
 // results[q] = weights[q] @ values, four vectors of channels at a time. Meanwhile it fetches the entries at `ahead`.
-INLINE void mix(int dtype, int count, Line *const *results, float (*weights)[PIECE], Entries values, int64_t first,
-                int64_t tokens, int64_t size, int64_t ahead) {
+INLINE void mix(int dtype, int count, int is_whole, Line *const *results, float (*weights)[PIECE], Entries values,
+                int64_t first, int64_t tokens, int64_t size, int64_t ahead) {
   for (int64_t i = 0; i < size; i += 4 * LANES) {
     vf sums[MOST_QUERIES][4] = {0};
     for (int64_t t = 0; t < tokens; t++) {
@@ -67,8 +67,8 @@ INLINE void mix(int dtype, int count, Line *const *results, float (*weights)[PIE
       UNROLL for (int j = 0; j < 4 * LANES * size_of(dtype) + (dtype == INT8); j += 64)
         __builtin_prefetch(from + ahead + j);
       UNROLL for (int j = 0; j < 4; j++) {
-        if (i + j * LANES >= size) continue;
-        const vf value = load_some(dtype, element(from, dtype, j * LANES), size - i - j * LANES);
+        if (!is_whole && i + j * LANES >= size) continue;
+        const vf value = load_some(dtype, element(from, dtype, j * LANES), is_whole ? LANES : size - i - j * LANES);
         UNROLL for (int q = 0; q < count; q++)
           sums[q][j] = multiply_add(value, splat(weights[q][t]), sums[q][j]);
       }
@@ -116,8 +116,9 @@ INLINE Span reach_of(const Heads *job, Sequence sequence) {
 
 INLINE int has_few(Sequence sequence) { return 0 < sequence.tokens && sequence.tokens <= FEW_TOKENS; }
 
-INLINE void attend_tile(int dtype, int count, int64_t size, const Pieces *pieces, int64_t pair, int64_t piece,
-                        int64_t query, Sequence sequence, int64_t first, int64_t tokens) {
+// `is_whole` promises a size that is a multiple of four vectors. Without it, the sums do not stay in registers.
+INLINE void attend_tile(int dtype, int count, int is_whole, int64_t size, const Pieces *pieces, int64_t pair,
+                        int64_t piece, int64_t query, Sequence sequence, int64_t first, int64_t tokens) {
   const Heads *job = pieces->job;
   const Entries keys = entries_of(job, job->storage.keys, sequence, pair % job->spec.kv_heads);
   const Entries values = entries_of(job, job->storage.values, sequence, pair % job->spec.kv_heads);
@@ -125,12 +126,13 @@ INLINE void attend_tile(int dtype, int count, int64_t size, const Pieces *pieces
   Line *queries[MOST_QUERIES], *results[MOST_QUERIES];
   UNROLL for (int q = 0; q < count; q++)
     queries[q] = line_at(pieces, pair, -1, query + q), results[q] = line_at(pieces, pair, piece, query + q);
-  score(dtype, count, scores, queries, keys, first, tokens, size, values.first - keys.first);
+  score(dtype, count, is_whole, scores, queries, keys, first, tokens, size, values.first - keys.first);
   if (dtype == INT8) apply_scales(count, scores, keys, first, tokens, size);
   for (int q = 0; q < count; q++)
     weigh(job, sequence.row + (query + q) / job->group, queries[q]->peak, scores[q], first, tokens, results[q]);
   if (dtype == INT8) apply_scales(count, scores, values, first, tokens, size);
-  mix(dtype, count, results, scores, values, first, tokens, size, keys.first - values.first + PIECE * keys.stride);
+  mix(dtype, count, is_whole, results, scores, values, first, tokens, size,
+      keys.first - values.first + PIECE * keys.stride);
 }
 
 static void attend_pieces(const void *context, int64_t number, void *scratch) {
@@ -147,11 +149,10 @@ static void attend_pieces(const void *context, int64_t number, void *scratch) {
          query += MOST_QUERIES) {
       UNROLL for (int count = 1; count <= MOST_QUERIES; count++) {
         if (count != MIN(queries - query, MOST_QUERIES)) continue;
-        if (size % (4 * LANES) == 0)  // the compiler then knows that every vector is whole
-          WITH_CACHE_DTYPE(dtype, attend_tile, count, size & -(4 * LANES), pieces, pair, piece, query, sequence, first,
-                           tokens);
+        if (size % (4 * LANES) == 0)
+          WITH_CACHE_DTYPE(dtype, attend_tile, count, 1, size, pieces, pair, piece, query, sequence, first, tokens);
         else
-          WITH_CACHE_DTYPE(dtype, attend_tile, count, size, pieces, pair, piece, query, sequence, first, tokens);
+          WITH_CACHE_DTYPE(dtype, attend_tile, count, 0, size, pieces, pair, piece, query, sequence, first, tokens);
       }
     }
   }
