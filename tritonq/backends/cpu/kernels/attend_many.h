@@ -29,7 +29,10 @@ INLINE void accumulate_vectors(int vectors, Queries *out, const vf *decay, const
     UNROLL for (int j = 0; j < TILE; j++) UNROLL
       for (int i = 0; i < vectors; i++) {
         const vf product = CONVERT(sums[j][i], vf) * scale[i];
-        out[j][i] = decay ? multiply_add(out[j][i], decay[i], product) : product * scales[first + j];
+        if (decay)
+          out[j][i] = multiply_add(out[j][i], decay[i], product);
+        else
+          out[j][i] = product * scales[first + j];
       }
   }
 }

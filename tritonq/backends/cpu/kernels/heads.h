@@ -151,7 +151,10 @@ INLINE float sink_of(const Heads *job, int64_t head) {
   return job->spec.sinks ? load_some(dtype, element(job->spec.sinks, dtype, head), 1)[0] : HIDDEN;
 }
 
-INLINE vf capped(vf scores, float cap) { return cap ? cap * hyperbolic_tangent(scores * (1 / cap)) : scores; }
+INLINE vf capped(vf scores, float cap) {
+  if (!cap) return scores;
+  return cap * hyperbolic_tangent(scores * (1 / cap));
+}
 
 // `line` has the weighted sum of the values, and `sum` that of the weights. A query that sees nothing gives zeros.
 static void write_output(const Heads *job, int64_t row, int64_t head, float *line, float sum) {
