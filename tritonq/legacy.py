@@ -68,9 +68,9 @@ def _look_up(module: str, name: str) -> Any:
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """It makes up the modules that are gone."""
+    """Creates stand-ins for the modules that no longer exist."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> importlib.machinery.ModuleSpec | None:
         is_gone = name.startswith("tritonq.") and name.removeprefix("tritonq.") in _PICKLED_NAMES
         return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_gone else None
 
@@ -79,7 +79,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def install() -> None:
-    """Once the package is imported, so that the modules which still exist are not made up."""
+    """Call this after the package is imported, so that modules which still exist get no stand-in."""
     sys.meta_path.insert(0, finder := _Finder())
     for name in sys.modules.keys() & {f"tritonq.{module}" for module in _PICKLED_NAMES}:
         finder.exec_module(sys.modules[name])
@@ -88,12 +88,12 @@ def install() -> None:
 class _Fusion(tuple):
     """A pickled fusion. Its owner drops it, and is matched again."""
 
-    def __new__(cls, *fields: Any) -> "_Fusion":
+    def __new__(cls, *fields: object) -> "_Fusion":
         return super().__new__(cls, fields)
 
 
 def drop_fusions(state: dict[str, Any]) -> bool:
-    """From a pickled block's state. Returns whether it held any."""
+    """Remove the fusions from a pickled block's state, and return whether it held any."""
     return bool(state.pop("_tritonq_fusions", None))
 
 
@@ -110,9 +110,9 @@ def note_fields(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _folded(kind: type[nn.Module]) -> type[nn.Module]:
-    """The class of a pickled one. It becomes a plain BatchNorm."""
+    """The class that a pickled, folded BatchNorm names. Unpickling turns it into a plain BatchNorm."""
 
-    def set_state(self: Any, state: dict[str, Any]) -> None:
+    def set_state(self: nn.Module, state: dict[str, Any]) -> None:
         self.__class__ = kind
         self.__setstate__(state)
         unfold(self)
@@ -142,8 +142,8 @@ def unfold(norm: Any) -> None:
     accept_folds(norm)
 
 
-def unfold_entries(eps: float, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """The stored convolution gives `gain * y + shift`. The norm's entries change so that it maps that as it did `y`."""
+def unfold_entries(eps: float, state_dict: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Change a folded BatchNorm's entries to suit its stored convolution, which gives `gain * y + shift` for `y`."""
     if prefix + "folded" not in state_dict:
         return
     gain, shift = state_dict.pop(prefix + "folded").float()
@@ -155,6 +155,5 @@ def unfold_entries(eps: float, state_dict: dict[str, Tensor], prefix: str, *_: A
     state_dict[prefix + "running_mean"] = (shift + gain * mean).to(mean.dtype)
     state_dict[prefix + "running_var"] = new_variance
     if weight is not None:
-        state_dict[prefix + "weight"] = (weight / gain * ((new_variance.float() + eps) / spread).sqrt()).to(
-            weight.dtype
-        )
+        new_weight = weight / gain * ((new_variance.float() + eps) / spread).sqrt()
+        state_dict[prefix + "weight"] = new_weight.to(weight.dtype)

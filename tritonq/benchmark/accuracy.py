@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 @torch.no_grad()
-def compare(model: Any, original: Any, windows: Sequence[Tensor]) -> dict[str, float]:
-    """Over all positions: KL(float || int8), agreement on the top token, and each model's perplexity.
+def compare(model: "PreTrainedModel", original: "PreTrainedModel", windows: Sequence[Tensor]) -> dict[str, float]:
+    """KL(float || int8), agreement on the top token and each model's perplexity, over all positions.
 
     `kl` is the mean, and `kl_p999` the 99.9th percentile, which shows the few tokens that go badly wrong.
     """

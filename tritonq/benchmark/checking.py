@@ -1,4 +1,4 @@
-"""No rival is timed until its output is right."""
+"""Check an implementation's output before it is timed."""
 
 import torch
 from torch import Tensor

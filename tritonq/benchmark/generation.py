@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class Generation(NamedTuple):
@@ -14,7 +17,7 @@ class Generation(NamedTuple):
 
     @property
     def prompt_seconds(self) -> float:
-        """Until the first token."""
+        """The time to the first token."""
         return self.times[1] - self.times[0]
 
     @property
@@ -40,9 +43,9 @@ class _Clock:
 
 
 def timed_generate(
-    model: Any, ids: Tensor, steps: int, on_step: Callable[[], object] = lambda: None, **options: Any
+    model: "PreTrainedModel", ids: Tensor, steps: int, on_step: Callable[[], object] = lambda: None, **options: Any
 ) -> Generation:
-    """Greedily. Unless `options`, which are for `generate`, name an `eos_token_id`, it takes all the steps."""
+    """Time greedy decoding. `options` go to `generate`; unless they name an `eos_token_id`, all steps are taken."""
     ids, clock = ids.to(model.device), _Clock(on_step)
     usual = {"attention_mask": torch.ones_like(ids), "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     out = model.generate(ids, max_new_tokens=steps, streamer=clock, **usual | options)

@@ -17,7 +17,7 @@ from tritonq.core.config import Epilogue, cdiv
 
 
 class Roofline(NamedTuple):
-    """This device's ceilings, as measured."""
+    """The device's measured peak bandwidth and throughput."""
 
     copy_gbps: float  # bytes read plus bytes written
     float_tops: float

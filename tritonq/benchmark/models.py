@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,10 @@ from tritonq.benchmark.checking import checked_sqnr
 from tritonq.benchmark.generation import timed_generate
 from tritonq.benchmark.timing import Call, Timing
 from tritonq.conversion.convert import convert
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 _ROUNDS = 5
 
@@ -26,7 +30,9 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 @torch.no_grad()
-def measure_model(model: Any, prompts: Sequence[tuple[int, int]], int8: Any = None) -> Iterator[dict[str, Any]]:
+def measure_model(
+    model: "PreTrainedModel", prompts: Sequence[tuple[int, int]], int8: "PreTrainedModel | None" = None
+) -> Iterator[dict[str, Any]]:
     """A row for each of `prompts` (batch size, tokens), phase and rival. Without `int8`, a copy is converted."""
     models = {"float": model, "tritonq": convert(copy.deepcopy(model)) if int8 is None else int8}
     generator = torch.Generator().manual_seed(0)
@@ -35,10 +41,10 @@ def measure_model(model: Any, prompts: Sequence[tuple[int, int]], int8: Any = No
         yield from _measure_batch(models, ids.to(model.device))
 
 
-def _measure_batch(models: dict[str, Any], ids: Tensor) -> Iterator[dict[str, Any]]:
+def _measure_batch(models: "dict[str, PreTrainedModel]", ids: Tensor) -> Iterator[dict[str, Any]]:
     batch, prompt_tokens = ids.shape
 
-    def prefill(model: Any) -> Any:
+    def prefill(model: "PreTrainedModel") -> Any:
         return model(ids, use_cache=True, logits_to_keep=1)  # as `generate` does
 
     checked_sqnr("the int8 model", prefill(models["tritonq"]).logits, prefill(models["float"]).logits, at_least=10)

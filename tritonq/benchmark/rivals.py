@@ -1,4 +1,4 @@
-"""Ways to run one linear layer. Each takes a float layer of its own, and gives a function of the input."""
+"""Ways to run one linear layer. Each takes a copy of the float layer, and returns a function of the input."""
 
 import importlib.util
 from collections.abc import Callable
@@ -69,15 +69,15 @@ def _gemlite(layer: nn.Linear, example: Tensor) -> Forward:
     return A8W8_int8_dynamic(device=example.device, dtype=example.dtype).from_linear(layer)
 
 
-#: The float baseline and our own. A failure in one of these stops a benchmark.
+#: The float baseline and tritonq. A failure in one of these stops a benchmark.
 OWN: dict[str, Rival] = {"float": _float, "tritonq": _tritonq, "tritonq matmul": _tritonq_matmul}
 
 
 def peers(device: torch.device) -> dict[str, Rival]:
     """The other int8 paths that are installed and made for `device`."""
-    found: dict[str, Rival] = {"int_mm": _int_mm}
+    rivals: dict[str, Rival] = {"int_mm": _int_mm}
     if importlib.util.find_spec("torchao"):
-        found["torchao"] = _torchao
+        rivals["torchao"] = _torchao
     if importlib.util.find_spec("gemlite") and device.type == "cuda":
-        found["gemlite"] = _gemlite
-    return found
+        rivals["gemlite"] = _gemlite
+    return rivals

@@ -63,7 +63,7 @@ def measure(
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, as each stream keeps a cuBLAS workspace and cached memory of its own."""
+    """One stream for each device, since every stream keeps a cuBLAS workspace and cached memory."""
     return torch.cuda.Stream(device)
 
 

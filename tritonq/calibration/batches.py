@@ -1,4 +1,4 @@
-"""Run a model on batches of its inputs, and leave no trace on it."""
+"""Run a model on batches of its inputs without changing it."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ def batches_of(data: Any, option: str = "calibration") -> Iterable[Any]:
     return data
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, Mapping):
@@ -33,8 +33,8 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
-def call(model: nn.Module, batch: Any, label: str, generators: PrivateGenerators | None = None) -> Any:
-    """Run `model` on a copy of `batch` on its device. An offloaded model has none, and moves its inputs itself.
+def call(model: nn.Module, batch: object, label: str, generators: PrivateGenerators | None = None) -> Any:
+    """Run `model` on a copy of `batch` on the model's device. An offloaded model moves its inputs itself.
 
     A model that samples gets the same random numbers in every call, unless the calls share their `generators`.
     """
@@ -71,7 +71,7 @@ def temporary_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 def uncompiled(model: nn.Module) -> AbstractContextManager[None]:
-    """Compiled code would miss our hooks, or compile anew for them. torch's own switch is for the whole process."""
+    """Bypass `torch.compile` in this model only. Compiled code would skip our hooks, or recompile for them."""
 
     def original(function: Any) -> Any:
         while (inner := getattr(function, "__dict__", {}).get("_torchdynamo_orig_callable")) is not None:
@@ -83,32 +83,35 @@ def uncompiled(model: nn.Module) -> AbstractContextManager[None]:
         functions = (item for base in kind.__mro__ for item in vars(base).items() if isinstance(item[1], FunctionType))
         return [name for name, function in functions if original(function) is not function]
 
-    changes: list[tuple[nn.Module, str, Any]] = []
+    changes: list[tuple[nn.Module, str, object]] = []
     for module in model.modules():
         kind: Any = type(module)
         names = [name for name in compiled_methods(kind) if name not in vars(module)]
-        own: dict[str, Any] = {name: MethodType(original(getattr(kind, name)), module) for name in names}
+        overrides: dict[str, object] = {name: MethodType(original(getattr(kind, name)), module) for name in names}
         if (inner := module._modules.get("_orig_mod")) is not None:  # the wrapper that torch.compile returns
-            own["forward"] = inner
+            overrides["forward"] = inner
         elif (forward := vars(module).get("forward")) is not original(forward):
-            own["forward"] = original(forward)
+            overrides["forward"] = original(forward)
         if vars(module).get("_compiled_call_impl") is not None:
-            own["_compiled_call_impl"] = None
-        changes += [(module, name, value) for name, value in own.items()]
+            overrides["_compiled_call_impl"] = None
+        changes += [(module, name, value) for name, value in overrides.items()]
     return _overridden(changes)
 
 
 @contextmanager
-def _overridden(changes: list[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+def _overridden(changes: list[tuple[nn.Module, str, object]]) -> Iterator[None]:
     with ExitStack() as stack:
         for module, name, value in changes:
-            own = vars(module)
-            stack.callback(own.update, {name: own[name]}) if name in own else stack.callback(own.pop, name, None)
-            own[name] = value
+            attributes = vars(module)
+            if name in attributes:
+                stack.callback(attributes.update, {name: attributes[name]})
+            else:
+                stack.callback(attributes.pop, name, None)
+            attributes[name] = value
         yield
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
+def tensors_in(value: object) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, value)
+    return tensors

@@ -42,7 +42,7 @@ class Channels:
         self._shares += other._shares
 
     def keep_only_the_range(self) -> None:
-        """Free the rest, once the multipliers are made."""
+        """Free all but the lowest and highest value, once the multipliers are made."""
         self.peaks = self._squares = self._shares = torch.empty(0, device="cpu")
 
     def levels(self) -> Tensor:

@@ -10,9 +10,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from tritonq.core.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    import pyarrow.parquet
+
 
 #: The characters in one record of JSON or CSV, and the average bytes in a row of Parquet.
 LONGEST_RECORD = 1 << 24
@@ -74,13 +79,13 @@ def _reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """The name does not tell whether it is gzipped: browsers unpack downloads, and Parquet has a gzip of its own."""
+    """Open a file that may be gzipped. Its first bytes decide, since browsers unpack downloads and keep the name."""
     with _reading(path), path.open("rb") as file:
         yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
 
 
 def _decoded(path: Path, characters: int, encoding: str | None) -> str:
-    """With any kind of line end as a newline."""
+    """The first `characters` of the file, with every kind of line end turned into a newline."""
     with _opened(path) as file:
         encoding = encoding or json.detect_encoding(file.peek(4)[:4])
         try:
@@ -141,7 +146,7 @@ def _csv_rows(path: Path, characters: int, encoding: str | None) -> Records:
 
 
 def _csv_cells(path: Path, characters: int, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
-    """Of each row that is not blank, with its line. The delimiter is the one that the header has most often."""
+    """The line number and cells of each row that is not blank. The delimiter is the header's most frequent one."""
     text = re.sub(r"\Asep=.\n", "\n", _decoded(path, characters + LONGEST_RECORD, encoding))  # a hint for Excel
     header = re.sub(r'"[^"]*"', "name", text.lstrip("\n ").partition("\n")[0])
     delimiter = max("\0\t,;|", key=header.count)  # the text has no NUL, so a single column is never split
@@ -159,8 +164,8 @@ def _csv_cells(path: Path, characters: int, encoding: str | None) -> Iterator[tu
         raise _malformed(f"line {line} of {path}", "a row of CSV", cause, len(text) > LONGEST_RECORD) from error
 
 
-def _csv_module() -> Any:
-    """A private copy, since `csv` refuses a cell of over 131,072 characters, and that limit is the whole process's."""
+def _csv_module() -> ModuleType:
+    """A private copy of `_csv`, so that raising its limit on cell size does not affect the whole process."""
     spec: Any = importlib.util.find_spec("_csv")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     module.field_size_limit(LONGEST_RECORD)
@@ -178,7 +183,7 @@ def _parquet_rows(path: Path) -> Records:
         yield from _arrow_rows(path, table.iter_batches(batch_size=1, use_threads=False))
 
 
-def _check_row_groups(path: Path, metadata: Any) -> None:
+def _check_row_groups(path: Path, metadata: "pyarrow.parquet.FileMetaData") -> None:
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         size = max(group.total_byte_size, sum(group.column(number).num_values for number in range(group.num_columns)))
         if size > LONGEST_RECORD * max(group.num_rows, 1):
@@ -199,7 +204,7 @@ def _saved_rows(path: Path) -> Records:
         yield from _arrow_rows(path, datasets.load_from_disk(path.resolve()).data.to_reader(1))
 
 
-def _arrow_rows(path: Path, batches: Iterable[Any]) -> Records:
+def _arrow_rows(path: Path, batches: "Iterable[pyarrow.RecordBatch]") -> Records:
     """Each batch has one row."""
     left = _TABLE_BYTES
     for number, batch in enumerate(batches, start=1):
@@ -209,7 +214,7 @@ def _arrow_rows(path: Path, batches: Iterable[Any]) -> Records:
             return
 
 
-def _with_json_parsed(value: Any, kind: Any) -> Any:
+def _with_json_parsed(value: Any, kind: "pyarrow.DataType") -> Any:
     """`datasets` stores values of mixed shapes, such as messages with tool calls, in Arrow's type for JSON text."""
     if value is None or "arrow.json" not in str(kind):
         return value

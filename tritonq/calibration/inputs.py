@@ -1,4 +1,4 @@
-"""Whatever a user has as calibration data, as batches that the model's `forward` takes."""
+"""Turn any kind of calibration data into batches that the model's `forward` takes."""
 
 import functools
 import inspect
@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,10 @@ from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.calibration.records import is_message
 from tritonq.core.errors import InputError
 from tritonq.introspect import tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 #: Text is read up to this many windows of this many tokens, so that a whole data set can be passed.
 WINDOWS = 32
@@ -55,22 +59,22 @@ def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None, fields: Seq
     return batches
 
 
-def _is_file(item: Any) -> bool:
+def _is_file(item: object) -> bool:
     return isinstance(item, str | os.PathLike) and os.path.isfile(item)  # noqa: PTH113, as Path raises for a long text
 
 
 def _text_or_batches(model: nn.Module, data: Iterable[Any], is_table: bool, tokenizer: Any) -> Iterable[Any]:
-    """The first item tells which it is."""
+    """Tokenize `data` if its first item is text, and otherwise pass it on as batches."""
     items = iter(data)
     first = list(itertools.islice(items, 1))
-    every = itertools.chain(first, items)
+    all_items = itertools.chain(first, items)
     if first and _is_text(model, first[0], is_table, tokenizer):
-        return _from_records(model, [list(every)] if is_message(first[0]) else every, tokenizer, ())
-    return data if isinstance(data, list | tuple) else every  # a list keeps its length, for the progress bar
+        return _from_records(model, [list(all_items)] if is_message(first[0]) else all_items, tokenizer, ())
+    return data if isinstance(data, list | tuple) else all_items  # a list keeps its length, for the progress bar
 
 
-def _is_text(model: nn.Module, item: Any, is_table: bool, tokenizer: Any) -> bool:
-    """A model of the user's own may take strings itself, inside a tuple or a dict."""
+def _is_text(model: nn.Module, item: object, is_table: bool, tokenizer: object) -> bool:
+    """Whether `item` is to be tokenized. A custom model may take strings itself, inside a tuple or a dict."""
     if isinstance(item, str):
         return True
     if tokenizer is None and not tokens.is_from_transformers(tokens.text_models(model)[0]):
@@ -80,15 +84,15 @@ def _is_text(model: nn.Module, item: Any, is_table: bool, tokenizer: Any) -> boo
 
 
 def _row_as_batch(model: nn.Module, row: Any) -> Any:
-    """The lists in a row of a data set, such as the features of a sound, for those arguments that `forward` names."""
+    """Make tensors of the lists in a data set's row, such as audio features, if `forward` names them."""
     if not isinstance(row, Mapping) or tensors_in(row):
         return row
     names = row.keys() & _arguments(model)
     return {name: torch.tensor([row[name]], device="cpu") for name in names if isinstance(row[name], list)} or row
 
 
-def _arguments(model: Any) -> Mapping[str, Any]:
-    """Of its `forward`, or of that of the model within PEFT's wrapper."""
+def _arguments(model: Any) -> Mapping[str, inspect.Parameter]:
+    """The parameters of the model's `forward`, looking through PEFT's wrapper."""
     return inspect.signature((model.get_base_model() if hasattr(model, "get_base_model") else model).forward).parameters
 
 
@@ -111,7 +115,7 @@ def _length(model: nn.Module) -> int:
     return tokens.longest_input(readers[0], LENGTH)
 
 
-def _from_file(model: nn.Module, path: Any, tokenizer: Any, fields: Sequence[str]) -> Iterable[Any]:
+def _from_file(model: nn.Module, path: str | os.PathLike[str], tokenizer: Any, fields: Sequence[str]) -> Iterable[Any]:
     if not os.path.exists(path):  # noqa: PTH110, as Path.exists raises for a long text
         raise InputError(
             f"calibration must be an iterable of model inputs or texts, 'self' or a file, and there is no file "
@@ -123,9 +127,9 @@ def _from_file(model: nn.Module, path: Any, tokenizer: Any, fields: Sequence[str
 
 def _from_records(model: nn.Module, records: Iterable[Any], tokenizer: Any, fields: Sequence[str]) -> Iterable[Any]:
     labelled = ((f"calibration item {number}", record) for number, record in enumerate(records, start=1))
-    if not (found := text.windows(_Tokenizer(model, tokenizer), labelled, WINDOWS, _length(model), fields)):
+    if not (windows := text.windows(_Tokenizer(model, tokenizer), labelled, WINDOWS, _length(model), fields)):
         raise InputError("the calibration texts are too short: none has two tokens")
-    return list(_batched(model, found))
+    return list(_batched(model, windows))
 
 
 def _batched(model: nn.Module, windows: Iterable[Tensor]) -> Iterator[Any]:
@@ -145,8 +149,8 @@ def _batched(model: nn.Module, windows: Iterable[Tensor]) -> Iterator[Any]:
         yield (batch,) if isinstance(model, nn.Sequential) else batch  # sentence-transformers passes one dict along
 
 
-def _with_decoder_inputs(model: Any, batch: Any, number: int) -> Any:
-    """The decoder of an encoder-decoder reads what the model writes for a batch that `generate` would take."""
+def _with_decoder_inputs(model: "PreTrainedModel", batch: Any, number: int) -> Any:
+    """Add decoder inputs to a batch that has none, by running the model's `generate` on it."""
     if isinstance(batch, Tensor):
         batch = {model.main_input_name: batch}
     if not isinstance(batch, Mapping) or _DECODER_INPUTS & batch.keys():

@@ -33,26 +33,28 @@ def as_maxima(model: nn.Module, calibration: Any) -> Mapping[str, Any] | None:
 
 
 def _names_maxima(calibration: Any) -> bool:
-    """By its suffix, or as a zip file, which is what torch.save writes. Any other file holds text."""
+    """Whether it is the path of a file from `torch.save`: a .pt, .pth or zip file. Any other file holds text."""
     is_path = isinstance(calibration, str | os.PathLike)
     return is_path and (os.fspath(calibration).endswith((".pt", ".pth")) or zipfile.is_zipfile(calibration))
 
 
 def groups_of(maxima: Mapping[str, Any], widths: Mapping[str, int]) -> list[Group]:
-    """For the layers of `widths` that `maxima` names. Siblings with equal maxima read one tensor."""
+    """Group the layers that are in both `widths` and `maxima`. Siblings with equal maxima read one tensor."""
     groups: dict[tuple[str, bytes], Group] = {}
     for name, width in widths.items():
         if name not in maxima:
             continue
         peaks, channels = maxima[name], Channels(1, width)
         if not isinstance(peaks, Tensor) or peaks.shape != (width,):
-            found = f"shape {list(peaks.shape)}" if isinstance(peaks, Tensor) else f"a {type(peaks).__name__}"
-            raise InputError(f"the maxima of layer {name!r} must be a tensor of {width} values, not {found}")
+            actual = f"shape {list(peaks.shape)}" if isinstance(peaks, Tensor) else f"a {type(peaks).__name__}"
+            raise InputError(f"the maxima of layer {name!r} must be a tensor of {width} values, not {actual}")
         if (peaks < 0).any() or not channels.add(peaks.detach()[None]):
             raise InputError(f"the maxima of layer {name!r} must be finite and not negative")
         key = (name.rpartition(".")[0], channels.peaks.numpy().tobytes())
         groups.setdefault(key, Group([], channels)).sites.append(Site(name))
     if not groups:
-        theirs, ours = next(iter(maxima), None), next(iter(widths), None)
-        raise InputError(f"the maxima name no layer to convert: they have names like {theirs!r}, the model {ours!r}")
+        maxima_name, layer_name = next(iter(maxima), None), next(iter(widths), None)
+        raise InputError(
+            f"the maxima name no layer to convert: they have names like {maxima_name!r}, the model {layer_name!r}"
+        )
     return list(groups.values())

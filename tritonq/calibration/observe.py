@@ -47,7 +47,7 @@ class Group:
 def tapped(
     model: nn.Module, sources: Mapping[str, Source], tap: Callable[[Site, Input], None]
 ) -> Iterator[Callable[[Any, str], None]]:
-    """Gives a function that runs a batch, with a label for its errors, and shows `tap` every input on the way."""
+    """Yield a function `run(batch, label)` that runs the model and passes each projection's input to `tap`."""
     padding: Padding | None = None  # between batches, when making the next one may run the model too
     generators = PrivateGenerators()
 
@@ -68,9 +68,8 @@ def tapped(
     with ExitStack() as stack:
         stack.enter_context(temporary_eval_mode(model))
         for name, source in sources.items():
-            stack.enter_context(
-                source.module.register_forward_pre_hook(functools.partial(hook, name), with_kwargs=True)
-            )
+            layer_hook = functools.partial(hook, name)
+            stack.enter_context(source.module.register_forward_pre_hook(layer_hook, with_kwargs=True))
         yield run
 
 
@@ -102,7 +101,7 @@ class _Recorder:
     def __init__(self) -> None:
         self.batches, self.label = 0, ""
         self.groups: dict[Site, Group] = {}
-        # Who first read each tensor of this batch. Python reuses ids, so the weak reference confirms a match.
+        # The first site to read each tensor of this batch. Python reuses ids, so the weak reference confirms a match.
         self._readers: dict[int, tuple[weakref.ref[Tensor], Site]] = {}
 
     def start_batch(self, label: str) -> None:
@@ -114,7 +113,7 @@ class _Recorder:
             self.groups[site] = Group([site], Channels(read.sets, read.rows.shape[1]))
         group = self.groups[site]
         shares = [(0, slice(None))] if read.expert is None else slots_by_expert(read.expert, read.sets)
-        if not all(group.channels.add(read.rows[own], number) for number, own in shares):
+        if not all(group.channels.add(read.rows[slots], number) for number, slots in shares):
             raise InputError(f"{self.label} gives layer {str(site)!r} an input with NaN or infinity")
         if read.tensor is not None:
             tensor, first = self._readers.get(id(read.tensor), (None, site))

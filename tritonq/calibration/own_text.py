@@ -1,6 +1,6 @@
 """Calibration data that a causal language model writes itself."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,16 +11,20 @@ from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.calibration.text import known_start_tokens
 from tritonq.core.errors import InputError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
 _TEXTS = 16
 _TOKENS = 128
 _TEXTS_IN_A_BATCH = 4
 
 
-def own_text(model: Any, tokenizer: Any = None) -> list[dict[str, Tensor]]:
-    """Samples from the model's whole distribution. The same model always writes the same ones."""
+def own_text(model: "PreTrainedModel", tokenizer: Any = None) -> list[dict[str, Tensor]]:
+    """Sample texts from the model's unfiltered distribution. The same model always gives the same texts."""
     config: Any = getattr(model, "config", None)
-    writes = callable(getattr(model, "can_generate", None)) and model.can_generate()
-    if not writes or config.is_encoder_decoder or model.main_input_name != "input_ids":
+    can_generate = callable(getattr(model, "can_generate", None)) and model.can_generate()
+    if not can_generate or config.is_encoder_decoder or model.main_input_name != "input_ids":
         raise InputError(
             f"calibration='self' needs a causal language model from transformers, and {type(model).__name__} is not "
             "one; pass batches of its inputs"

@@ -1,16 +1,15 @@
-"""Padding tokens, which no statistic counts."""
+"""Keep padding tokens out of the statistics."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 
 class Padding:
-    """Tells the rows of a layer's input that are real tokens, from the attention masks of a batch."""
+    """Finds the rows of a layer's input that are real tokens, from the attention masks of a batch."""
 
-    def __init__(self, batch: Any = None) -> None:
+    def __init__(self, batch: object = None) -> None:
         batch = batch[0] if isinstance(batch, tuple) and len(batch) == 1 else batch
         named = batch if isinstance(batch, Mapping) else {}
         matrices = {key: value for key, value in named.items() if isinstance(value, Tensor) and value.dim() == 2}
@@ -20,9 +19,9 @@ class Padding:
 
     def rows(self, x: Tensor) -> Tensor:
         """`x` [..., K] as [M, K], without the padding tokens."""
-        return (
-            torch.cat(x.unbind()).flatten(end_dim=-2) if x.is_nested else x.reshape(-1, x.shape[-1])[self.real_rows(x)]
-        )
+        if x.is_nested:
+            return torch.cat(x.unbind()).flatten(end_dim=-2)
+        return x.reshape(-1, x.shape[-1])[self.real_rows(x)]
 
     def real_rows(self, x: Tensor) -> Tensor | slice:
         """An index into the rows of `x` [..., K]. Where two masks fit, a row counts if it is real under either."""

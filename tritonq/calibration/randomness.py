@@ -1,5 +1,6 @@
 """Random numbers for a model that we build, and for trial runs of one that samples, as a VAE does."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +25,9 @@ class PrivateGenerators(TorchFunctionMode):
         super().__init__()
         self._generators: dict[torch.device, torch.Generator] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
             x, kept = args[0], 1 - kwargs["p"]

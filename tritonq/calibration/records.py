@@ -50,12 +50,12 @@ class Chat(NamedTuple):
 Documents = Iterator[tuple[str, str | Chat | list[int]]]
 
 
-def is_message(value: Any) -> bool:
+def is_message(value: object) -> bool:
     return isinstance(value, Mapping) and (("role" in value and "text" not in value) or {"from", "value"} <= {*value})
 
 
 def documents_in(record: Any, label: str, fields: Sequence[str] = (), depth: int = 0) -> Documents:
-    """At least one, which may be empty. `fields` names those that hold a dict's text, in place of the usual ones."""
+    """Yield at least one document, which may be empty. `fields` overrides the usual names of the text fields."""
     if depth > _DEEPEST:
         raise InputError(f"{label:.200} is nested over {_DEEPEST} levels deep")
     record = [record] if is_message(record) and not fields else _listed(record)
@@ -82,16 +82,16 @@ def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _is_chat(value: Any) -> bool:
+def _is_chat(value: object) -> bool:
     return isinstance(value, list | tuple) and any(map(is_message, value))
 
 
-def _is_ids(value: Any) -> bool:
+def _is_ids(value: object) -> bool:
     return isinstance(value, list | tuple) and all(type(item) is int and 0 <= item < 1 << 63 for item in value)
 
 
 def _cell(name: str, value: Any, label: str, is_named: bool = False) -> Any:
-    """A table may have NaN for a missing value, and a list written as JSON."""
+    """Decode a table's cell: NaN becomes None, and a list written as JSON becomes a list."""
     value = _listed(value)
     if isinstance(value, str):
         is_list = name in (*_CHATS, "input_ids", "attention_mask", "tools") and value.startswith("[")
@@ -132,7 +132,7 @@ def _usual_fields(record: Mapping[Any, Any], label: str, depth: int) -> Document
 
 
 def _unplaced(values: dict[str, Any], parts: dict[str, Any]) -> list[str]:
-    """The other fields that hold text. Beside half of a pair, such as a prompt, one word may be the other half."""
+    """Fields outside `parts` that hold text. If `parts` is half a pair, such as a prompt, one word counts as text."""
     is_half = parts.keys().isdisjoint(_CHATS + _TEXTS) and len({_ROLES[name] for name in parts} - {"system"}) < 2
     placed = {*parts, "tools"} if any(map(_is_chat, parts.values())) else parts
     others = {name: _strings(value) for name, value in values.items() if name not in placed}
@@ -146,7 +146,7 @@ def _unplaced(values: dict[str, Any], parts: dict[str, Any]) -> list[str]:
     return list(filter(has_text, others))
 
 
-def _strings(value: Any) -> list[str]:
+def _strings(value: object) -> list[str]:
     value = list(value.values()) if isinstance(value, Mapping) else value
     if isinstance(value, list | tuple):
         return [text for item in value for text in _strings(item)]
@@ -154,15 +154,15 @@ def _strings(value: Any) -> list[str]:
 
 
 def _contains(text: str, pieces: list[str]) -> bool:
-    """In their order."""
+    """Whether `text` contains all the `pieces`, in order."""
     at = 0
     return all((at := text.find(piece.strip(), at)) >= 0 for piece in pieces)
 
 
 def _without_repeats(parts: dict[str, Any], label: str) -> dict[str, Any]:
-    """Data sets often have a chat beside its rendering or its prompt, or a text beside the fields that make it up."""
+    """Drop the fields that repeat another, such as the rendering of a chat or the pieces of a text."""
     chats = {name: part for name, part in parts.items() if _is_chat(part)}
-    said = [message["content"] for part in chats.values() for message in _messages(part, label)]
+    chat_texts = [message["content"] for part in chats.values() for message in _messages(part, label)]
     text = next((name for name in _TEXTS if isinstance(parts.get(name), str)), None)
 
     def is_repeat(name: str, part: Any) -> bool:
@@ -171,9 +171,9 @@ def _without_repeats(parts: dict[str, Any], label: str) -> dict[str, Any]:
         if name in chats:
             return any(part == chats.get(other) for other in _ALTERNATIVES)
         if name == text:
-            return bool(said) and _contains(part, said)
-        if said or text is None:
-            return part in said
+            return bool(chat_texts) and _contains(part, chat_texts)
+        if chat_texts or text is None:
+            return part in chat_texts
         return isinstance(part, str) and name != "title" and _contains(parts[text], [part])
 
     return {name: part for name, part in parts.items() if not is_repeat(name, part)}
@@ -202,13 +202,14 @@ def _joined(parts: dict[str, Any], tools: Any, label: str, depth: int) -> Docume
             messages += piece if isinstance(piece, list) else [{"role": _ROLES.get(name, "user"), "content": piece}]
         yield label, Chat(messages, tools or None)
     else:  # a completion goes on where its prompt stops, which may be within a word
-        yield label, "".join("\n" * (name != "completion") + piece for name, piece in pieces.items()).removeprefix("\n")
+        texts = (piece if name == "completion" else "\n" + piece for name, piece in pieces.items())
+        yield label, "".join(texts).removeprefix("\n")
     for part in others.values():
         yield from documents_in(part, label, depth=depth + 1)
 
 
 def _unpadded(ids: Any, mask: Any) -> Any:
-    """Of one text, or of a batch of them."""
+    """Drop the masked token ids of one text, or of a batch of texts."""
     if not (isinstance(ids, list) and isinstance(mask, list) and len(ids) == len(mask)):
         return ids
     return [_unpadded(item, kept) for item, kept in zip(ids, mask, strict=True) if kept]
@@ -232,7 +233,7 @@ def _message(item: Any, label: str) -> dict[str, Any]:
 
 
 def _text_of_part(part: Mapping[str, Any], label: str) -> str:
-    """A part such as an image has none."""
+    """The text of one part of a message's content. It is empty for a part such as an image."""
     if not part.get("text") and any(_SENTENCE.search(text[:1000]) for text in _strings(part)):
         raise InputError(f"{label} has a part whose text is not in `text`; its fields are {list(part)!s:.400}")
     return str(part.get("text") or "")

@@ -10,7 +10,7 @@ _MOST_BYTES = 64 << 20
 
 
 class Sample:
-    """Copies of a bounded, evenly drawn share of the batches, so that the data is read only once."""
+    """A bounded random sample of the batches, copied so that the data is read only once."""
 
     def __init__(self) -> None:
         self.firsts: list[Any] = []  # the first batch to reach each layer, which is never dropped
@@ -18,11 +18,11 @@ class Sample:
         self._seen = 0
         self._random = random.Random(0)
 
-    def offer(self, batch: Any, first_to_a_layer: bool) -> None:
+    def offer(self, batch: object, reaches_new_layer: bool) -> None:
         def copy() -> Any:
             return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), batch)
 
-        if first_to_a_layer:
+        if reaches_new_layer:
             self.firsts.append(copy())
             return
         self._seen += 1

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritonq.calibration.channels import Channels
 
-#: A channel counts as at least this share of the median one. One that calibration barely used may wake up later, and
+#: A channel counts as at least this share of the median one. One that calibration barely used may be large later, and
 #: must not then be amplified into an outlier.
 _FLOOR = 0.01
 
@@ -16,7 +16,7 @@ _CHUNK = 1 << 18
 
 
 class Columns(NamedTuple):
-    """Of all the weights that read one tensor: [sets, K] each, on the CPU."""
+    """Column statistics of all the weights that read one tensor: [sets, K] each, on the CPU."""
 
     peaks: Tensor
     levels: Tensor  # root mean squares. Each matrix counts alike, as its overall size says nothing of its importance.
@@ -28,7 +28,7 @@ class Smoothing(NamedTuple):
 
 
 def columns(weight: Tensor, sets: int) -> Columns:
-    """Of `weight` [G, N, K]: for each of its matrices, or for all together if `sets` is 1."""
+    """Column statistics of `weight` [G, N, K]: for each of its matrices, or for all together if `sets` is 1."""
     step = max(_CHUNK * (64 if weight.is_cuda else 1) // weight.shape[2], 1)
     peaks, squares = weight.new_zeros((2, len(weight), weight.shape[2]), dtype=torch.float32)
     for peak, square, matrix in zip(peaks, squares, weight, strict=True):
@@ -39,9 +39,8 @@ def columns(weight: Tensor, sets: int) -> Columns:
     peaks, squares = peaks.cpu(), squares.cpu().clamp_(max=1e30)
     if sets == 1:
         peaks, squares = peaks.amax(dim=0, keepdim=True), squares.sum(dim=0, keepdim=True)
-    return Columns(
-        peaks, (squares / squares.mean(dim=1, keepdim=True).clamp(min=1e-30)).sqrt() * weight.shape[1] ** 0.5
-    )
+    levels = (squares / squares.mean(dim=1, keepdim=True).clamp(min=1e-30)).sqrt() * weight.shape[1] ** 0.5
+    return Columns(peaks, levels)
 
 
 def joined(members: Iterable[Columns]) -> Columns:
@@ -51,7 +50,7 @@ def joined(members: Iterable[Columns]) -> Columns:
 
 
 def by_peaks(inputs: Channels, weights: Columns, alpha: float) -> Smoothing:
-    """SmoothQuant's own: `max|W|^(1 - alpha) / max|x|^alpha`."""
+    """SmoothQuant's formula: `max|W|^(1 - alpha) / max|x|^alpha`."""
     return _smoothing(inputs, inputs.peaks, weights.peaks, alpha)
 
 
@@ -70,12 +69,12 @@ def for_static(inputs: Channels, weights: Columns, alpha: float) -> Smoothing:
 
 
 def _smoothing(inputs: Channels, x: Tensor, weight: Tensor, alpha: float) -> Smoothing:
-    multiplier = _harmless(weight) ** (1 - alpha) / _harmless(x) ** alpha
+    multiplier = _floored(weight) ** (1 - alpha) / _floored(x) ** alpha
     return Smoothing(torch.where(inputs.rows > 0, multiplier, 1.0), alpha)
 
 
-def _harmless(sizes: Tensor) -> Tensor:
-    """`sizes` with zeros, which say nothing, replaced by the median, and the rest kept above the floor."""
+def _floored(sizes: Tensor) -> Tensor:
+    """`sizes` with zeros replaced by the median, and the rest raised to at least `_FLOOR` times the median."""
     seen = sizes > 1e-15
     median = sizes.where(seen, torch.nan).nanmedian(dim=1, keepdim=True).values.nan_to_num(1.0)
     return torch.where(seen, torch.maximum(sizes, _FLOOR * median), median)

@@ -16,9 +16,9 @@ class Input(NamedTuple):
 
     part: str  # the projection's name within the layer; "" if it is the only one
     rows: Tensor  # [M, K], without padding tokens
-    tensor: Tensor | None = None  # as it was handed over, if other layers that get it may share its multiplier
-    expert: Tensor | None = None  # [M]: whose row each is, where every expert has a multiplier of its own
-    sets: int = 1  # of statistics: the number of those experts
+    tensor: Tensor | None = None  # the original argument, if other layers that read it may share the multiplier
+    expert: Tensor | None = None  # [M]: the expert of each row, if every expert has a separate multiplier
+    sets: int = 1  # the number of sets of statistics: one for each such expert
 
 
 class Source:
@@ -33,23 +33,23 @@ class Source:
         self.module = module
 
     def widens(self) -> bool:
-        """Whether it can rotate in wide blocks, and is the kind of layer that gains by them."""
+        """Whether the layer can be rotated in wide blocks, and gains accuracy from them."""
         return False
 
     def weights(self) -> dict[str, Tensor]:
-        """[G, N, K] for each projection, with the input's channels last. It needs `loaded`."""
+        """[G, N, K] for each projection, with the input's channels last. Call it inside `loaded()`."""
         raise NotImplementedError
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
-        """Nothing for a call that the layer is about to reject."""
+        """What each projection reads in this call. It yields nothing if the layer will reject the call."""
         raise NotImplementedError
 
     def output(self, out: Any, padding: Padding) -> Tensor:
         """The part of a call's result that its error is measured on."""
         return padding.rows(out)
 
-    def loaded(self) -> AbstractContextManager[Any]:
-        """Within it, the module has its weights, though they may be offloaded otherwise."""
+    def loaded(self) -> AbstractContextManager[object]:
+        """A context in which the module's weights are in memory, even if it is offloaded."""
         return nullcontext()
 
     def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool, block: int = BLOCK) -> Tensor:

@@ -17,7 +17,7 @@ from tritonq.core.reference import absmax
 _BINS_PER_OCTAVE = 4
 _OCTAVES = 64  # on each side of 1
 
-#: There are outliers if a token's maximum is four times that of this share of the tokens. They start at twice that.
+#: If some token's maximum is over four times this quantile of the maxima, all those over twice it are outliers.
 _BULK = 0.85
 
 #: Clipping outliers is proposed only where it cuts the noise of the other tokens by this factor.
@@ -48,7 +48,7 @@ class TokenPeaks:
         return float(self._largest[(self._counts.cumsum(0) >= share * self._counts.sum()).int().argmax()])
 
     def ranges(self) -> list[tuple[float, float]]:
-        """The range that holds every token and the one that holds all but the outliers, with the share clipped."""
+        """(Maximum, share of tokens clipped) for the range of all tokens, and for the range without outliers."""
         bulk = self.quantile(_BULK)
         inside = self._largest <= (2 if self._largest.max() > 4 * bulk else 4) * bulk
         clipped = float(self._counts[~inside].sum() / self._counts.sum().clamp(min=1))
@@ -62,13 +62,13 @@ def choose(
     batches: Sequence[Any],
     rotation: Callable[[Group], tuple[bool, int]],
 ) -> dict[Group, tuple[Static, Static | None]]:
-    """The multiplier and the scale that hold every token with the least noise, and any far better that clip.
+    """For each group, the best multiplier and scale that clip nothing, and a clipping pair if that is far better.
 
     `rotation` tells whether a group is rotated, and in which blocks.
     """
     peaks = {group: [TokenPeaks() for _ in smoothings] for group, (_, smoothings) in candidates.items()}
     groups = {site: group for group in candidates for site in group.sites}
-    last: list[Any] = [None]
+    last: list[Tensor | None] = [None]
 
     def tap(site: Site, read: Input) -> None:
         if (group := groups.get(site)) is None or (read.tensor is not None and read.tensor is last[0]):
@@ -87,17 +87,18 @@ def choose(
 def _best(
     weights: Columns, smoothings: Sequence[Smoothing], histograms: Sequence[TokenPeaks]
 ) -> tuple[Static, Static | None] | None:
-    """None if the group saw nothing but zeros."""
-    found = []
+    """The best choice without clipping, and any far better one with it. None if the group saw only zeros."""
+    choices = []
     for smoothing, histogram in zip(smoothings, histograms, strict=True):
         gain = float((weights.levels.double() / smoothing.multiplier).square().sum())
         for top, share in histogram.ranges():
             # The input's rounding grows with the range. The weights' is as large as a scale per token would give.
             noise = gain * (top**2 + histogram.quantile(0.5) ** 2)
-            found += [(noise, Static(smoothing, top / 127, share))] if top > 1e-30 else []
-    found.sort(key=lambda pair: pair[0])
-    for noise, whole in (pair for pair in found if not pair[1].share):
-        return whole, found[0][1] if _CLIPPING_GAIN * found[0][0] < noise else None
+            if top > 1e-30:
+                choices.append((noise, Static(smoothing, top / 127, share)))
+    choices.sort(key=lambda pair: pair[0])
+    for noise, unclipped in (pair for pair in choices if not pair[1].share):
+        return unclipped, choices[0][1] if _CLIPPING_GAIN * choices[0][0] < noise else None
     return None
 
 

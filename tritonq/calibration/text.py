@@ -33,32 +33,31 @@ def read_windows(
     """Windows [1, up to `length`] from the start of a file, with up to `count * length` tokens in all."""
     records = files.read_records(path, min(_CHARACTERS_PER_TOKEN * count * length, _MOST_CHARACTERS), encoding)
     documents = _documents(records, fields, count * length)
-    found = list(_windows(tokenizer, documents, count * length, length))
+    token_windows = list(_windows(tokenizer, documents, count * length, length))
     if not files.has_schema(path):
         collections.deque(documents, maxlen=0)  # a malformed record is an error even where the windows need less
-    if not found:
+    if not token_windows:
         raise InputError(f"{path} is too short: it takes two tokens of text to predict one")
-    return found
+    return token_windows
 
 
 def windows(
     tokenizer: Any, records: Iterable[tuple[str, Any]], count: int, length: int, fields: Sequence[str] = ()
 ) -> list[Tensor]:
-    """The same of `records`, each with a name for its errors. It reads no more of them than it needs."""
+    """Like `read_windows`, for (label, record) pairs. It reads no more records than it needs."""
     return list(_windows(tokenizer, _documents(records, fields, count * length), count * length, length))
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
-    """Those that the tokenizer puts before every text."""
+    """The tokens that the tokenizer puts before every text."""
     with _tokenizing("a word"):
-        full, bare = (
-            list(tokenizer("a", add_special_tokens=adds, verbose=False)["input_ids"]) for adds in (True, False)
-        )
+        full = list(tokenizer("a", add_special_tokens=True, verbose=False)["input_ids"])
+        bare = list(tokenizer("a", add_special_tokens=False, verbose=False)["input_ids"])
     return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
 
 
 def known_start_tokens(tokenizer: Any) -> list[int]:
-    """For data that needs no tokenizer, so that there may be none."""
+    """Like `start_tokens`, but empty if there is no usable tokenizer."""
     try:
         return start_tokens(tokenizer)
     except InputError:
@@ -80,7 +79,7 @@ def _windows(tokenizer: Any, documents: Documents, left: int, length: int) -> It
     """Each document starts a new window, and each window has the tokenizer's start tokens once."""
     known_start = functools.cache(functools.partial(known_start_tokens, tokenizer))
     for label, document in documents:
-        if isinstance(document, list):  # the user's own ids are only cut, and keep any start that they have
+        if isinstance(document, list):  # token ids are only split into windows, and keep any start tokens they have
             ids, start = document, known_start() if len(document) > length else []
             start = start if ids[: len(start)] == start else []
         else:
@@ -122,7 +121,7 @@ def _token_ids(tokenizer: Any, document: str | Chat, label: str, most: int) -> l
 
 
 def _rendered(tokenizer: Any, chat: Chat, label: str) -> str:
-    """Where the template refuses or skips a system message, that goes before the text of the next."""
+    """Apply the chat template. A system message that it refuses or skips is merged into the next message."""
     if getattr(tokenizer, "chat_template", None) is None:
         raise InputError(f"{label} is a chat, and the tokenizer has no chat template; use plain text for this model")
     render = functools.partial(tokenizer.apply_chat_template, tokenize=False, tools=chat.tools)
@@ -131,7 +130,10 @@ def _rendered(tokenizer: Any, chat: Chat, label: str) -> str:
         text = render(chat.messages)
         roles = {turn["role"] for turn in chat.messages if turn["content"].strip()} - {"user", "assistant"}
         for role in sorted(roles)[:_CHECKED_ROLES]:
-            marked = [turn | {"content": turn["content"] + "?" * (turn["role"] == role)} for turn in chat.messages]
+            marked = [
+                turn | {"content": turn["content"] + "?"} if turn["role"] == role else dict(turn)
+                for turn in chat.messages
+            ]
             if render(marked) == text:
                 raise InputError(f"{label} has a message with the role {role!r}, which the chat template leaves out")
     except Exception:

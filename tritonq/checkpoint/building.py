@@ -1,10 +1,9 @@
-"""Build the model that a checkpoint's config describes: at a bounded cost, and unnoticed by other threads."""
+"""Build the model that a checkpoint's config describes, at a bounded cost and without affecting other threads."""
 
 import itertools
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
@@ -12,7 +11,7 @@ from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.checkpoint.structure import meta_like
 from tritonq.core.errors import CheckpointError
 
-#: By how the key ends. Configs make lists of these lengths before there is any module to count.
+#: Limits, by how a config's key ends. Configs make lists of these lengths before there is any module to count.
 _MOST = dict.fromkeys(("layers", "n_layer", "depth", "depths", "attention_types"), 4096) | {"num_labels": 1 << 20}
 
 #: A model may have this many modules, and this many more for each stored tensor.
@@ -23,8 +22,8 @@ _MOST_MODULES_PER_TENSOR = 8
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def check_sizes(value: Any, key: str = "") -> None:
-    """Of a config, or of its entry `key`. A key's limit holds for a number, and for a list's length and members."""
+def check_sizes(value: object, key: str = "") -> None:
+    """Refuse a config, or its entry `key`, with a size over the limit. A list's length and members both count."""
     most = next((most for ending, most in _MOST.items() if key.endswith(ending)), None)
     size = len(value) if isinstance(value, list | tuple) else value
     if most is not None and isinstance(size, int) and size > most:
@@ -43,13 +42,14 @@ def without_weights(tensor_count: int) -> Iterator[None]:
     thread, built = threading.get_ident(), itertools.count(1)
     most = _MOST_MODULES + _MOST_MODULES_PER_TENSOR * tensor_count
 
-    def count(*_: Any) -> None:
+    def count(*_: object) -> None:
         if threading.get_ident() == thread and next(built) > most:
             raise CheckpointError(f"it has more than {most} modules, and the files hold only {tensor_count} tensors")
 
-    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
-        is_ours = parameter is not None and not parameter.is_meta and threading.get_ident() == thread
-        return meta_like(parameter) if is_ours else None
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is not None and not parameter.is_meta and threading.get_ident() == thread:
+            return meta_like(parameter)
+        return None
 
     with (
         _ONE_AT_A_TIME,

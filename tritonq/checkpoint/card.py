@@ -15,7 +15,7 @@ from tritonq.nn.layer import Int8Layer
 
 NAME = "README.md"
 
-_OURS = """\
+_USAGE = """\
 Its int8 layers run on tritonq. Install tritonq, and import it before you load the model. Without it, loading stops with
 an error. Do not get around it with `ignore_mismatched_sizes`: the weights would be random.
 
@@ -35,7 +35,7 @@ _EXPORTS = {
 
 
 def write(model: nn.Module, folder: Path, format: str, has_config: bool) -> None:
-    """A local source is not named, as its path means nothing to the reader."""
+    """Write the model card. It names the source model only if that is on the hub."""
     source = str(getattr(model, "name_or_path", "") or "")
     base = [f"base_model: {source}", "base_model_relation: quantized"] if is_hub_name(source) else []
     if (folder / MODULES).exists():
@@ -47,7 +47,7 @@ def write(model: nn.Module, folder: Path, format: str, has_config: bool) -> None
     lines = [
         *("---", *base, "tags: [tritonq, int8, w8a8]", "---", ""),
         f"# {source if base else type(model).__name__} in int8\n",
-        _OURS.format(line=line) if format == FORMAT else _EXPORTS[format],
+        _USAGE.format(line=line) if format == FORMAT else _EXPORTS[format],
         "## Recipe\n",
         *_recipe(model),
     ]

@@ -24,7 +24,7 @@ from tritonq.introspect.origin import file_checksum
 DRAFT = ".tritonq-draft"
 LOCK = ".tritonq-lock"
 
-#: In the order in which they go in. They go out in the other, since a config.json is enough to load from.
+#: The entry files, in the order of writing. They are deleted in reverse, since a config.json is enough to load from.
 ENTRIES = (files.CONFIG, files.MANIFEST)
 
 _JOURNAL = ".journal"
@@ -52,7 +52,7 @@ def drafting(folder: Path) -> Iterator[Draft]:
 
 
 def commit(draft: Draft, replaced: Iterable[str]) -> None:
-    """The files `replaced` are to go. Any other file of the folder stays, even if the draft has one of its name."""
+    """Commit the draft in place of the files `replaced`. Other files stay, even if the draft has their names."""
     new = draft.names()
     old = {name: _checksum(draft.folder / name) for name in sorted(replaced)}
     entries = [name for name in ENTRIES if name in new or name in old]
@@ -86,13 +86,13 @@ def read(folder: Path, reader: Callable[[Path], Result]) -> Result:
 
 
 def _stamp(folder: Path) -> list[tuple[str, int, int]]:
-    """A save changes it before it touches any other file, and again when it is done."""
-    found = []
+    """The inodes and times of the entry files and the journal. A save changes these first, and again at its end."""
+    stamp = []
     for name in (*ENTRIES, f"{DRAFT}/{_JOURNAL}"):
         with suppress(OSError):
             status = (folder / name).stat()
-            found.append((name, status.st_ino, status.st_mtime_ns))
-    return found
+            stamp.append((name, status.st_ino, status.st_mtime_ns))
+    return stamp
 
 
 def _pending(folder: Path) -> dict[str, Any] | None:
@@ -133,7 +133,7 @@ def _place(draft: Path, name: str) -> None:
 
 
 def _checksum(path: Path) -> int | None:
-    """By which a file is spared that the user has written since a kill. Weights would take too long to read."""
+    """Shows whether the user changed a file after an interrupted save. Weights take too long, so they have none."""
     return None if path.suffix == ".safetensors" else file_checksum(path)
 
 

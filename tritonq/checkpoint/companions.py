@@ -36,26 +36,24 @@ def is_embedder(name: str, revision: str | None = None) -> bool:
 
 
 def core_of(model: Any) -> nn.Module:
-    """The transformers model within one of sentence-transformers', if it has all the int8 layers. Else `model`."""
+    """The transformers model inside a sentence-transformers one, if it has all the int8 layers; otherwise `model`."""
     core: Any = getattr(model[0], "auto_model", None) if libraries.is_sentence_transformer(model) else None
-    return (
-        core if libraries.is_transformers_model(core) and len(int8_layers(core)) == len(int8_layers(model)) else model
-    )
+    if libraries.is_transformers_model(core) and len(int8_layers(core)) == len(int8_layers(model)):
+        return core
+    return model
 
 
 def write(model: Any, folder: Path, given_tokenizer: Any) -> str | None:
-    """Write them into `folder`, from where the model was loaded. Returns what kept it from its own tokenizer."""
+    """Write the companion files into `folder`. Returns the error, if the model's tokenizer could not be loaded."""
     fault = None
     if libraries.is_sentence_transformer(model) and core_of(model) is not model:
         model.save(str(folder), create_model_card=False)
-        for path in (
-            *folder.glob("model*.safetensors*"),
-            folder / files.CONFIG,
-            folder / transformers_models.GENERATION,
-        ):
+        weights = folder.glob("model*.safetensors*")
+        for path in (*weights, folder / files.CONFIG, folder / transformers_models.GENERATION):
             path.unlink(missing_ok=True)
-        for name in origin.tokenizer_files(folder) if given_tokenizer is not None else ():
-            (folder / name).unlink()
+        if given_tokenizer is not None:
+            for name in origin.tokenizer_files(folder):
+                (folder / name).unlink()
     elif libraries.is_transformers_model(model):
         if is_remote := type(model).__module__.startswith("transformers_modules."):  # its user has trusted that code
             sys.modules["transformers.dynamic_module_utils"].custom_object_save(model, folder)
@@ -67,7 +65,7 @@ def write(model: Any, folder: Path, given_tokenizer: Any) -> str | None:
                     given_tokenizer = tokenizer.load(origin.tokenizer_folder(known), is_remote)
         except CheckpointError as error:
             fault = str(error)
-    # It is written anew and not copied, so that a later `save_pretrained` of the user's own replaces every file of it.
+    # The tokenizer is saved and not copied, so that the user's later `save_pretrained` replaces all its files.
     if given_tokenizer is not None:
         given_tokenizer.save_pretrained(folder)
     return fault
@@ -82,16 +80,15 @@ def _copy(source: Path, folder: Path) -> None:
 
 
 def later_steps(model: Any, folder: Path) -> Mapping[nn.Module, dict[str, Tensor]] | None:
-    """If `model` is sentence-transformers' and `folder` is laid out for it: the state of each step after the first."""
+    """The state dict of each sentence-transformers step after the first. None for any other model or folder."""
     if not (libraries.is_sentence_transformer(model) and (steps := _steps(folder))):
         return None
     if len(steps) != len(model):
         raise CheckpointError(f"its {MODULES} has {len(steps)} modules, and the model has {len(model)}")
-    found = {}
+    states = {}
     for module, step in list(zip(model, steps, strict=True))[1:]:
         if module.state_dict():
-            found[module] = files.read_tensors(
-                [files.inside(folder, step["path"]) / files.WEIGHTS], torch.device("cpu")
-            )
-            on_meta(module).load_state_dict(found[module], assign=True)  # it raises if they do not fit
-    return found
+            weights = files.inside(folder, step["path"]) / files.WEIGHTS
+            states[module] = files.read_tensors([weights], torch.device("cpu"))
+            on_meta(module).load_state_dict(states[module], assign=True)  # it raises if they do not fit
+    return states

@@ -1,4 +1,4 @@
-"""Models from diffusers: their config as data, and their skeletons from that."""
+"""Read a diffusers model's config as data, and build the model from that."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -17,13 +17,12 @@ def describes(config: Mapping[str, Any]) -> bool:
 
 
 def configs_of(model: Any) -> dict[str, Any]:
-    """What config.json holds, by that name. Nothing, for a model that is not diffusers'."""
+    """The contents of config.json, under that name. Empty for a model that is not from diffusers."""
     if not libraries.is_diffusers_model(model):
         return {}
     config = json.loads(model.to_json_string())
-    return {
-        files.CONFIG: {key: own for key, own in config.items() if key not in ("quantization_config", "_name_or_path")}
-    }
+    settings = {key: value for key, value in config.items() if key not in ("quantization_config", "_name_or_path")}
+    return {files.CONFIG: settings}
 
 
 def builder(config: Mapping[str, Any]) -> Callable[[], Any]:

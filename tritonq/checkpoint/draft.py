@@ -1,9 +1,8 @@
-"""Write a checkpoint's files into a folder of their own."""
+"""Write a checkpoint's files into a temporary subfolder."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 from torch import Tensor
@@ -20,13 +19,13 @@ class Draft:
     def names(self) -> list[str]:
         return sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
 
-    def write_json(self, name: str, content: Any) -> None:
+    def write_json(self, name: str, content: object) -> None:
         (self.path / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     def write_tensors(
         self, tensors: Mapping[str, Tensor], metadata: dict[str, str], stem: str, lone_name: str | None = None
     ) -> dict[str, str]:
-        """Returns the file that each is in. Only one shard at a time is on the host."""
+        """Write shards, and return each tensor's file name. Only one shard at a time is in host memory."""
         shards: list[list[str]] = [[]]
         places: dict[str, str] = {}
         size = 0
@@ -36,10 +35,9 @@ class Draft:
             shards[-1].append(name)
             size += tensor.nbytes
         for number, names in enumerate(shards, start=1):
-            file = (
-                lone_name if lone_name and len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
-            )
-            safetensors.torch.save_file({name: _own(tensors[name]) for name in names}, self.path / file, metadata)
+            numbered = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+            file = lone_name if lone_name and len(shards) == 1 else numbered
+            safetensors.torch.save_file({name: _unshared(tensors[name]) for name in names}, self.path / file, metadata)
             _sort_metadata(self.path / file)
             places |= dict.fromkeys(names, file)
         return places
@@ -49,14 +47,14 @@ class Draft:
         self.write_json(name, {"metadata": {"total_size": size}, "weight_map": places})
 
 
-def _own(tensor: Tensor) -> Tensor:
-    """The library refuses tensors that share memory."""
+def _unshared(tensor: Tensor) -> Tensor:
+    """`tensor` on the CPU with its storage to itself, since safetensors refuses tensors that share memory."""
     tensor = tensor.detach().to("cpu").contiguous()
     return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
 def _sort_metadata(path: Path) -> None:
-    """The library writes its keys in any order, and one model should always give the same bytes."""
+    """Sort the keys that safetensors writes in any order, so that one model always gives the same bytes."""
     with path.open("r+b") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))

@@ -1,4 +1,4 @@
-"""What every format does around its weights and configs: the files beside them, and the commit."""
+"""The steps of a save that all formats share: writing the companion files, and the commit."""
 
 import json
 import warnings
@@ -6,22 +6,21 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from tritonq.checkpoint import card, commit, companions, files, ownership
 from tritonq.checkpoint.draft import Draft
-from tritonq.checkpoint.tokenizer import yield_to_user
+from tritonq.checkpoint.tokenizer import keep_user_tokenizer
 from tritonq.core.errors import TritonqWarning
 from tritonq.introspect import libraries, origin
 
-#: In `ownership.EXTRAS`, under a name that no file has: `_vocabulary_id` of the model that was saved.
+#: The key in `ownership.EXTRAS` for the saved model's `_vocabulary_id`. No file has this name.
 _VOCABULARY = ":vocabulary"
 
 
 @contextmanager
-def saving(model: nn.Module, folder: Path, format: str, tokenizer: Any, reserved: Sequence[str]) -> Iterator[Draft]:
+def saving(model: nn.Module, folder: Path, format: str, tokenizer: object, reserved: Sequence[str]) -> Iterator[Draft]:
     """The block writes the weights and configs into the draft, which then replaces the folder's checkpoint.
 
     `reserved` are the names of the files that readers would take for this checkpoint's.
@@ -41,7 +40,7 @@ def saving(model: nn.Module, folder: Path, format: str, tokenizer: Any, reserved
 
 
 def _write(
-    model: nn.Module, draft: Draft, format: str, tokenizer: Any, ours: set[str], has_config: bool
+    model: nn.Module, draft: Draft, format: str, tokenizer: object, ours: set[str], has_config: bool
 ) -> tuple[set[str], str | None]:
     """Returns the folder's files to replace, and why the model may have to go without a tokenizer."""
     core, folder = companions.core_of(model), draft.folder
@@ -50,7 +49,7 @@ def _write(
     vocabulary = _vocabulary_id(core, draft)
     if tokenizer is not None or libraries.is_transformers_model(core):
         is_for_model = not ours or ownership.recorded_in(folder).get(_VOCABULARY) == vocabulary
-        ours = yield_to_user(draft, ours, may_differ=tokenizer is None and is_for_model)
+        ours = keep_user_tokenizer(draft, ours, may_differ=tokenizer is None and is_for_model)
     if fault is None and not ours.isdisjoint(origin.tokenizer_files(folder)):
         fault = "the model has none, and the one in the folder was the earlier model's"
     for path in [path for pattern in (card.NAME, *companions.LICENCES) for path in draft.path.glob(pattern)]:
@@ -63,7 +62,7 @@ def _write(
 
 
 def _vocabulary_id(model: nn.Module, draft: Draft) -> int:
-    """The same for models that take one tokenizer. Without a tokenizer it is of the first weight, the embeddings."""
+    """A checksum of the tokenizer's files or, if there are none, of the first weight (the embeddings)."""
     if checksums := origin.tokenizer_files(draft.path):
         return zlib.crc32(json.dumps(checksums).encode())
     return files.checksum(next(iter(model.state_dict().values()))) if libraries.is_transformers_model(model) else 0

@@ -1,4 +1,4 @@
-"""Read JSON and safetensors files, and name their faults."""
+"""Read JSON and safetensors files, with errors that say what is wrong."""
 
 import functools
 import json
@@ -42,36 +42,39 @@ def read_json(path: Path, kind: type = dict, most_bytes: int = MOST_JSON_BYTES) 
 def parse_json(text: str | bytes, label: str, kind: type = dict) -> Any:
     too_deep = CheckpointError(f"{label} is nested more than {MOST_JSON_DEPTH} levels deep")
     try:
-        found = json.loads(text)  # from bytes, it takes any Unicode encoding and a byte order mark
+        value = json.loads(text)  # from bytes, it takes any Unicode encoding and a byte order mark
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise CheckpointError(f"{label} is not valid JSON: {error}") from error
-    if not isinstance(found, kind):
-        raise CheckpointError(
-            f"{label} holds a {type(found).__name__}, not {'an object' if kind is dict else 'a list'}"
-        )
-    level: list[Any] = [found]
+    if not isinstance(value, kind):
+        expected = "an object" if kind is dict else "a list"
+        raise CheckpointError(f"{label} holds a {type(value).__name__}, not {expected}")
+    level: list[Any] = [value]
     for _ in range(MOST_JSON_DEPTH):
-        members = (member for each in level for member in (each.values() if isinstance(each, dict) else each))
+        members = (
+            member
+            for container in level
+            for member in (container.values() if isinstance(container, dict) else container)
+        )
         if not (level := [member for member in members if isinstance(member, dict | list)]):
-            return found
+            return value
     raise too_deep
 
 
-def inside(folder: Path, name: Any) -> Path:
+def inside(folder: Path, name: object) -> Path:
     if not isinstance(name, str) or name in ("", ".", "..") or any(mark in name for mark in "/\\:\0"):
         raise CheckpointError(f"the checkpoint in {folder} names the file {name!r}, which is not one of that folder's")
     return folder / name
 
 
 def below(folder: Path, name: str) -> Path:
-    """`name` may have subfolders."""
+    """Like `inside`, but `name` may have subfolders."""
     return functools.reduce(inside, name.split("/"), folder)
 
 
 def shards_in(folder: Path, weights: str = WEIGHTS) -> list[Path]:
-    """As transformers lays them out."""
+    """The paths of the weights, as transformers lays them out."""
     index = folder / f"{weights}.index.json"
     return [folder / weights] if (folder / weights).exists() or not index.exists() else shards_of_index(index)
 
@@ -85,7 +88,7 @@ def shards_of_index(index: Path) -> list[Path]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """It is read, not mapped. A mapped file would count twice while it is copied, and could change under us."""
+    """Open without mapping. A mapped file would count twice in memory while it is copied, and could change."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing")
     try:
@@ -106,7 +109,7 @@ def metadata_in(path: Path) -> dict[str, str]:
 
 
 def checksum(tensor: Tensor) -> int:
-    """Of its type, its shape and its bytes."""
+    """The CRC-32 of the tensor's dtype, shape and bytes."""
     values = tensor.detach().to("cpu").contiguous()
     data: Any = values.as_strided([values.numel()], [1]).view(torch.uint8).numpy()
     return zlib.crc32(data, zlib.crc32(f"{tensor.dtype} {list(tensor.shape)}".encode()))
@@ -132,7 +135,7 @@ def _checked_tensors(path: Path, every: bool) -> Iterator[tuple[str, Tensor]]:
 
 
 def check_tensors(paths: Iterable[Path]) -> None:
-    """For another loader. It holds one tensor at a time."""
+    """Check the files that another loader will read, one tensor at a time."""
     for path in paths:
         for _ in _checked_tensors(path, every=False):
             pass

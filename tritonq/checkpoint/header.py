@@ -23,7 +23,7 @@ _MOST_CHARACTERS = 1 << 27
 
 
 def header_of(model: nn.Module, structure: Mapping[str, Any], identity: str) -> dict[str, Any]:
-    """Layers that are stored alike make one entry of `layers`."""
+    """The model's `quantization_config`. Layers that are stored alike share one entry of `layers`."""
     groups: list[tuple[dict[str, Any], list[str]]] = []
     layers = int8_layers(model)
     for name, entry in _entries(structure).items():
@@ -35,7 +35,7 @@ def header_of(model: nn.Module, structure: Mapping[str, Any], identity: str) -> 
     return {"quant_method": FORMAT, "version": VERSION, "note": NOTE, "id": identity, "layers": described}
 
 
-def is_ours(header: Any) -> bool:
+def is_ours(header: object) -> bool:
     return isinstance(header, Mapping) and header.get("quant_method") == FORMAT
 
 
@@ -55,9 +55,8 @@ def layers_in(header: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         return _entries(header["structure"])
     _check_count(pattern for group in header["layers"] for pattern in group["names"])
     entries = [{key: value for key, value in group.items() if key != "names"} for group in header["layers"]]
-    return {
-        name: entry for entry, group in zip(entries, header["layers"], strict=True) for name in unfolded(group["names"])
-    }
+    groups = zip(entries, header["layers"], strict=True)
+    return {name: entry for entry, group in groups for name in unfolded(group["names"])}
 
 
 def _entries(structure: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -71,7 +70,7 @@ def _entries(structure: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def folded(names: Iterable[str]) -> list[str]:
-    """Names that differ in a number as one pattern, such as `layers.{0..3,7}.up_proj`."""
+    """Merge names that differ in a number into one pattern, such as `layers.{0..3,7}.up_proj`."""
     paths = [tuple(name.split(".")) for name in names]
     for at in reversed(range(max(map(len, paths), default=0))):
         groups: dict[tuple[Any, ...], list[int]] = {}
@@ -80,7 +79,7 @@ def folded(names: Iterable[str]) -> list[str]:
                 groups.setdefault((*path[:at], None, *path[at + 1 :]), []).append(int(path[at]))
             else:
                 groups[path] = []
-        paths = [tuple(_ranges(own) if part is None else part for part in path) for path, own in groups.items()]
+        paths = [tuple(_ranges(numbers) if part is None else part for part in path) for path, numbers in groups.items()]
     return [".".join(path) for path in paths]
 
 
@@ -94,7 +93,7 @@ def _ranges(numbers: list[int]) -> str:
 def unfolded(patterns: Iterable[str]) -> list[str]:
     def names(pattern: str) -> Iterable[str]:
         parts = _RANGES.split(pattern)  # text and ranges in turn
-        choices = ([str(n) for run in _runs(own) for n in run] if at % 2 else [own] for at, own in enumerate(parts))
+        choices = ([str(n) for run in _runs(part) for n in run] if at % 2 else [part] for at, part in enumerate(parts))
         return map("".join, itertools.product(*choices))
 
     _check_count(patterns := list(patterns))
@@ -102,18 +101,18 @@ def unfolded(patterns: Iterable[str]) -> list[str]:
 
 
 def _runs(ranges: str) -> list[range]:
-    runs = [range(int(ends[0]), int(ends[-1]) + 1) for ends in (each.split("..") for each in ranges.split(","))]
+    runs = [range(int(ends[0]), int(ends[-1]) + 1) for ends in (run.split("..") for run in ranges.split(","))]
     if not all(runs):
         raise CheckpointError(f"its quantization_config has a range of layers that is empty: {{{ranges:.100}}}")
     return runs
 
 
 def _check_count(patterns: Iterable[str]) -> None:
-    """By arithmetic, before any name is made. A name is no longer than its pattern with one number for each range."""
+    """Refuse patterns that would expand to too many names or characters, without expanding them."""
     names = characters = 0
     for pattern in patterns:
         parts = _RANGES.split(pattern)
-        ranges = [_runs(own) for own in parts[1::2]]
+        ranges = [_runs(part) for part in parts[1::2]]
         sizes = [min(sum(run.stop - run.start for run in runs), _MOST_NAMES + 1) for runs in ranges]
         count = math.prod(sorted(sizes)[-21:])  # so many factors of 2 are past the limit, and factors of 1 do not count
         length = sum(map(len, parts[::2])) + sum(len(str(max(run.stop for run in runs))) for runs in ranges)

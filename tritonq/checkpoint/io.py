@@ -75,31 +75,30 @@ def load(
     is_remote = isinstance(path, str) and "/" in path and origin.is_hub_name(path)
     folder = download(origin.Origin(str(path), revision)) if is_remote else _path(path)
     with named(folder), torch.inference_mode(False):
-        found = commit.read(folder, lambda current: _read(current, model, target or torch.device("cpu")))
-        contents = transformers_models.with_buffers(found.model, found.configs, found.contents)
-        restore(found.model, contents, target or (torch.device("cpu") if model is None else None))
-        if found.dtype is not None:
-            cast(found.model, found.dtype)
-        for module, state in found.steps.items():
+        loaded = commit.read(folder, lambda current: _read(current, model, target or torch.device("cpu")))
+        contents = transformers_models.with_buffers(loaded.model, loaded.configs, loaded.contents)
+        restore(loaded.model, contents, target or (torch.device("cpu") if model is None else None))
+        if loaded.dtype is not None:
+            cast(loaded.model, loaded.dtype)
+        for module, state in loaded.steps.items():
             module.to(target).load_state_dict(state)
-    core = found.model
-    if libraries.is_transformers_model(core) and (
-        model is None or found.tokenizer
-    ):  # a later `save` takes the tokenizer from here
+    core = loaded.model
+    if libraries.is_transformers_model(core) and (model is None or loaded.tokenizer):
+        # A later `save` takes the tokenizer from here.
         core.config.name_or_path = core.name_or_path = str(folder.absolute())
-        local = origin.Origin(core.name_or_path, checksums=found.tokenizer)
+        local = origin.Origin(core.name_or_path, checksums=loaded.tokenizer)
         origin.record(core, origin.Origin(str(path), folder.name) if is_remote else local)
     return core if model is None else model
 
 
-def _path(path: Any) -> Path:
+def _path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path must be a string or a Path, not {type(path).__name__}")
     return Path(path)
 
 
 def download(source: origin.Origin) -> Path:
-    """The small files come first, so that weights which we cannot read are not fetched."""
+    """Fetch a checkpoint from the hub. Its configs are checked first, so unreadable weights are not fetched."""
     name, listings = source.name, [files.CONFIG, files.MANIFEST, "*.safetensors.index.json"]
     try:
         folder = origin.fetch(source, listings, [files.CONFIG, files.INDEX, diffusers_models.INDEX])
@@ -121,18 +120,18 @@ def download(source: origin.Origin) -> Path:
     return origin.fetch(source._replace(revision=folder.name), patterns, [*weights, transformers_models.GENERATION])
 
 
-class _Found(NamedTuple):
+class _Loaded(NamedTuple):
     """All that `load` takes from a folder. Reading it changes nothing, so it can be read again."""
 
     model: Any  # to load into
     contents: Contents
     configs: Mapping[str, Any]
-    dtype: torch.dtype | None  # if config.json has been given another
+    dtype: torch.dtype | None  # if config.json was edited to name another dtype
     steps: Mapping[nn.Module, dict[str, Tensor]]
     tokenizer: dict[str, int]
 
 
-def _read(path: Path, given: Any, device: torch.device) -> _Found:
+def _read(path: Path, given: Any, device: torch.device) -> _Loaded:
     if not path.exists():
         raise CheckpointError(f"there is no checkpoint at {path}")
     steps, dtype = companions.later_steps(given, path), None
@@ -144,16 +143,16 @@ def _read(path: Path, given: Any, device: torch.device) -> _Found:
         model, contents, dtype = _rebuilt(stored, device)
     else:
         contents, configs = native.read(stored, device), stored.configs
-    return _Found(model, contents, configs, dtype, steps or {}, origin.tokenizer_files(path))
+    return _Loaded(model, contents, configs, dtype, steps or {}, origin.tokenizer_files(path))
 
 
 def _rebuilt(stored: native.Stored, device: torch.device) -> tuple[Any, Contents, torch.dtype | None]:
-    """From the folder alone, with the config as it is now."""
+    """Build the model from the folder's config.json, including any edits to that file."""
     if (config := stored.configs.get(files.CONFIG)) is None:
         raise CheckpointError(_NO_MODEL)
     contents, saved = native.read(stored, device), stored.description.get("config") or config
     if native.is_edited(stored):  # buffers such as the rotary table have to follow the edit
-        tensors = {name: own for name, own in contents.tensors.items() if not name.startswith(TRANSIENT)}
+        tensors = {name: tensor for name, tensor in contents.tensors.items() if not name.startswith(TRANSIENT)}
         contents = contents._replace(tensors=tensors)
     model = transformers_models.skeleton_for(stored.configs, contents.tensors, stored.description.get("adapters"))
     is_recast = config.get("dtype") not in (None, saved.get("dtype"))
@@ -161,7 +160,7 @@ def _rebuilt(stored: native.Stored, device: torch.device) -> tuple[Any, Contents
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
-    """As `from_pretrained` would have loaded it, which does not round buffers such as the rotary table."""
+    """Cast as `from_pretrained` would, which leaves buffers such as the rotary table unrounded."""
     tables = transient_buffers(model)
     model.to(dtype)
     for path, table in tables.items():
@@ -174,10 +173,9 @@ def _read_imported(path: Path, model: Any, device: torch.device) -> tuple[nn.Mod
     if quantization := transformers_models.quantization_of(configs.get(files.CONFIG, {})):
         compressed_tensors.schemes_of(quantization)
         tensors = files.read_tensors(files.shards_in(path), device)
-        is_given, model = (
-            model is not None,
-            transformers_models.skeleton(configs, len(tensors)) if model is None else model,
-        )
+        is_given = model is not None
+        if not is_given:
+            model = transformers_models.skeleton(configs, len(tensors))
         contents = compressed_tensors.contents(model, quantization, tensors)
         if not is_given:
             transformers_models.tie_as_stored(model, contents.tensors)

@@ -26,16 +26,15 @@ class Stored(NamedTuple):
 
 
 def pack(model: nn.Module) -> tuple[shards.Packed, dict[str, Any]]:
-    """With the configs from which transformers or diffusers builds the model."""
-    configs = (
-        transformers_models.configs_of(model)
-        if libraries.is_transformers_model(model)
-        else diffusers_models.configs_of(model)
-    )
+    """The packed model, and the configs from which transformers or diffusers builds it."""
+    if libraries.is_transformers_model(model):
+        configs = transformers_models.configs_of(model)
+    else:
+        configs = diffusers_models.configs_of(model)
     return shards.pack(model, config=configs.get(files.CONFIG), adapters=adapters.describe(model)), configs
 
 
-def save(whole: nn.Module, folder: Path, tokenizer: Any) -> None:
+def save(whole: nn.Module, folder: Path, tokenizer: object) -> None:
     model = companions.core_of(whole)
     packed, configs = pack(model)
     if configs and (fault := transformers_models.fault_in_rebuilding(model, configs, packed)):
@@ -48,9 +47,8 @@ def save(whole: nn.Module, folder: Path, tokenizer: Any) -> None:
         model, packed, configs = whole, shards.pack(whole), {}
     index = files.INDEX if libraries.is_transformers_model(model) else diffusers_models.INDEX
     reserved = [MANIFEST, *configs, *([index] if configs else [])]
-    if (
-        index in reserved and index == diffusers_models.INDEX
-    ):  # its config cannot name the index, so a lone file would win
+    if index in reserved and index == diffusers_models.INDEX:
+        # A diffusers config cannot name the index, so a single weights file would be read instead.
         reserved.append(diffusers_models.WEIGHTS)
     with extras.saving(whole, folder, FORMAT, tokenizer, reserved) as draft:
         places = draft.write_tensors(packed.tensors, packed.metadata, f"tritonq-{packed.header['id']}")
@@ -58,12 +56,12 @@ def save(whole: nn.Module, folder: Path, tokenizer: Any) -> None:
             _write_configs(draft, configs, packed.header, libraries.is_transformers_model(model))
             draft.write_index(index, packed.tensors, places)
         header = {key: value for key, value in packed.header.items() if key != "layers"}
-        own = {"shards": sorted(set(places.values())), "configs": list(configs)}
-        draft.write_json(MANIFEST, header | own)
+        listing = {"shards": sorted(set(places.values())), "configs": list(configs)}
+        draft.write_json(MANIFEST, header | listing)
 
 
 def _write_configs(draft: Draft, configs: Mapping[str, Any], header: dict[str, Any], for_transformers: bool) -> None:
-    """transformers stops at a file name like NOTE, and shows it. Our quantizer puts the index in its place."""
+    """NOTE poses as the weights file, so transformers without tritonq stops and shows it. Our quantizer fixes it."""
     ours = {"transformers_weights": NOTE} if for_transformers else {}
     for name, config in configs.items():
         draft.write_json(name, config | ours | {"quantization_config": header} if name == files.CONFIG else config)
@@ -100,7 +98,7 @@ def find(folder: Path) -> Stored | None:
     description = shards.description_in(paths, manifest)
     if not manifest["configs"]:
         return Stored(paths, description, {})
-    # Version 1 has copies of the configs in its manifest. They count if a kill left the folder's own out of date.
+    # Version 1 has copies of the configs in its manifest. They count if an interrupted save left config.json stale.
     is_current = is_ours(header) and config.get("transformers_weights", manifest["index"]) == manifest["index"]
     description["config"] = manifest["configs"][files.CONFIG]
     return Stored(paths, description, configs if is_current else manifest["configs"])
@@ -108,15 +106,16 @@ def find(folder: Path) -> Stored | None:
 
 def _is_by_transformers(folder: Path, config: Mapping[str, Any]) -> bool:
     """Whether `save_pretrained` wrote this checkpoint of version 1."""
-    return "transformers_weights" not in config and any((folder / own).exists() for own in (files.WEIGHTS, files.INDEX))
+    return "transformers_weights" not in config and any(
+        (folder / name).exists() for name in (files.WEIGHTS, files.INDEX)
+    )
 
 
 def is_edited(stored: Stored) -> bool:
     """Whether config.json has other settings than it was saved with."""
     config = stored.configs.get(files.CONFIG, {})
-    return transformers_models.settings_in(
-        stored.description.get("config") or config
-    ) != transformers_models.settings_in(config)
+    saved = stored.description.get("config") or config
+    return transformers_models.settings_in(saved) != transformers_models.settings_in(config)
 
 
 def stored_names(paths: Sequence[Path], description: Mapping[str, Any]) -> set[str]:

@@ -18,14 +18,14 @@ EXTRAS = "tritonq.extras.json"
 
 def recorded_in(folder: Path) -> dict[str, int]:
     with suppress(CheckpointError):
-        found = files.read_json(folder / EXTRAS)
-        if all(isinstance(checksum, int) for checksum in found.values()):
-            return found
+        checksums = files.read_json(folder / EXTRAS)
+        if all(isinstance(checksum, int) for checksum in checksums.values()):
+            return checksums
     return {}
 
 
 def files_in(folder: Path) -> set[str]:
-    """Their names. What cannot be read is not known to be ours."""
+    """The names of the files that belong to our checkpoint. A file that cannot be read does not count."""
     paths: list[Path] = []
     for name, checksum in recorded_in(folder).items():
         with suppress(CheckpointError):
@@ -34,23 +34,22 @@ def files_in(folder: Path) -> set[str]:
         paths.append(folder / EXTRAS)
     manifest = None
     with suppress(CheckpointError, KeyError, TypeError):
-        if is_ours(found := files.read_json(folder / files.MANIFEST)):
+        if is_ours(data := files.read_json(folder / files.MANIFEST)):
             paths.append(folder / files.MANIFEST)
-            names, manifest = [*found["shards"], found.get("index")], found
+            names, manifest = [*data["shards"], data.get("index")], data
             paths += [files.inside(folder, name) for name in names if str(name).startswith("tritonq-")]
     for index in (folder / files.INDEX, folder / diffusers_models.INDEX):
         with suppress(CheckpointError):
             if (shards := files.shards_of_index(index)) and all(path.name.startswith("tritonq-") for path in shards):
                 paths += [index, *shards]
     with suppress(CheckpointError):
-        paths += _described_by_config(
-            folder, manifest is None or transformers_models.GENERATION in manifest.get("configs", ())
-        )
+        has_generation_config = manifest is None or transformers_models.GENERATION in manifest.get("configs", ())
+        paths += _described_by_config(folder, has_generation_config)
     return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
 
 
 def _described_by_config(folder: Path, has_generation_config: bool) -> list[Path]:
-    """A checkpoint in our format, whoever wrote it, or an export. Only ours have checksums in their weights."""
+    """The files of the checkpoint or export that config.json describes. Only our weights have checksums."""
     config = files.read_json(folder / files.CONFIG)
     if (quantization := transformers_models.quantization_of(config)) is None:
         return []
@@ -60,14 +59,14 @@ def _described_by_config(folder: Path, has_generation_config: bool) -> list[Path
         is_version_1 = is_ours(quantization) and quantization.get("version") == 1
         weights = [path for path in listed if is_version_1 or _has_checksums(path)]
         index = folder / (diffusers_models.INDEX if diffusers_models.describes(config) else files.INDEX)
-        weights += [index] if weights and files.shards_of_index(index) == listed else []
+        if weights and files.shards_of_index(index) == listed:
+            weights.append(index)
     if not (weights or is_ours(quantization)):
         return []
-    return [
-        folder / files.CONFIG,
-        *weights,
-        *([folder / transformers_models.GENERATION] if has_generation_config else []),
-    ]
+    paths = [folder / files.CONFIG, *weights]
+    if has_generation_config:
+        paths.append(folder / transformers_models.GENERATION)
+    return paths
 
 
 def _has_checksums(path: Path) -> bool:
@@ -79,11 +78,8 @@ def _has_checksums(path: Path) -> bool:
 def check_free(folder: Path, names: Iterable[str], ours: Collection[str]) -> None:
     """Raise if one of the `names` is taken by a file that is not among `ours`."""
     if taken := [name for name in names if name not in ours and os.path.lexists(folder / name)]:
-        what = (
-            "a float model"
-            if files.CONFIG in taken and transformers_models.has_float_model(folder)
-            else ", ".join(taken)
-        )
+        is_float_model = files.CONFIG in taken and transformers_models.has_float_model(folder)
+        what = "a float model" if is_float_model else ", ".join(taken)
         raise CheckpointError(
             f"{folder} holds {what}, which tritonq did not write and will not replace; choose another folder"
         )
@@ -95,7 +91,7 @@ def check_early(folder: Path, names: Collection[str]) -> None:
 
 
 def check_draft(draft: Draft, ours: Collection[str]) -> None:
-    """A file that is already what we would write is no obstacle, unless readers start from it."""
+    """Raise if the draft would replace a file that is not ours. Identical files pass, except the entry files."""
 
     def is_there(name: str) -> bool:
         there = draft.folder / name

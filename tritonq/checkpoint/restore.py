@@ -1,4 +1,4 @@
-"""Make a model the one in a checkpoint, or leave it as it is."""
+"""Load a checkpoint into a model. If it does not fit, the model is left unchanged."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from tritonq.checkpoint import structure as structures
 from tritonq.core.errors import CheckpointError
 from tritonq.nn.layer import Int8Layer
 
-#: Before the names of the buffers that a state dict leaves out, and that a model on the meta device lacks.
+#: The prefix of the stored names of buffers that a state dict leaves out, and that a model on the meta device lacks.
 TRANSIENT = "_transient."
 
 
@@ -35,27 +35,28 @@ def transient_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 @contextmanager
 def named(path: Path) -> Iterator[None]:
-    """Whatever is wrong with what a file declares becomes one kind of error."""
+    """Turn the errors that a malformed checkpoint causes into a `CheckpointError` that names `path`."""
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except (KeyError, TypeError, AttributeError, ValueError, IndexError, RuntimeError) as error:
-        cause = (
-            str(error) if isinstance(error, CheckpointError) else f"it is malformed ({type(error).__name__}: {error})"
-        )
+        if isinstance(error, CheckpointError):
+            cause = str(error)
+        else:
+            cause = f"it is malformed ({type(error).__name__}: {error})"
         raise CheckpointError(cause if str(path) in cause else f"cannot load {path}: {cause}") from error
 
 
 def dry_run_load(model: nn.Module, contents: Contents) -> nn.Module:
-    """Load into a twin that takes no memory, which raises whatever loading into `model` would."""
-    twin = structures.on_meta(model)
-    _fill(twin, contents, None)
-    return twin
+    """Load into a copy on the meta device, which raises whatever loading into `model` would."""
+    meta_model = structures.on_meta(model)
+    _fill(meta_model, contents, None)
+    return meta_model
 
 
 def restore(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
-    """A tensor of the model keeps its device and its dtype. One on the meta device becomes the checkpoint's."""
+    """Load `contents`. The model's tensors keep their device and dtype; meta tensors become the checkpoint's."""
     dry_run_load(model, contents)
     for name, buffer in transient_buffers(model).items():
         if buffer.is_meta and TRANSIENT + name not in contents.tensors:
@@ -69,46 +70,51 @@ def restore(model: nn.Module, contents: Contents, device: torch.device | None) -
 
 @torch.no_grad()
 def _fill(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
-    homes = {name: next(model.get_submodule(name).parameters(), None) for name in _present(model, contents.structure)}
-    places = {name: (own.device, own.dtype) for name, own in homes.items() if own is not None and not own.is_meta}
-    del homes
+    names = _float_layers(model, contents.structure)
+    weights = {name: next(model.get_submodule(name).parameters(), None) for name in names}
+    places = {
+        name: (weight.device, weight.dtype)
+        for name, weight in weights.items()
+        if weight is not None and not weight.is_meta
+    }
+    del weights
     structures.rebuild(model, contents.structure)
     state = _checked(model, contents.tensors)
 
-    made: dict[int, Tensor] = {}  # by the tensor that each replaces, so that ties hold
+    replacements: dict[int, Tensor] = {}  # by the tensor that each replaces, so that ties hold
     replaced = []
     for path, module in model.named_modules(remove_duplicate=False):
         place = places.get(path) or (places.get(path.rpartition(".")[0]) if isinstance(module, Int8Layer) else None)
         for table in (module._parameters, module._buffers):
-            for name, own in table.items():
+            for name, current in table.items():
                 key = f"{path}.{name}".lstrip(".")
                 if (
-                    own is not None
-                    and own.is_meta
+                    current is not None
+                    and current.is_meta
                     and (value := state.get(key, contents.tensors.get(TRANSIENT + key))) is not None
                 ):
                     value = value if place is None else value.to(place[0], place[1] if name == "bias" else None)
-                    wrapped = nn.Parameter(value, own.requires_grad) if isinstance(own, nn.Parameter) else value
-                    replaced.append(own)
-                    table[name] = state[key] = made.setdefault(id(own), wrapped)  # type: ignore[assignment]
+                    wrapped = nn.Parameter(value, current.requires_grad) if isinstance(current, nn.Parameter) else value
+                    replaced.append(current)
+                    table[name] = state[key] = replacements.setdefault(id(current), wrapped)  # type: ignore[assignment]
         if isinstance(module, Int8Layer) and place is not None:
             module.float_dtype = place[1]
-    for name in contents.structure["folded"]:  # it is absorbed below, once all is in place
+    for name in contents.structure["folded"]:  # `finish` unfolds it, once the tensors are in place
         model.get_submodule(name)._load_state_dict_pre_hooks.pop(legacy.HOOK_KEY, None)  # type: ignore[call-overload]
     model.load_state_dict({key: state[key] for key in model.state_dict()})
     structures.finish(model, contents.structure)
 
 
-def _present(model: nn.Module, structure: Mapping[str, Any]) -> list[str]:
+def _float_layers(model: nn.Module, structure: Mapping[str, Any]) -> list[str]:
     modules = dict(model.named_modules())
     return [name for name in structure["layers"] if name in modules and not isinstance(modules[name], Int8Layer)]
 
 
 def _checked(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A tensor for each entry of the model's state dict. A tied one may be stored under any one of its names."""
-    own = model.state_dict(keep_vars=True)
+    expected = model.state_dict(keep_vars=True)
     names: dict[int, list[str]] = {}
-    for key, tensor in own.items():
+    for key, tensor in expected.items():
         names.setdefault(id(tensor), []).append(key)
     state: dict[str, Tensor] = {}
     missing = []
@@ -120,19 +126,22 @@ def _checked(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
             raise CheckpointError(
                 f"the model ties {' to '.join(keys[:2])}, and the checkpoint has two different tensors"
             )
-        state |= dict.fromkeys(keys, stored[0]) if stored else {}
-    unexpected = [key for key in tensors if key not in own and not key.startswith(TRANSIENT)]
+        if stored:
+            state |= dict.fromkeys(keys, stored[0])
+    unexpected = [key for key in tensors if key not in expected and not key.startswith(TRANSIENT)]
     misfits = [
-        f"{key} is {list(tensor.shape)} there and {list(own[key].shape)} here"
+        f"{key} is {list(tensor.shape)} there and {list(expected[key].shape)} here"
         for key, tensor in state.items()
-        if tensor.shape != own[key].shape
+        if tensor.shape != expected[key].shape
     ]
     for path, layer in model.named_modules():
-        for name, buffer in layer.named_buffers() if isinstance(layer, Int8Layer) else ():
+        if not isinstance(layer, Int8Layer):
+            continue
+        for name, buffer in layer.named_buffers():
             if (key := f"{path}.{name}".lstrip(".")) in state and state[key].dtype != buffer.dtype:
                 misfits.append(f"{key} is {state[key].dtype}, not {buffer.dtype}")
     faults = [
-        f"{what} {', '.join(keys[:3])}" + f" and {len(keys) - 3} more" * (len(keys) > 3)
+        f"{what} {', '.join(keys[:3])}" + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
         for what, keys in (("it lacks", missing), ("the model lacks", unexpected), ("sizes or types differ:", misfits))
         if keys
     ]

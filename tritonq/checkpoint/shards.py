@@ -32,9 +32,10 @@ class Packed(NamedTuple):
 
 
 def distinct_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The model's tensors, each once, and the name that each of the other names of a tied one is stored under."""
+    """The model's tensors, each once, and a map from each other name of a tied tensor to its stored name."""
     tensors, aliases, first = {}, {}, {}  # type: ignore[var-annotated]
-    state = model.state_dict(keep_vars=True) | {TRANSIENT + name: own for name, own in transient_buffers(model).items()}
+    state = model.state_dict(keep_vars=True)
+    state = state | {TRANSIENT + name: buffer for name, buffer in transient_buffers(model).items()}
     followers = getattr(model, "all_tied_weights_keys", ())  # such as a head, which a reader may leave out
     for name, tensor in sorted(state.items(), key=lambda item: item[0] in followers):
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.layout != torch.strided:
@@ -62,8 +63,8 @@ def guard_ranks(structure: Mapping[str, Any]) -> dict[str, int]:
     return ranks
 
 
-def pack(model: nn.Module, **facts: Any) -> Packed:
-    """`facts` are stored beside the structure."""
+def pack(model: nn.Module, **facts: object) -> Packed:
+    """Prepare `model` for writing. `facts` are stored in the metadata, beside the structure."""
     undo_rescaling(model)
     structure, (tensors, aliases) = structure_of(model), distinct_tensors(model)
     guards = {name: torch.empty((0,) * rank, dtype=torch.int8) for name, rank in guard_ranks(structure).items()}
@@ -80,7 +81,7 @@ def identity_of(metadata: Mapping[str, str]) -> str:
 
 
 def description_in(paths: Sequence[Path], header: Mapping[str, Any]) -> dict[str, Any]:
-    """The structure, aliases and facts of the checkpoint that `header` announces, once `paths` are known to be its."""
+    """The structure, aliases and facts of a checkpoint. Raises if one of `paths` does not belong to `header`."""
     check_header(header)
     if header["version"] == 1:
         return {"structure": header["structure"], "aliases": header.get("aliases", {})}
@@ -97,6 +98,6 @@ def description_in(paths: Sequence[Path], header: Mapping[str, Any]) -> dict[str
 
 def contents_of(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Contents:
     guards = guard_ranks(description["structure"])
-    own = {name: tensor for name, tensor in tensors.items() if name not in guards or tensor.numel()}
-    own |= {name: own[stored] for name, stored in description["aliases"].items() if stored in own}
-    return Contents(description["structure"], own)
+    state = {name: tensor for name, tensor in tensors.items() if name not in guards or tensor.numel()}
+    state |= {name: state[stored] for name, stored in description["aliases"].items() if stored in state}
+    return Contents(description["structure"], state)

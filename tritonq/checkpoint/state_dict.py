@@ -1,6 +1,6 @@
 """Compress a state dict for sending or storing. The keys and the arithmetic are those of FederatedScope."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, ItemsView, Mapping
 from typing import Any
 
 import torch
@@ -43,12 +43,11 @@ def quantize_state_dict(
             raise InputError(f"{key!r} holds NaN or infinity")
         steps = values / scale if scale else torch.zeros_like(values)
         if stochastic:
-            chance = torch.rand(
-                steps.shape, generator=generator, device=generator.device if generator else steps.device
-            )
+            device = generator.device if generator else steps.device
+            chance = torch.rand(steps.shape, generator=generator, device=device)
             steps = steps.floor() + (chance.to(steps.device) < steps - steps.floor())
         result[f"{key}_quant"], result[f"{key}_scale"] = steps.round().clamp(-most, most).to(_DTYPES[nbits]), scale
-    return _like(state, result)
+    return _with_metadata(state, result)
 
 
 def dequantize_state_dict(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,17 +66,17 @@ def dequantize_state_dict(state: Mapping[str, Any]) -> dict[str, Any]:
         dtype = torch.promote_types(scale.dtype, torch.float32)
         result[name] = codes.to(dtype) * scale.reshape(()).to(codes.device, dtype)
         scales.add(f"{name}_scale")
-    return _like(state, {key: value for key, value in result.items() if key not in scales})
+    return _with_metadata(state, {key: value for key, value in result.items() if key not in scales})
 
 
-def _items(state: Any) -> Any:
+def _items(state: object) -> ItemsView[str, Any]:
     if not isinstance(state, Mapping):
         raise InputError(f"a state dict is a dict, not {type(state).__name__}; call model.state_dict()")
     return state.items()
 
 
-def _like(state: Any, result: dict[str, Any]) -> dict[str, Any]:
-    """Modules read their version from a state dict's `_metadata`."""
+def _with_metadata(state: Any, result: dict[str, Any]) -> dict[str, Any]:
+    """`result` with the `_metadata` of `state`, from which modules read their version."""
     if hasattr(state, "_metadata"):
         result = type(state)(result)
         result._metadata = state._metadata  # type: ignore[attr-defined]

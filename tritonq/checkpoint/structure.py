@@ -1,4 +1,4 @@
-"""What `convert` has done to a model, beside changing its tensors, as plain data; and how to do it again."""
+"""Describe a converted model's layers as plain data, and rebuild them from that description."""
 
 import copy
 import itertools
@@ -32,7 +32,7 @@ from tritonq.nn.single import SingleLayer
 
 
 def _kind(module: nn.Module) -> str | None:
-    """None for what `convert` does not make, and a model therefore has to bring along."""
+    """The stored kind of an int8 module. None if `convert` does not make it, so the model must have it already."""
     if isinstance(module, SingleLayer) and not module.takes_codes:
         return "linear" if isinstance(module, nn.Linear) else "conv"
     if isinstance(module, Int8Embedding):
@@ -44,14 +44,14 @@ def _kind(module: nn.Module) -> str | None:
 
 def structure_of(model: nn.Module) -> dict[str, Any]:
     layers: dict[str, Any] = {}
-    found: dict[str, Any] = {"layers": layers, "buffers": {}, "folded": [], "notes": {}}
+    structure: dict[str, Any] = {"layers": layers, "buffers": {}, "folded": [], "notes": {}}
     for name, module in model.named_modules():
         if is_sharded(module) or offload.is_offloaded(module):
             how = "sharded over ranks" if is_sharded(module) else "offloaded"
             raise InputError(f"{name!r} is {how}; save the model while it is whole and in memory")
-        if (kind := _kind(module)) is not None and not (
-            name and name.rpartition(".")[0] in layers and kind == "linear"
-        ):
+        kind = _kind(module)
+        is_projection = name and name.rpartition(".")[0] in layers and kind == "linear"
+        if kind is not None and not is_projection:
             layers[name] = {"kind": kind}
             if isinstance(module, Int8Experts):
                 layers[name]["transposed"] = module.layout.transposed
@@ -63,16 +63,18 @@ def structure_of(model: nn.Module) -> dict[str, Any]:
                 layers[name]["owner"] = _name_of_owner(model, name, module)
         if isinstance(module, Int8Layer):
             optional = {key: list(module._buffers[key].shape) for key in OPTIONAL if module._buffers[key] is not None}  # type: ignore[union-attr]
-            own = {"dtype": dtype_name(module.float_dtype), "bias": module.bias is not None}
-            found["buffers"][name] = own | {"shape": list(module.weight_shape()), "optional": optional}
+            entry = {"dtype": dtype_name(module.float_dtype), "bias": module.bias is not None}
+            structure["buffers"][name] = entry | {"shape": list(module.weight_shape()), "optional": optional}
         note = {
             key: value
             for key, value in get_note(module)._asdict().items()
             if key != "peaks" and value not in (None, "")
         }
         if "_tritonq_note" in vars(module):
-            found["notes"][name] = {key: value for key, value in note.items() if key != "sqnr" or math.isfinite(value)}
-    return found | {"remarks": get_remarks(model)} | ({"kv_cache": "int8"} if int8_cache.is_used_in(model) else {})
+            structure["notes"][name] = {
+                key: value for key, value in note.items() if key != "sqnr" or math.isfinite(value)
+            }
+    return structure | {"remarks": get_remarks(model)} | ({"kv_cache": "int8"} if int8_cache.is_used_in(model) else {})
 
 
 def _name_of_owner(model: nn.Module, name: str, layer: Int8Matrix) -> str:
@@ -89,8 +91,9 @@ def meta_like(tensor: Tensor) -> Any:
 
 
 def on_meta(model: nn.Module) -> Any:
-    """A twin whose tensors take no memory. It shares whatever else the model holds, which may not allow a copy."""
-    memo: dict[int, Any] = {id(each): meta_like(each) for each in itertools.chain(model.parameters(), model.buffers())}
+    """A copy with its tensors on the meta device. It shares the model's other objects, which may not be copyable."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    memo: dict[int, object] = {id(tensor): meta_like(tensor) for tensor in tensors}
     pending: list[Any] = [model]
     seen = set()
     while pending:
@@ -112,7 +115,7 @@ def _module(model: nn.Module, name: str) -> nn.Module:
         raise CheckpointError(f"it has the module {name!r}, and {type(model).__name__} has none") from error
 
 
-def _source(name: str, module: Any, entry: Mapping[str, Any]) -> Convertible:
+def _source(name: str, module: nn.Module, entry: Mapping[str, Any]) -> Convertible:
     kind = entry["kind"]
     if kind == "linear" and (isinstance(module, nn.Linear) or is_conv1d(module)):
         return LinearSource(module)
@@ -122,9 +125,10 @@ def _source(name: str, module: Any, entry: Mapping[str, Any]) -> Convertible:
         return ConvSource(module)
     if kind == "attention" and own_class(module) is nn.MultiheadAttention:
         return AttentionSource(module)
-    for layout in experts.candidates(module) if kind == "experts" else ():
-        if layout.transposed == entry["transposed"]:
-            return ExpertsSource(module, layout)
+    if kind == "experts":
+        for layout in experts.candidates(module):
+            if layout.transposed == entry["transposed"]:
+                return ExpertsSource(module, layout)
     raise CheckpointError(f"its {name!r} is an int8 {kind} layer, and the model's is a {type(module).__name__}")
 
 
@@ -163,19 +167,21 @@ def rebuild(model: nn.Module, structure: Mapping[str, Any]) -> None:
 
 
 def _weightless(module: nn.Module) -> nn.Module:
-    """`module` with weights that need no quantizing. What else it holds, it shares."""
-    twin = copy.copy(module)
-    twin._parameters = {
-        name: meta_like(own) if own is not None and own.dim() > 1 and "bias" not in name else own
-        for name, own in module._parameters.items()
+    """A shallow copy of `module` with its weights on the meta device, so that they need no quantizing."""
+    shallow_copy = copy.copy(module)
+    shallow_copy._parameters = {
+        name: meta_like(parameter)
+        if parameter is not None and parameter.dim() > 1 and "bias" not in name
+        else parameter
+        for name, parameter in module._parameters.items()
     }
-    if isinstance(twin, nn.MultiheadAttention):
-        twin._modules = {"out_proj": _weightless(twin.out_proj)}
-    return twin
+    if isinstance(shallow_copy, nn.MultiheadAttention):
+        shallow_copy._modules = {"out_proj": _weightless(shallow_copy.out_proj)}
+    return shallow_copy
 
 
 def finish(model: nn.Module, structure: Mapping[str, Any]) -> None:
-    """Once the tensors are in place."""
+    """The last step of a load, once the tensors are in place."""
     for module in model.modules():
         if isinstance(module, Int8Layer):
             module.finish_loading()

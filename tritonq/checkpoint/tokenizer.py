@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer or processor: write the model's own, and decide what becomes of one in the folder."""
+"""Load a tokenizer or processor to save with a model, and decide what becomes of one that is in the folder."""
 
 import os
 import shutil
@@ -18,39 +18,39 @@ _INCIDENTAL = ("is_local", "local_files_only", "truncation", "padding")
 
 
 def load(folder: Path, trust_remote_code: bool = False) -> Any:
-    """None if the folder has none."""
+    """The folder's tokenizer or processor, or None if it has none."""
     if not origin.tokenizer_files(folder):
         return None
     try:
         import transformers
 
-        found = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers have error types of their own, and may need a library
         raise CheckpointError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
-    if tokens.is_blank(getattr(found, "tokenizer", found)):
+    if tokens.is_blank(getattr(processor, "tokenizer", processor)):
         raise CheckpointError(f"the tokenizer in {folder} lacks its vocabulary")
-    return found
+    return processor
 
 
 def given(tokenizer: Any) -> Any:
     """`save`'s argument as an object, or None."""
     if isinstance(tokenizer, str | os.PathLike):
-        if (found := load(origin.tokenizer_folder(origin.Origin(os.fspath(tokenizer))))) is None:
+        if (loaded := load(origin.tokenizer_folder(origin.Origin(os.fspath(tokenizer))))) is None:
             raise InputError(f"{tokenizer} has no tokenizer's files")
-        return found
+        return loaded
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise InputError(f"tokenizer must be a tokenizer, a processor or a name, not {type(tokenizer).__name__}")
     return tokenizer
 
 
-def yield_to_user(draft: Draft, ours: Collection[str], may_differ: bool) -> set[str]:
-    """Returns the files to replace. A tokenizer that the user has saved in the folder stays whole.
+def keep_user_tokenizer(draft: Draft, ours: Collection[str], may_differ: bool) -> set[str]:
+    """Keep a tokenizer that the user saved in the folder whole, and return the files to replace.
 
     Unless `may_differ`, it has to be the draft's: it can neither be replaced nor be left beside another model.
     """
     present, drafted = origin.tokenizer_files(draft.folder), origin.tokenizer_files(draft.path)
     theirs = [name for name in present if name not in ours]
-    if _same(draft.folder, draft.path, theirs):  # they are this model's own, so they will go when the model does
+    if _same(draft.folder, draft.path, theirs):  # they match this model's, so they join the checkpoint
         for name in theirs:
             shutil.copyfile(draft.folder / name, draft.path / name)
         return {*ours, *theirs}
@@ -67,17 +67,16 @@ def yield_to_user(draft: Draft, ours: Collection[str], may_differ: bool) -> set[
 
 
 def _loads_as_drafted(draft: Draft) -> bool:
-    """One tokenizer can be stored in several ways."""
+    """Whether the folder's tokenizer equals the draft's when saved again. Its files can take several forms."""
     with suppress(CheckpointError), tempfile.TemporaryDirectory(dir=draft.path) as scratch:
         load(draft.folder).save_pretrained(scratch)
-        return _same(
-            Path(scratch), draft.path, origin.tokenizer_files(Path(scratch)) | origin.tokenizer_files(draft.path)
-        )
+        names = origin.tokenizer_files(Path(scratch)) | origin.tokenizer_files(draft.path)
+        return _same(Path(scratch), draft.path, names)
     return False
 
 
 def _same(one: Path, other: Path, names: Iterable[str]) -> bool:
-    def content(path: Path) -> Any:
+    def content(path: Path) -> bytes | dict[str, Any]:
         if path.suffix != ".json":
             return path.read_bytes()
         return {key: value for key, value in files.read_json(path).items() if key not in _INCIDENTAL}

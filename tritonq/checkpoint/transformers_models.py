@@ -1,4 +1,4 @@
-"""Models from transformers: their configs as data, and their skeletons from that."""
+"""Read a transformers model's configs as data, and build the model without weights from them."""
 
 import copy
 import json
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -20,22 +20,26 @@ from tritonq.core.errors import CheckpointError
 from tritonq.core.quiet import no_warnings
 from tritonq.introspect import adapters, libraries
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+
 GENERATION = "generation_config.json"
 
 #: A config may ask for this much in buffers that no file holds, such as tables of positions.
 _MOST_TRANSIENT_BYTES = 4 << 30
 
 
-def configs_of(model: Any) -> dict[str, Any]:
+def configs_of(model: "PreTrainedModel") -> dict[str, Any]:
     """What config.json and generation_config.json hold, by those names."""
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    found = {files.CONFIG: json.loads(config.to_json_string())}
-    found[files.CONFIG].pop("transformers_weights", None)
+    configs = {files.CONFIG: json.loads(config.to_json_string())}
+    configs[files.CONFIG].pop("transformers_weights", None)
     if model.can_generate():
-        found[GENERATION] = json.loads(model.generation_config.to_json_string())
-    return found
+        configs[GENERATION] = json.loads(model.generation_config.to_json_string())
+    return configs
 
 
 def configs_in(folder: Path) -> dict[str, Any]:
@@ -66,7 +70,7 @@ def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in ours}
 
 
-def _builder(config: dict[str, Any]) -> Callable[[], Any]:
+def _builder(config: dict[str, Any]) -> "Callable[[], PreTrainedModel]":
     try:
         import transformers
     except ImportError as error:
@@ -99,14 +103,13 @@ def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool =
     except Exception as error:  # configs validate themselves, with error types of their own
         raise CheckpointError(f"its config does not make a model ({type(error).__name__}: {error})") from error
     if GENERATION in configs and libraries.is_transformers_model(model) and model.can_generate():
-        model.generation_config = sys.modules["transformers"].GenerationConfig.from_dict(
-            copy.deepcopy(configs[GENERATION])
-        )
+        config_class = sys.modules["transformers"].GenerationConfig
+        model.generation_config = config_class.from_dict(copy.deepcopy(configs[GENERATION]))
     return model
 
 
 def skeleton_for(configs: Mapping[str, Any], tensors: Mapping[str, Tensor], described_adapters: Any = None) -> Any:
-    """With the checkpoint's adapters and ties."""
+    """`skeleton`, with the checkpoint's adapters and tied weights."""
     model = skeleton(configs, len(tensors))
     with torch.device("meta"):
         adapters.add(model, described_adapters)
@@ -114,17 +117,17 @@ def skeleton_for(configs: Mapping[str, Any], tensors: Mapping[str, Tensor], desc
     return model.eval()
 
 
-def tie_as_stored(model: Any, tensors: Mapping[str, Tensor]) -> None:
-    """A config may say that a head is tied while its weights are not, or the other way round."""
-    made: dict[int, nn.Parameter] = {}  # by the stored tensor
+def tie_as_stored(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Tie and untie the model's weights to match `tensors`, with which the config may disagree."""
+    parameters: dict[int, nn.Parameter] = {}  # by the stored tensor
     first: dict[int, Tensor] = {}  # by the skeleton's
-    for name, own in list(model.named_parameters(remove_duplicate=False)):
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         if (stored := tensors.get(name)) is not None:
-            other = first.setdefault(id(own), stored)
+            other = first.setdefault(id(parameter), stored)
             if other is stored or (not stored.is_meta and torch.equal(other, stored)):
-                new = made.setdefault(id(other), own)
+                new = parameters.setdefault(id(other), parameter)
             else:
-                new = made.setdefault(id(stored), meta_like(own))
+                new = parameters.setdefault(id(stored), meta_like(parameter))
                 getattr(model, "all_tied_weights_keys", {}).pop(name, None)
             path, _, key = name.rpartition(".")
             model.get_submodule(path)._parameters[key] = new
@@ -135,7 +138,7 @@ def fault_in_rebuilding(model: nn.Module, configs: Mapping[str, Any], packed: sh
     if type(model).__module__.partition(".")[0] not in ("transformers", "diffusers"):
         return None
     description = json.loads(packed.metadata[FORMAT])
-    contents = shards.contents_of(description, {name: meta_like(own) for name, own in packed.tensors.items()})
+    contents = shards.contents_of(description, {name: meta_like(tensor) for name, tensor in packed.tensors.items()})
     try:
         with named(Path("it")), no_warnings():
             dry_run_load(skeleton_for(configs, contents.tensors, description["adapters"]), contents)
@@ -147,32 +150,36 @@ def fault_in_rebuilding(model: nn.Module, configs: Mapping[str, Any], packed: sh
 def with_buffers(model: nn.Module, configs: Mapping[str, Any], contents: Contents) -> Contents:
     """`contents` with the buffers that `model` lacks and that its config determines."""
     buffers = transient_buffers(model)
-    lacking = {name: own for name, own in buffers.items() if own.is_meta and TRANSIENT + name not in contents.tensors}
+    lacking = {
+        name: buffer for name, buffer in buffers.items() if buffer.is_meta and TRANSIENT + name not in contents.tensors
+    }
     if not lacking or files.CONFIG not in configs:
         return contents
     dry_run_load(model, contents)  # the config's sizes are now known to be the file's
     if (size := sum(buffer.nbytes for buffer in lacking.values())) > _MOST_TRANSIENT_BYTES:
         raise CheckpointError(f"its config asks for {size} bytes of buffers")
-    made: dict[str, Tensor] = transient_buffers(skeleton(configs, len(contents.tensors), real_buffers=True))
+    computed: dict[str, Tensor] = transient_buffers(skeleton(configs, len(contents.tensors), real_buffers=True))
     device = next(iter(contents.tensors.values())).device
-    found = {TRANSIENT + name: made[name].to(device) for name in lacking if name in made}
-    return contents._replace(tensors=contents.tensors | found)
+    added = {TRANSIENT + name: computed[name].to(device) for name in lacking if name in computed}
+    return contents._replace(tensors=contents.tensors | added)
 
 
-def from_config(kind: Any, config: Any, **options: Any) -> Any:
+def from_config(kind: Any, config: "PreTrainedConfig", **options: Any) -> "PreTrainedModel":
     """A model with random weights. Only the auto classes have a public way to build one."""
     return _internal(kind, "from_config" if hasattr(kind, "from_config") else "_from_config")(config, **options)
 
 
-def under_original_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def under_original_names(model: "PreTrainedModel", tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers renames and merges the tensors of some models as it loads them, and servers expect the originals."""
-    twin = copy.copy(model)
-    twin._weight_conversions = getattr(model, "_weight_conversions", None) or None  # our own files need none
-    return _internal(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion")(twin, tensors)
+    shallow_copy = copy.copy(model)
+    shallow_copy._weight_conversions = getattr(model, "_weight_conversions", None) or None  # our own files need none
+    return _internal(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion")(
+        shallow_copy, tensors
+    )
 
 
-def renamer(model: Any) -> Callable[[str], str]:
-    """From a tensor's name on disk to its name in `model`."""
+def renamer(model: "PreTrainedModel") -> Callable[[str], str]:
+    """A function from a tensor's name on disk to its name in `model`."""
     if not libraries.is_transformers_model(model):
         return str
     from transformers import conversion_mapping, core_model_loading
@@ -188,7 +195,7 @@ def renamer(model: Any) -> Callable[[str], str]:
     return in_memory
 
 
-def _internal(owner: Any, name: str) -> Any:
+def _internal(owner: object, name: str) -> Any:
     if not hasattr(owner, name):
         raise CheckpointError(f"this version of transformers lacks `{name}`, which tritonq needs; upgrade tritonq")
     return getattr(owner, name)

@@ -45,7 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"tritonq {args.command}: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
 
     def show(message: Warning | str, category: type[Warning], *where: Any, shown: Any = warnings.showwarning) -> None:
-        say("warning", message) if category is tritonq.TritonqWarning else shown(message, category, *where)
+        if category is tritonq.TritonqWarning:
+            say("warning", message)
+        else:
+            shown(message, category, *where)
 
     try:
         with tritonq.use_backend(args.backend) if args.backend else nullcontext(), warnings.catch_warnings():

@@ -3,7 +3,7 @@
 import argparse
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,12 +18,16 @@ from tritonq.core.errors import InputError
 from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.ops.checks import usable_device
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = "a text, JSON, CSV or Parquet file, or a saved data set"
 _USUAL_DTYPE = "16-bit on a GPU, else float32"
 _WINDOW = 512
 
-#: The flags that say how to convert, each with its attribute and the value that this has without it.
+#: The flags that say how to convert, each with its attribute and its default.
 _CONVERTING = {f"--{name}": (name, None) for name in ("include", "exclude", "embeddings", "calibration")} | {
     "--activations": ("activations", "dynamic"),
     "--kv-cache": ("kv_cache", None),
@@ -65,7 +69,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def source(args: argparse.Namespace) -> dict[str, Any]:
-    """For `from_pretrained`, and the functions of `loading`."""
+    """The keywords for `from_pretrained` and for the functions of `loading`."""
     return {"revision": args.revision, "trust_remote_code": args.trust_remote_code}
 
 
@@ -85,19 +89,21 @@ def add_selection_arguments(parser: argparse.ArgumentParser, embeddings: bool = 
 
 
 def selection(args: argparse.Namespace) -> dict[str, Any]:
-    """For `convert`."""
+    """The keywords of `convert` that choose what becomes int8."""
     embeddings = args.usual_embeddings if args.embeddings is None else args.embeddings
     return {"include": args.include, "exclude": args.exclude, "embeddings": embeddings, "kv_cache": args.kv_cache}
 
 
-def check_not_converting(args: argparse.Namespace, config: Any) -> None:
-    """An int8 checkpoint runs as it was saved, so options of `convert` would do nothing to it."""
-    for flag, (name, default) in _CONVERTING.items() if is_quantized(config) else ():
+def check_not_converting(args: argparse.Namespace, config: "PreTrainedConfig") -> None:
+    """Refuse the options of `convert` for an int8 checkpoint, which runs as it was saved."""
+    if not is_quantized(config):
+        return
+    for flag, (name, default) in _CONVERTING.items():
         if getattr(args, name, default) != default:
             raise InputError(f"{args.model} is converted already; {flag} is for a float model")
 
 
-def ensure_int8(model: Any, args: argparse.Namespace) -> Report:
+def ensure_int8(model: "PreTrainedModel", args: argparse.Namespace) -> Report:
     """Convert `model`, unless it came from an int8 checkpoint."""
     if not int8_layers(model):
         tritonq.convert(model, **selection(args))
@@ -106,15 +112,16 @@ def ensure_int8(model: Any, args: argparse.Namespace) -> Report:
     return summary
 
 
-def has_int8_embeddings(model: Any) -> bool:
+def has_int8_embeddings(model: "PreTrainedModel") -> bool:
     return isinstance(model.get_input_embeddings(), Int8Layer)
 
 
-def describe_int8(model: Any) -> str:
+def describe_int8(model: "PreTrainedModel") -> str:
     """How much of a language model is int8."""
     parts = {"output head": model.get_output_embeddings(), "embeddings": model.get_input_embeddings()}
     kinds = {name: "int8" if isinstance(part, Int8Layer) else "float" for name, part in parts.items()}
-    kinds |= {"KV cache": "int8"} if int8_cache.is_used_in(model) else {}
+    if int8_cache.is_used_in(model):
+        kinds["KV cache"] = "int8"
     share = f"{tritonq.report(model).coverage:.0%} of its matrix weights in int8"
     return f"{share}; " + ", ".join(f"{name} in {kind}" for name, kind in kinds.items())
 
@@ -145,7 +152,9 @@ def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def windows_of(path: Path, args: argparse.Namespace, config: Any, tokenizer: Any = None) -> list[torch.Tensor]:
+def windows_of(
+    path: Path, args: argparse.Namespace, config: "PreTrainedConfig", tokenizer: "PreTrainedTokenizerBase | None" = None
+) -> list[torch.Tensor]:
     length = args.length or min(_WINDOW, getattr(config, "max_position_embeddings", None) or _WINDOW)
     if length < 2:
         raise InputError("--length must be at least 2, for one token to predict another")
@@ -157,8 +166,8 @@ def windows_of(path: Path, args: argparse.Namespace, config: Any, tokenizer: Any
     return windows
 
 
-def calibration_options(args: argparse.Namespace, config: Any) -> dict[str, Any]:
-    """For `convert`."""
+def calibration_options(args: argparse.Namespace, config: "PreTrainedConfig") -> dict[str, Any]:
+    """The keywords of `convert` that concern calibration."""
     data: Any = args.calibration
     if data not in (None, "self") and not data.endswith((".pt", ".pth")):
         data = windows_of(Path(data), args, config.get_text_config())

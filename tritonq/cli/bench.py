@@ -3,7 +3,7 @@
 import argparse
 import copy
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tqdm.auto import tqdm
@@ -13,6 +13,10 @@ from tritonq.benchmark.models import DECODE_TOKENS, measure_model
 from tritonq.benchmark.provenance import provenance
 from tritonq.cli import arguments, loading
 from tritonq.core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 
 _SHOWN = ["batch", "prompt_tokens", "phase", "rival", "tokens_per_second", "speedup", "weight_mb", "peak_mb"]
 
@@ -57,7 +61,9 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(f"cannot write {args.csv}: {error.strerror}") from error
 
 
-def _pair(args: argparse.Namespace, config: Any, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+def _pair(
+    args: argparse.Namespace, config: "PreTrainedConfig", device: torch.device, dtype: torch.dtype
+) -> "tuple[PreTrainedModel, PreTrainedModel]":
     """The float model and the int8 one. A checkpoint is timed beside its own weights, turned back into floats."""
     is_checkpoint, source = loading.is_quantized(config), arguments.source(args)
     if args.random_weights and is_checkpoint:

@@ -4,24 +4,27 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tritonq.cli import loading
 from tritonq.conversion.blockwise import convert_offloaded, places
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 def convert_blockwise(
     name: str,
-    skeleton: Any,
-    dtype: Any,
+    skeleton: "PreTrainedModel",
+    dtype: torch.dtype | str,
     device: torch.device,
     scratch: Path,
-    format: Any,
+    format: str,
     source: Mapping[str, Any] | None = None,
     **options: Any,
-) -> Any:
+) -> "PreTrainedModel":
     """`scratch` takes blocks that have to be rearranged. `source` is for `from_pretrained`, `options` for `convert`."""
     with _quiet("accelerate.big_modeling"):
         placement = {"device_map": places(skeleton), "offload_folder": scratch}
@@ -31,7 +34,7 @@ def convert_blockwise(
 
 @contextmanager
 def _quiet(name: str) -> Iterator[None]:
-    """accelerate would warn that weights are offloaded, which the user has not asked for and will not see."""
+    """Hide a logger's warnings. accelerate would report offloading that is ours and temporary."""
     logger = logging.getLogger(name)
     level = logger.level
     logger.setLevel(logging.ERROR)

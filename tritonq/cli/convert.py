@@ -4,7 +4,7 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,6 +14,9 @@ from tritonq.cli import arguments, loading
 from tritonq.cli.blockwise import convert_blockwise
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_writable(out: Path) -> None:
-    """Before the work, not after it."""
+    """Refuse a folder that cannot be saved into, before the conversion starts."""
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file; name a folder to write")
@@ -55,7 +58,9 @@ def _check_writable(out: Path) -> None:
     ownership.check_early(out, commit.ENTRIES)
 
 
-def _converted(args: argparse.Namespace, config: Any, device: torch.device, dtype: Any) -> Any:
+def _converted(
+    args: argparse.Namespace, config: "PreTrainedConfig", device: torch.device, dtype: torch.dtype | str
+) -> "PreTrainedModel":
     source, selection = arguments.source(args), arguments.selection(args)
     calibrates = args.calibration is not None or args.activations == "static" or args.min_sqnr is not None
     if loading.is_quantized(config):

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _verdicts(gpu: Gpu, device: torch.device) -> dict[str, str]:
-    """Every check anew. On a GPU they run in a process of their own, so that a crash does not lose the report."""
+    """Run every self-check again. On a GPU they run in a separate process, so a crash does not lose the report."""
     from tritonq.backends.triton import probes, proof
 
     with contextlib.closing(Sandbox()) as sandbox:
@@ -62,7 +62,7 @@ def _verdicts(gpu: Gpu, device: torch.device) -> dict[str, str]:
 
 
 def _driver() -> str:
-    """Such as "580.65.06"."""
+    """The NVIDIA driver's version, such as "580.65.06"."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader", "--id=0"]
         return subprocess.check_output(query, text=True, timeout=20).strip()
@@ -79,8 +79,7 @@ def _matches(chosen: backends.Backend, rows: int, device: torch.device, dtype: t
     weight = torch.randint(-128, 128, (192, 256), dtype=torch.int8, generator=generator)
     codes, scale = chosen.quantize(x.to(device), quantizer)
     ones = Epilogue(torch.float32, torch.ones(rows, device=device), torch.ones(192, device=device))
-    exact = torch.equal(
-        chosen.matmul(codes, weight.to(device), ones).cpu(), (codes.cpu().long() @ weight.long().T).float()
-    )
+    product = chosen.matmul(codes, weight.to(device), ones).cpu()
+    exact = torch.equal(product, (codes.cpu().long() @ weight.long().T).float())
     wanted, wanted_scale = reference.quantize(x, quantizer)
     return exact and bool((codes.cpu().int() - wanted).abs().max() <= 1) and torch.allclose(scale.cpu(), wanted_scale)

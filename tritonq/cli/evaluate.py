@@ -6,7 +6,7 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,6 +16,10 @@ from tritonq.calibration.inputs import model_inputs
 from tritonq.cli import arguments, loading
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 
 #: With fewer tokens than this, the figures are mostly chance.
 _FEW_TOKENS = 256
@@ -44,7 +48,7 @@ def _limit(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.model is None:  # one word is the checkpoint if there is a reference, and else the text
+    if args.model is None:  # a single argument is the checkpoint if there is a reference, and otherwise the text
         args.model, args.text = (args.text, None) if args.reference else (arguments.DEFAULT_MODEL, args.text)
     device, dtype = arguments.placement(args)
     config = _checked_config(args)
@@ -80,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     return _OVER_THE_LIMIT if failures else 0
 
 
-def _checked_config(args: argparse.Namespace) -> Any:
+def _checked_config(args: argparse.Namespace) -> "PreTrainedConfig":
     config = loading.load_config(args.model, **arguments.source(args))
     loading.check_causal(config)
     arguments.check_not_converting(args, config)
@@ -91,13 +95,15 @@ def _checked_config(args: argparse.Namespace) -> Any:
     if not loading.is_quantized(config):
         raise InputError(f"{args.model} is a float model, which is its own reference; leave out --reference")
     original = loading.float_config(args.reference, trust_remote_code=args.trust_remote_code)
-    ours, theirs = (each.get_text_config().vocab_size for each in (config, original))
+    ours, theirs = config.get_text_config().vocab_size, original.get_text_config().vocab_size
     if ours != theirs:
         raise InputError(f"{args.reference} is not the original: it has a vocabulary of {theirs} tokens, not {ours}")
     return config
 
 
-def _pair(args: argparse.Namespace, config: Any, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
+def _pair(
+    args: argparse.Namespace, config: "PreTrainedConfig", device: torch.device, dtype: torch.dtype
+) -> "tuple[PreTrainedModel, PreTrainedModel]":
     """The int8 model and the float one."""
     if args.reference is not None:
         model = loading.load_model(args.model, device, dtype, **arguments.source(args))

@@ -3,7 +3,7 @@
 import argparse
 import json
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from tritonq.benchmark.models import weight_bytes
 from tritonq.cli import arguments, loading
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 
 _TOKENS = 64
 _LONG_PROMPT = 512
@@ -76,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
         print("\nThe interpreter checks the kernels' values. Its speed says nothing about a GPU's.")
 
 
-def _encode(tokenizer: Any, prompt: str, raw: bool) -> Tensor:
+def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str, raw: bool) -> Tensor:
     if raw or not tokenizer.chat_template:
         ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
     else:
@@ -87,7 +91,15 @@ def _encode(tokenizer: Any, prompt: str, raw: bool) -> Tensor:
     return ids
 
 
-def _generate(model: Any, tokenizer: Any, prompt: Tensor, tokens: int, label: str, warm_up: bool, graphed: bool) -> Run:
+def _generate(
+    model: "PreTrainedModel",
+    tokenizer: "PreTrainedTokenizerBase",
+    prompt: Tensor,
+    tokens: int,
+    label: str,
+    warm_up: bool,
+    graphed: bool,
+) -> Run:
     options = {"eos_token_id": model.generation_config.eos_token_id, "pad_token_id": tokenizer.eos_token_id}
     if graphed:  # with a static cache, transformers compiles its step and runs it as a CUDA graph
         torch.compiler.reset()
@@ -110,15 +122,16 @@ def _generate(model: Any, tokenizer: Any, prompt: Tensor, tokens: int, label: st
     )
 
 
-def _prompt_speed(model: Any, prompt: Tensor) -> float:
-    """The user's prompt is usually too short to time, so it is repeated. The first run warms up."""
+def _prompt_speed(model: "PreTrainedModel", prompt: Tensor) -> float:
+    """Prefill tokens per second. The prompt is repeated to be long enough to time, and the first run warms up."""
     length = min(_LONG_PROMPT + 1, getattr(model.config, "max_position_embeddings", None) or _LONG_PROMPT + 1) - 1
     ids = prompt.repeat(1, _LONG_PROMPT // prompt.shape[1] + 1)[:, :length]
     return length / min(timed_generate(model, ids, 1).prompt_seconds for _ in range(2))
 
 
 def _table(runs: dict[str, Run]) -> str:
-    lines = [" " * 28 + "".join(f"{name:>10}" for name in (*runs, *["speed-up"] * (len(runs) > 1)))]
+    columns = [*runs, "speed-up"] if len(runs) > 1 else list(runs)
+    lines = [" " * 28 + "".join(f"{name:>10}" for name in columns)]
     for title, field, unit in (
         ("weights in memory, MB", "weight_bytes", 1e6),
         ("peak GPU memory, MB", "peak_gpu_bytes", 1e6),

@@ -7,7 +7,8 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,10 +18,13 @@ from tritonq.checkpoint.io import cast, load
 from tritonq.core.errors import InputError, first_line
 from tritonq.introspect import heads
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
 
 @contextmanager
-def loading(name: str, part: str = "") -> Iterator[Any]:
-    """Gives the transformers package, and turns its failures to load `name` into our error."""
+def loading(name: str, part: str = "") -> Iterator[ModuleType]:
+    """Yield the transformers package, and turn its failures to load `name` into an `InputError`."""
     try:
         import transformers
     except ImportError as error:
@@ -34,29 +38,29 @@ def loading(name: str, part: str = "") -> Iterator[Any]:
     except RecursionError as error:
         raise InputError(f"cannot load {part}{name!r}: one of its JSON files is nested too deeply") from error
     except Exception as error:  # the hub, json and safetensors each have error types of their own
-        own_code = "trust_remote_code=True" in str(error)
-        cause = "it comes with code of its own; read that, then pass --trust-remote-code" if own_code else None
+        has_remote_code = "trust_remote_code=True" in str(error)
+        cause = "it comes with code of its own; read that, then pass --trust-remote-code" if has_remote_code else None
         raise InputError(f"cannot load {part}{name!r}: {cause or first_line(error)}") from error
 
 
-def load_config(name: str, **source: Any) -> Any:
+def load_config(name: str, **source: Any) -> "PreTrainedConfig":
     with loading(name) as transformers:
         check_sizes(transformers.PreTrainedConfig.get_config_dict(name, revision=source.get("revision"))[0])
         return transformers.AutoConfig.from_pretrained(name, **source)
 
 
-def is_quantized(config: Any) -> bool:
-    """An FP8 model does not count, as it is unpacked into a float one."""
+def is_quantized(config: "PreTrainedConfig") -> bool:
+    """Whether the checkpoint is quantized. FP8 does not count, as it is unpacked into a float model."""
     return transformers_models.quantization_of(vars(config)) is not None and not is_fp8(config)
 
 
-def is_fp8(config: Any) -> bool:
+def is_fp8(config: "PreTrainedConfig") -> bool:
     quantization = transformers_models.quantization_of(vars(config))
     return isinstance(quantization, dict) and quantization.get("quant_method") == "fp8"
 
 
-def load_float(kind: Any, name: str, config: Any, **options: Any) -> Any:
-    """`kind.from_pretrained`, which would only warn that it has made weights up or has left their scales out."""
+def load_float(kind: Any, name: str, config: "PreTrainedConfig", **options: Any) -> "PreTrainedModel":
+    """`kind.from_pretrained`, but missing weights and ignored scales are errors instead of warnings."""
     with loading(name) as transformers:
         if is_fp8(config):
             options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
@@ -67,23 +71,25 @@ def load_float(kind: Any, name: str, config: Any, **options: Any) -> Any:
     return model
 
 
-def float_config(name: str, **source: Any) -> Any:
+def float_config(name: str, **source: Any) -> "PreTrainedConfig":
     if is_quantized(config := load_config(name, **source)):
         raise InputError(f"{name} is converted already; name the float model, to have something to compare with")
     return config
 
 
-def is_causal(config: Any) -> bool:
+def is_causal(config: "PreTrainedConfig") -> bool:
     with loading(config.name_or_path) as transformers:
-        return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in _own_code(config)
+        return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in _remote_classes(
+            config
+        )
 
 
-def _own_code(config: Any) -> dict[str, Any]:
+def _remote_classes(config: "PreTrainedConfig") -> dict[str, str]:
     """The classes that a model's repository defines, as "file.Class", by the auto class that each stands in for."""
     return getattr(config, "auto_map", None) or {}
 
 
-def check_causal(config: Any) -> None:
+def check_causal(config: "PreTrainedConfig") -> None:
     if not is_causal(config):
         raise InputError(
             f"{config.name_or_path} is a {config.model_type} model, and this command takes a causal language model; "
@@ -91,28 +97,32 @@ def check_causal(config: Any) -> None:
         )
 
 
-def model_class(config: Any, **source: Any) -> Any:
-    """The one that the checkpoint was saved from. A sentence embedder's config may name a head that it lacks."""
+def model_class(config: "PreTrainedConfig", **source: Any) -> "type[PreTrainedModel]":
+    """The class that the checkpoint was saved from. A sentence embedder's config may name a head that it lacks."""
     with loading(name := config.name_or_path) as transformers:
-        if (own := _own_class(config, **source)) is not None:
-            return own
+        if (remote := _remote_class(config, **source)) is not None:
+            return remote
         if name and not Path(name).is_file() and companions.is_embedder(name, source.get("revision")):
             return transformers.MODEL_MAPPING[type(config)]
         usual = "AutoModelForCausalLM" if is_causal(config) else "AutoModel"
         return getattr(transformers, (config.architectures or [usual])[0])
 
 
-def _own_class(config: Any, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+def _remote_class(
+    config: "PreTrainedConfig", revision: str | None = None, trust_remote_code: bool = False
+) -> "type[PreTrainedModel] | None":
     """The model's class, if its repository defines it and the user lets that code run."""
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    for auto_class, reference in _own_code(config).items() if trust_remote_code else ():
+    if not trust_remote_code:
+        return None
+    for auto_class, reference in _remote_classes(config).items():
         if auto_class.startswith("AutoModel") and reference.rpartition(".")[2] in (config.architectures or ()):
             return get_class_from_dynamic_module(reference, config.name_or_path, revision=revision)
     return None
 
 
-def load_model(name: str, device: torch.device, dtype: Any, **source: Any) -> Any:
+def load_model(name: str, device: torch.device, dtype: torch.dtype | str, **source: Any) -> "PreTrainedModel":
     """A causal language model, float or int8."""
     check_causal(config := load_config(name, **source))
     if is_quantized(config):
@@ -123,34 +133,36 @@ def load_model(name: str, device: torch.device, dtype: Any, **source: Any) -> An
         return load_float(transformers.AutoModelForCausalLM, name, config, dtype=dtype, **source).to(device).eval()
 
 
-def load_int8(name: str, config: Any, dtype: Any, **source: Any) -> Any:
-    """transformers would hand another tool's checkpoint to that tool, and none of it would run on our kernels."""
+def load_int8(name: str, config: "PreTrainedConfig", dtype: Any, **source: Any) -> "PreTrainedModel":
+    """Load with `tritonq.load`, so that another tool's checkpoint runs on our kernels too."""
     with loading(name):
-        is_own = _own_class(config, **source) is not None
-    skeleton = random_model(config, torch.device("meta"), config.dtype, **source) if is_own else None
+        is_remote = _remote_class(config, **source) is not None
+    skeleton = random_model(config, torch.device("meta"), config.dtype, **source) if is_remote else None
     model = load(name, skeleton, revision=source.get("revision"))
     if dtype not in ("auto", model.dtype):
         cast(model, dtype)
     return model
 
 
-def random_model(config: Any, device: torch.device, dtype: torch.dtype, causal: bool = True, **source: Any) -> Any:
-    """Of `config`'s sizes: the causal language model if there is one and it is wanted, else its own class.
+def random_model(
+    config: "PreTrainedConfig", device: torch.device, dtype: torch.dtype, causal: bool = True, **source: Any
+) -> "PreTrainedModel":
+    """A model with random weights: the causal one if `causal` is set and there is one, else of `model_class`.
 
     On the meta device it takes no memory.
     """
     with loading(config.name_or_path or config.model_type) as transformers, device:
-        is_usual = causal and is_causal(config) and _own_class(config, **source) is None
+        is_usual = causal and is_causal(config) and _remote_class(config, **source) is None
         kind = transformers.AutoModelForCausalLM if is_usual else model_class(config, **source)
         return transformers_models.from_config(kind, copy.deepcopy(config), dtype=dtype).eval()
 
 
-def load_tokenizer(name: str, **source: Any) -> Any:
+def load_tokenizer(name: str, **source: Any) -> "PreTrainedTokenizerBase":
     with loading(name, "the tokenizer of ") as transformers:
         return transformers.AutoTokenizer.from_pretrained(name, **source)
 
 
-def check_length(config: Any, prompt_tokens: int, new_tokens: int) -> None:
+def check_length(config: "PreTrainedConfig", prompt_tokens: int, new_tokens: int) -> None:
     limit = getattr(config, "max_position_embeddings", None)
     if limit is not None and prompt_tokens + new_tokens > limit:
         raise InputError(f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the model's {limit}")

@@ -18,9 +18,8 @@ def run(args: argparse.Namespace) -> None:
     (device, dtype), source = arguments.placement(args), arguments.source(args)
     if not loading.is_quantized(config := loading.load_config(args.model, **source)):
         raise InputError(f"{args.model} is a float model; `tritonq convert` makes a checkpoint of it")
-    summary = tritonq.report(
-        loading.load_int8(args.model, config, dtype if args.dtype else "auto", **source).to(device)
-    )
+    model = loading.load_int8(args.model, config, dtype if args.dtype else "auto", **source)
+    summary = tritonq.report(model.to(device))
     if not args.json:
         print(summary)
         return

@@ -9,13 +9,18 @@ import signal
 import socket
 import sys
 from contextlib import redirect_stdout, suppress
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tritonq.blocks import int8_cache
 from tritonq.cli import arguments, loading
 from tritonq.core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 _PACKAGES = ("transformers", "fastapi", "openai", "pydantic", "uvicorn")
 
@@ -84,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
 def engine_options(
     device: torch.device, context: int | None, cache_tokens: int | None = None, sequential: bool = False
 ) -> dict[str, Any]:
-    """For transformers' server, by the names of its flags."""
+    """The options of transformers' server, by the names of its flags."""
     options = {"continuous_batching": not sequential, "max_model_len": context}
     if sequential:
         return options
@@ -101,7 +106,7 @@ def engine_environment(device: torch.device) -> dict[str, str]:
     return {"TRANSFORMERS_SDPA_FORCE_GQA": "1"} if device.type == "cpu" else {}
 
 
-def _server() -> Any:
+def _server() -> ModuleType:
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise InputError(f"this command needs {', '.join(missing)}: install tritonq's `serve` extra")
     from transformers import __version__ as version
@@ -114,7 +119,7 @@ def _server() -> Any:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is known at once."""
+    """Bind the port before the model loads, so that a port in use is reported at once."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -123,8 +128,8 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _load(args: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> Any:
-    """It runs in the model's process."""
+def _load(args: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> "PreTrainedModel":
+    """Load and convert the model. This runs in the model's process."""
     os.environ.update(engine_environment(device) | ({"TRITONQ_BACKEND": args.backend} if args.backend else {}))
     model = loading.load_model(args.model, device, dtype, **arguments.source(args))
     if int8_cache.is_used_in(model) and not args.sequential:

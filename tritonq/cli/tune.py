@@ -67,7 +67,7 @@ def _shape(text: str) -> tuple[int, int]:
 def _problems_of(
     name: str, device: torch.device, dtype: torch.dtype, calibrated: bool, source: dict[str, Any]
 ) -> list[Problem]:
-    """Of the model once it is converted. Fusions show only in a run, so its first few blocks get random weights."""
+    """The converted model's tuning problems. Fusions show only in a run, so its first blocks get random weights."""
     model = loading.random_model(loading.load_config(name, **source), torch.device("meta"), dtype, **source)
     for blocks in (module for module in model.modules() if isinstance(module, nn.ModuleList)):
         shapes = [tuple(weight.shape for weight in block.parameters()) for block in blocks]
@@ -77,7 +77,10 @@ def _problems_of(
         for weight in model.to_empty(device=device).parameters():
             weight.normal_(0, 0.05)
         for buffer in model.buffers():  # some are variances, and some are indices
-            buffer.uniform_(0.5, 1) if buffer.is_floating_point() else buffer.zero_()
+            if buffer.is_floating_point():
+                buffer.uniform_(0.5, 1)
+            else:
+                buffer.zero_()
         example = dummy_inputs(model)
         tritonq.convert(model, calibration=example.batches if calibrated and example else None)
     if not (problems := [problem for problem, _ in problems_of(model)]):

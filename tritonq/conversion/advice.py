@@ -9,7 +9,7 @@ from tritonq import blocks
 from tritonq.conversion.calibrating import Calibration, sources_of
 from tritonq.conversion.options import Options
 from tritonq.conversion.report import fold_numbers
-from tritonq.conversion.selection import Layer, own_matrices
+from tritonq.conversion.selection import Layer, weight_matrices
 from tritonq.core.errors import TritonqWarning
 from tritonq.nn.layer import int8_layers
 
@@ -38,7 +38,7 @@ def _surprises(model: nn.Module, layers: list[Layer], calibration: Calibration, 
 
 def _float_layers(model: nn.Module, layers: list[Layer]) -> Iterator[str]:
     def weights(layers: list[Layer]) -> int:
-        return sum(matrix.numel() for layer in layers for matrix in own_matrices(layer.module))
+        return sum(matrix.numel() for layer in layers for matrix in weight_matrices(layer.module))
 
     def with_reasons(layers: list[Layer]) -> str:
         return _brief([f"{layer.name} ({layer.reason})" for layer in layers])

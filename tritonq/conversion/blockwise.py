@@ -9,7 +9,7 @@ from torch import nn
 from tritonq.conversion.analysis import dataflow
 from tritonq.conversion.analysis.example import dummy_inputs
 from tritonq.conversion.convert import convert
-from tritonq.conversion.finalize import finalize
+from tritonq.conversion.finalize import Model, finalize
 from tritonq.conversion.selection import find_layers
 from tritonq.core.errors import InputError
 from tritonq.introspect import offload
@@ -20,16 +20,16 @@ def places(module: nn.Module, path: str = "") -> dict[str, str]:
     prefix = f"{path}." if path else ""
     if type(module) is nn.ModuleList:  # a subclass, such as the list of a weight's parametrizations, holds tensors too
         return {prefix + name: "disk" for name, _ in module.named_children()}
-    if not any(type(each) is nn.ModuleList for each in module.modules()):
+    if not any(type(descendant) is nn.ModuleList for descendant in module.modules()):
         return {path: "cpu"}
-    found = {prefix + name: "cpu" for name in (*module._parameters, *module._buffers)}
+    device_map = {prefix + name: "cpu" for name in (*module._parameters, *module._buffers)}
     for name, child in module.named_children():
-        found |= places(child, prefix + name)
-    return found
+        device_map |= places(child, prefix + name)
+    return device_map
 
 
-def convert_offloaded(model: Any, device: torch.device, **options: Any) -> Any:
-    """`convert`, for a model that was loaded under `places`. `device` does the products; the result is on the CPU."""
+def convert_offloaded(model: Model, device: torch.device, **options: Any) -> Model:
+    """`convert` for a model that was loaded with `places`. It computes on `device`, and the result is on the CPU."""
     offload.read_without_mapping(model)
     _leave_only_layers_on_disk(model, device)
     convert(model, **options)

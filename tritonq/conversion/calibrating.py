@@ -34,7 +34,7 @@ def sources_of(layers: list[Layer]) -> dict[str, Convertible]:
 
 
 def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibration:
-    """The layers that are to stay float after all get their reason."""
+    """Work out each layer's recipe. A layer that turns out to need float is marked with the reason."""
     if not sources_of(layers):
         return Calibration({}, "")
     data, maxima = options.calibration, as_maxima(model, options.calibration)
@@ -44,7 +44,8 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
     flow = None if example is None else _traced(model, layers, example)
     sources, groups, sample = sources_of(layers), [], None
     if sources and maxima is not None:
-        widths = {name: own.weights()[""].shape[2] for name, own in sources.items() if isinstance(own, LinearSource)}
+        linears = {name: source for name, source in sources.items() if isinstance(source, LinearSource)}
+        widths = {name: source.weights()[""].shape[2] for name, source in linears.items()}
         groups = groups_of(maxima, widths)
     elif sources and data is not None:
         groups, sample = observe(model, sources, model_inputs(model, data, options.tokenizer, options.field_names))
@@ -52,7 +53,7 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
         example = dummy_inputs(model) if sample is None else Example(sample.firsts, "a calibration batch")
         flow = None if example is None else _traced(model, layers, example)
 
-    unreached = f"not smoothed{', with dynamic scales' * options.static}: calibration never reached it"
+    unreached = f"not smoothed{', with dynamic scales' if options.static else ''}: calibration never reached it"
     if data is None:
         # Unrotated and unsmoothed is plain W8A8, which any format can hold.
         wanted = options.smooth and (options.rotates or options.for_compressed_tensors)
@@ -66,7 +67,7 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
     calibrator = Calibrator(model, sources, groups, alpha, options.rotates, smoothed, options.for_compressed_tensors)
     if sample is not None and not any(is_shard(source.module) for source in sources.values()):  # ranks might disagree
         calibrator = calibrator.drop_steps_that_raise_error(sample.batches[: len(sample.firsts) + 3])
-    found = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
+    recipes = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
     if sample is not None:
         fed: set[str] = set()
         if options.static and options.fuse and not options.for_compressed_tensors:
@@ -74,13 +75,14 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
                 layer.module: layer.name for layer in layers if isinstance(layer.source, LinearSource | ConvSource)
             }
             fed = {single[module] for module in chained_layers(model, list(single))}
-        found = calibrator.measured(found, sample.batches, fed)
+        recipes = calibrator.measured(recipes, sample.batches, fed)
 
-    sqnrs = {site.layer: recipe.note.sqnr for site, recipe in found.items()}
-    for layer in layers if options.min_sqnr is not None else ():
-        if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < (options.min_sqnr or 0):
-            layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
-    return Calibration(found, unreached)
+    sqnrs = {site.layer: recipe.note.sqnr for site, recipe in recipes.items()}
+    if options.min_sqnr is not None:
+        for layer in layers:
+            if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < options.min_sqnr:
+                layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
+    return Calibration(recipes, unreached)
 
 
 def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:

@@ -24,7 +24,7 @@ def float_by_default(model: nn.Module) -> dict[int, str]:
         reasons |= dict.fromkeys(map(id, _routers(module)), "router")
         if tokens.is_from_transformers(module):
             heads = (head for name, head in module.named_children() if name in _TASK_HEADS)
-            for layer in (own for head in heads for own in head.modules()):
+            for layer in (part for head in heads for part in head.modules()):
                 reasons.setdefault(id(layer), "task head")
     return reasons
 
@@ -42,22 +42,24 @@ def output_heads(model: nn.Module) -> set[int]:
 
 def adapters(model: nn.Module) -> set[int]:
     """Ids of the modules within PEFT's adapters. They are small, may be trained, and PEFT reads their weights."""
-    found: set[int] = set()
+    ids: set[int] = set()
     for module in model.modules():
         for name in getattr(type(module), "adapter_layer_names", ()):
             if isinstance(adapter := getattr(module, name, None), nn.Module):
-                found.update(map(id, adapter.modules()))
+                ids.update(map(id, adapter.modules()))
             base = getattr(module, "base_layer", None)
             if isinstance(base, nn.MultiheadAttention) or hasattr(module, "parameter_name"):
-                found.add(id(base))  # these adapters write into the weight on every call
-    return found
+                ids.add(id(base))  # these adapters write into the weight on every call
+    return ids
 
 
 def _routers(block: nn.Module) -> Iterator[nn.Module]:
-    """If `block` is a mixture: the layers beside its experts that give a score for each, or one for a shared one."""
+    """The routers of a mixture of experts: layers beside the experts that score each one, or a shared one."""
     children = dict(block.named_children())
     counts = {_count(child) for name, child in children.items() if "expert" in name.lower() or _stacked(child)} - {0}
-    for name, child in children.items() if counts else ():
+    if not counts:
+        return
+    for name, child in children.items():
         if _count(child) and "expert" in name.lower():
             continue
         named = "rout" in name.lower() or "gat" in name.lower()

@@ -19,11 +19,10 @@ def accept_codes(layer: nn.Module) -> None:
         hooks[HOOK_KEY] = functools.partial(dequantize_entries, float_matrix(layer).shape[1], is_conv1d(layer))
 
 
-def dequantize_entries(in_features: int, transposed: bool, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+def dequantize_entries(in_features: int, transposed: bool, state_dict: dict[str, Any], prefix: str, *_: object) -> None:
     if all(prefix + key in state_dict for key in ("codes", "weight_scale", "rotation")):
         codes, scale, multiplier, rotation, *_rest = (state_dict.pop(prefix + key, None) for key in _KEYS)
-        weights = QuantizedWeight(
-            codes, scale, None, multiplier, zero_point=state_dict.pop(prefix + "weight_zero_point", None)
-        )
+        zero_point = state_dict.pop(prefix + "weight_zero_point", None)
+        weights = QuantizedWeight(codes, scale, None, multiplier, zero_point=zero_point)
         matrix = weights.matrix(bool(rotation), in_features, int(rotation))
         state_dict[prefix + "weight"] = matrix.T if transposed else matrix

@@ -11,7 +11,7 @@ from tritonq.nn.layer import Int8Layer
 
 
 def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
-    """The model changes only in the last step, which an interruption does not leave half done."""
+    """Replace `layer`. The model changes only in the last step, which an interruption does not leave half done."""
     module = layer.module
     for part, child in replacement.named_modules():
         if isinstance(child, Int8Layer):
@@ -22,7 +22,7 @@ def install(model: nn.Module, layer: Layer, replacement: nn.Module) -> None:
             vars(replacement)[key] = value
     if isinstance(layer.source, LinearSource):  # a hook may have moved the bias, even during calibration
         replacement._parameters |= {
-            key: own for key, own in module._parameters.items() if key not in ("weight", "bias")
+            key: parameter for key, parameter in module._parameters.items() if key not in ("weight", "bias")
         }
     replacement._load_state_dict_pre_hooks.pop(legacy.HOOK_KEY, None)  # type: ignore[call-overload]
     if module is model or (layer.source is not None and layer.source.in_place):  # it changes class

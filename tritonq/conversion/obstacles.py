@@ -43,7 +43,8 @@ def source_of(module: nn.Module) -> Convertible | str:
     base = next((known for known in _SOURCES if isinstance(module, known)), kind if is_conv1d(module) else None)
     layout = None if base else next(experts.candidates(module), None)
     if base is None and layout is None:
-        return f"no int8 version of {kind.__name__}" + _EXPERTS_HINT * ("expert" in kind.__name__.lower())
+        hint = _EXPERTS_HINT if "expert" in kind.__name__.lower() else ""
+        return f"no int8 version of {kind.__name__}{hint}"
     subclass = base is not None and kind is not base
     differs = f"{kind.__name__} is a subclass of {getattr(base, '__name__', '')}, and may compute something else"
     if subclass and not (base is nn.Linear and _adds_nothing(kind)):
@@ -71,17 +72,15 @@ def source_of(module: nn.Module) -> Convertible | str:
         if subclass:
             return source if _computes_linear(module) else differs
         layout = experts.find_layout(module)
-    return (
-        f"{kind.__name__} applies its experts in a way of its own{_EXPERTS_HINT}"
-        if layout is None
-        else ExpertsSource(module, layout)
-    )
+    if layout is None:
+        return f"{kind.__name__} applies its experts in a way of its own{_EXPERTS_HINT}"
+    return ExpertsSource(module, layout)
 
 
 def _table_obstacle(table: nn.Embedding) -> str | None:
     if offload.is_patched(table):
         return "its forward is patched on the instance"
-    if {name: type(own) for name, own in table.named_parameters()} != {"weight": nn.Parameter}:
+    if {name: type(parameter) for name, parameter in table.named_parameters()} != {"weight": nn.Parameter}:
         return "it holds something other than a plain weight (pruned, reparametrized or sharded)"
     return _weight_obstacle(table.weight, offload.is_offloaded(table))
 

@@ -27,8 +27,9 @@ def check_placement(name: str, module: Any, model: nn.Module) -> None:
 
     weight = module.weight
     split = [placement for placement in weight.placements if not placement.is_replicate()]
-    packed = wrapped_forward(module) is not None and [getattr(each, "dim", None) for each in split] == [0]
-    if any(isinstance(part, FSDPModule) and any(own is module for own in part.modules()) for part in model.modules()):
+    packed = wrapped_forward(module) is not None and [getattr(place, "dim", None) for place in split] == [0]
+    fsdp_modules = (part for part in model.modules() if isinstance(part, FSDPModule))
+    if any(child is module for part in fsdp_modules for child in part.modules()):
         cause = "is sharded by FSDP"
     elif len(split) > 1 or not (packed or all(type(placement) is Shard for placement in split)):
         cause = f"has the placements {weight.placements}"
@@ -74,9 +75,9 @@ class ShardedSource(Convertible):
         return torch.cat([Convertible.transform(self, share, None, rotate, block) for share in shares], dim=1)
 
     def compare(
-        self, scalings: Mapping[str, Scaling], args: Any, kwargs: Any, out: Any, padding: Padding
+        self, scalings: Mapping[str, Scaling], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, padding: Padding
     ) -> tuple[Tensor, Tensor]:
-        """As one layer, whose tokens have one scale where a row-wise layer's have one in each shard."""
+        """Compare as one unsharded layer, although a row-wise layer really has a scale for each token and shard."""
         (read,), whole = self.inputs(args, kwargs, padding), linear_around(self.weights()[""][0])
         return Int8Linear.with_scaling(whole, scalings[""])(read.rows), F.linear(read.rows, whole.weight)
 

@@ -12,12 +12,12 @@ from tritonq.nn.layer import Int8Layer
 
 
 def patch_parameter_accessors(model: nn.Module) -> None:
-    """A module that has no int8 layer left, after `dequantize`, gets its own methods back."""
+    """Patch `parameters` and `num_parameters` on the modules that hold int8 layers, and unpatch the others."""
     for module in model.modules():
         state = vars(module)
         for name in [name for name in ("parameters", "num_parameters") if isinstance(state.get(name), _Method)]:
             del state[name]
-        if any(isinstance(own, Int8Layer) for own in module.modules()):
+        if any(isinstance(child, Int8Layer) for child in module.modules()):
             if next(module.parameters(), None) is None:
                 state.setdefault("parameters", Parameters(module))
             if hasattr(type(module), "num_parameters"):
@@ -25,7 +25,7 @@ def patch_parameter_accessors(model: nn.Module) -> None:
 
 
 class _Method:
-    """Set on one module. A bound method would make a cycle, which keeps the module's memory until a collection."""
+    """A method set on one module. A bound method would make a reference cycle, and delay freeing the module."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module: Any = weakref.ref(module)
@@ -35,17 +35,18 @@ class _Method:
 
 
 class Parameters(_Method):
-    """Code asks `next(self.parameters())` for its dtype and device. Codes are buffers, so an empty tensor answers."""
+    """`parameters()` that gives an empty tensor if there are none, since callers read its dtype and device."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self._empties: dict[Any, Tensor] = {}  # callers tell parameters apart by `id`, which a freed one would pass on
+        # They are kept because callers tell parameters apart by `id`, and a freed tensor's id is reused.
+        self._empties: dict[tuple[torch.dtype, torch.device], Tensor] = {}
 
     def __call__(self, recurse: bool = True) -> Iterator[Tensor]:
         module = self._module()
-        found: list[Tensor] = [parameter for _, parameter in module.named_parameters(recurse=recurse)]
-        layers = [own for own in (module.modules() if recurse else [module]) if isinstance(own, Int8Layer)][:1]
-        return iter(found or [self._empty(own.float_dtype, own.compute_device) for own in layers])
+        parameters: list[Tensor] = [parameter for _, parameter in module.named_parameters(recurse=recurse)]
+        layers = [child for child in (module.modules() if recurse else [module]) if isinstance(child, Int8Layer)][:1]
+        return iter(parameters or [self._empty(layer.float_dtype, layer.compute_device) for layer in layers])
 
     def _empty(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         empty = torch.empty(0, dtype=dtype, device=device)
@@ -57,16 +58,16 @@ class NumParameters(_Method):
 
     def __call__(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         module = self._module()
-        layers = [own for own in module.modules() if isinstance(own, Int8Layer) and not only_trainable]
-        skipped = {own for own in layers if exclude_embeddings and isinstance(own, nn.Embedding)}
-        owners = {getattr(own, "owner", None) or own for own in layers}
-        owners -= {getattr(own, "owner", None) or own for own in skipped}
+        layers = [child for child in module.modules() if isinstance(child, Int8Layer) and not only_trainable]
+        skipped = {layer for layer in layers if exclude_embeddings and isinstance(layer, nn.Embedding)}
+        owners = {getattr(layer, "owner", None) or layer for layer in layers}
+        owners -= {getattr(layer, "owner", None) or layer for layer in skipped}
         floats = type(module).num_parameters(module, only_trainable, exclude_embeddings)
-        return floats + sum(math.prod(own.weight_shape()) for own in owners)
+        return floats + sum(math.prod(layer.weight_shape()) for layer in owners)
 
 
 def undo_rescaling(model: nn.Module) -> None:
-    """Before a save. RWKV rescales its weights at its next call, and a loaded one would not know that it has."""
+    """Undo RWKV's rescaling of its weights before a save, since a loaded model would rescale them again."""
     for module in model.modules():
         if getattr(module, "layers_are_rescaled", False):
             training, module.training = module.training, True
@@ -75,15 +76,17 @@ def undo_rescaling(model: nn.Module) -> None:
 
 
 def leave_float_fast_path(model: nn.Module) -> None:
-    """nn.TransformerEncoder's hands its layers nested tensors, and so gives zeros at the padded positions."""
+    """Turn off nn.TransformerEncoder's nested tensors, and keep the zeros that they give at padded positions."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
             module.use_nested_tensor = False
             module.register_forward_hook(zero_the_padding, with_kwargs=True, prepend=True)
 
 
-def zero_the_padding(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> Tensor:
-    """In the calls in which the float encoder takes its fast path."""
+def zero_the_padding(
+    encoder: nn.TransformerEncoder, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor
+) -> Tensor:
+    """A forward hook that zeroes the padding in the calls where the float encoder takes its fast path."""
     given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
     padding, first = given.get("src_key_padding_mask"), encoder.layers[0]
     if padding is None or given.get("mask") is not None or first.training or out.is_nested or out.dim() != 3:
@@ -93,6 +96,5 @@ def zero_the_padding(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     padding = padding.bool()
     is_at_the_end = (padding[:, 1:] >= padding[:, :-1]).all()
     zeros = torch.zeros_like(out[:1, :1])
-    return torch.where(
-        (padding & is_at_the_end)[..., None], zeros if encoder.norm is None else encoder.norm(zeros), out
-    )
+    fill = zeros if encoder.norm is None else encoder.norm(zeros)
+    return torch.where((padding & is_at_the_end)[..., None], fill, out)

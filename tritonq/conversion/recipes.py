@@ -1,4 +1,4 @@
-"""From calibration's statistics to each projection's multiplier and scale, with what they cost."""
+"""Turn calibration's statistics into each projection's multiplier and scale, and measure their error."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,8 +22,8 @@ _STATIC_ALPHAS = (0.5, 0.7, 0.9)
 _CLIPPING_GAIN = 1.5
 
 #: A group loses its rotation or its multiplier if that cuts its noise by this factor, which is half a decibel.
-#: A few rows could show that by chance, and would miss the outliers. So the factor is larger by this over their number.
-_HARM, _DOUBT = 1.12, 32
+#: A few rows could show that by chance, so the margin divided by the number of rows is added to the factor.
+_DROP_GAIN, _FEW_ROWS_MARGIN = 1.12, 32
 
 #: A layer takes its input as codes if that costs it at most this many dB.
 _CHAIN_COST = 3
@@ -43,37 +43,45 @@ class Calibrator(NamedTuple):
     groups: Sequence[Group]
     alpha: float | None  # None is "auto"
     rotate: bool
-    smoothed: Collection[frozenset[str]] | None = None  # the only groups of layers that may be, if not all
-    portable: bool = False  # the format has no place for padding, nor for a multiplier
-    unrotated: Collection[Group] = ()  # those that it would harm
+    smoothed: Collection[frozenset[str]] | None = None  # the groups that may be smoothed; None means all
+    for_compressed_tensors: bool = False  # the format has no place for padding, nor for a multiplier
+    unrotated: Collection[Group] = ()  # the groups whose error the rotation raises
     unsmoothed: Collection[Group] = ()
 
     def drop_steps_that_raise_error(self, batches: Sequence[Any]) -> "Calibrator":
-        """Each group without its rotation, its multiplier or both, if the data shows that to be better.
+        """Drop a group's rotation, its multiplier or both, where that lowers its error on `batches`.
 
         Both spread values evenly over the channels. That harms values which are even, or exactly zero, already.
         """
-        options = [(False, False), *[(True, False)] * self.rotate]
-        if self.alpha is None and self.smoothed != set():  # an `alpha` is the user's order to smooth
+        options = [(False, False)]  # each is (unrotated, unsmoothed)
+        if self.rotate:
+            options.append((True, False))
+        if self.alpha is None and self.smoothed != set():  # a user who gives `alpha` wants smoothing
             options += [(unrotated, True) for unrotated, _ in options]
+        if len(options) == 1:
+            return self._replace(unrotated=set(), unsmoothed=set())
         groups, everyone, noises, meters = self.groups, set(self.groups), [], {}
-        for unrotated, unsmoothed in options if len(options) > 1 else ():
+        for unrotated, unsmoothed in options:
             trial = self._replace(unrotated=everyone if unrotated else (), unsmoothed=everyone if unsmoothed else ())
             meters = quantization_error.measure(self.model, self.sources, _scalings(trial.dynamic()), batches)
             noises.append(_noises(groups, meters))
         chosen = {}
-        for group, usual, *others in zip(groups, *noises, strict=True) if noises else ():
-            factor = _HARM + _DOUBT / max(meters[group.sites[0].layer].rows, 1)
-            better = [own for own in others if factor * own.total < usual.total and own.typical <= usual.typical]
+        for group, usual, *others in zip(groups, *noises, strict=True):
+            factor = _DROP_GAIN + _FEW_ROWS_MARGIN / max(meters[group.sites[0].layer].rows, 1)
+            better = [
+                noise for noise in others if factor * noise.total < usual.total and noise.typical <= usual.typical
+            ]
             if better:
                 chosen[group] = options[1 + others.index(min(better))]
-        unrotated_groups, unsmoothed_groups = ({own for own in chosen if chosen[own][i]} for i in (0, 1))
+        unrotated_groups, unsmoothed_groups = ({group for group in chosen if chosen[group][i]} for i in (0, 1))
         return self._replace(unrotated=unrotated_groups, unsmoothed=unsmoothed_groups)
 
     def _rotation(self, group: Group) -> tuple[bool, int]:
-        """Whether it is rotated, and in which blocks."""
-        is_wide = len(group.sites) == 1 and self.sources[group.sites[0].layer].widens() and not self.portable
-        is_rotated = self.rotate and group not in self.unrotated and not (self.portable and group.width % BLOCK)
+        """Whether the group is rotated, and the size of the blocks."""
+        can_widen = len(group.sites) == 1 and self.sources[group.sites[0].layer].widens()
+        is_wide = can_widen and not self.for_compressed_tensors
+        lacks_padding = self.for_compressed_tensors and group.width % BLOCK
+        is_rotated = self.rotate and group not in self.unrotated and not lacks_padding
         return is_rotated, WIDE_BLOCK if is_wide else BLOCK
 
     def _may_smooth(self, group: Group) -> bool:
@@ -81,45 +89,45 @@ class Calibrator(NamedTuple):
         return is_allowed and group not in self.unsmoothed
 
     def dynamic(self) -> Recipes:
-        found: Recipes = {}
+        recipes: Recipes = {}
         for group in self.groups:
-            found |= self._recipes(group, self._smoothing(group, self._columns(group)))
-        return found
+            recipes |= self._recipes(group, self._smoothing(group, self._columns(group)))
+        return recipes
 
     def static(self, batches: Sequence[Any]) -> Recipes:
-        found: Recipes = {}
+        recipes: Recipes = {}
         candidates = {}
         for group in self.groups:
             weights = self._columns(group)
             usual = self._smoothing(group, weights)
-            found |= self._recipes(group, usual, remark="dynamic scales: calibration cannot tell its range")
+            recipes |= self._recipes(group, usual, remark="dynamic scales: calibration cannot tell its range")
             if all(self.sources[site.layer].static for site in group.sites):
                 strengths = _STATIC_ALPHAS if self.alpha is None and self._may_smooth(group) else ()
                 others = [smoothing.for_static(group.channels, weights, strength) for strength in strengths]
                 candidates[group] = weights, [usual, *others]
 
         clipping: Recipes = {}
-        for group, (whole, clipped) in static.choose(
-            self.model, self.sources, candidates, batches, self._rotation
-        ).items():
-            found |= self._recipes(group, whole.smoothing, whole.scale)
+        best = static.choose(self.model, self.sources, candidates, batches, self._rotation)
+        for group, (whole, clipped) in best.items():
+            recipes |= self._recipes(group, whole.smoothing, whole.scale)
             if clipped is not None and all(self.sources[site.layer].clips for site in group.sites):
                 remark = f"its scale clips {clipped.share:.2%} of the calibration tokens"
                 clipping |= self._recipes(group, clipped.smoothing, clipped.scale, remark)
         if clipping:
             # A huge token may be the one on which attention rests, which only the model's output can show.
             contested = {site.layer for site in clipping}
-            whole_sites = {site: recipe for site, recipe in found.items() if site.layer in contested}
+            whole_sites = {site: recipe for site, recipe in recipes.items() if site.layer in contested}
             choices = [_scalings(whole_sites), _scalings(whole_sites | clipping)]
             unclipped, clipped_error = quantization_error.at_the_output(self.model, self.sources, choices, batches[0])
-            found |= clipping if _CLIPPING_GAIN * clipped_error < unclipped else {}
-        return found
+            if _CLIPPING_GAIN * clipped_error < unclipped:
+                recipes |= clipping
+        return recipes
 
-    def measured(self, found: Recipes, batches: Sequence[Any], fed: Collection[str] = ()) -> Recipes:
-        """With each layer's error in its note. Those `fed` by a layer take codes from it, where that costs little."""
+    def measured(self, recipes: Recipes, batches: Sequence[Any], fed: Collection[str] = ()) -> Recipes:
+        """`recipes` with each layer's error in its note. Layers in `fed` take int8 input if that adds little error."""
         for group in self.groups:
             group.channels.keep_only_the_range()
-        meters = quantization_error.measure(self.model, self.sources, _scalings(found), batches)
+        meters = quantization_error.measure(self.model, self.sources, _scalings(recipes), batches)
         chained: Recipes = {}
         for group in (group for group in self.groups if len(group.sites) == 1 and group.sites[0].layer in fed):
             if (grid := static.covering(group.channels)) is not None:
@@ -127,13 +135,12 @@ class Calibrator(NamedTuple):
         for name, meter in quantization_error.measure(self.model, self.sources, _scalings(chained), batches).items():
             usual, ratio = meters[name], 10 ** (_CHAIN_COST / 20)
             if meter.noise <= ratio**2 * usual.noise and sum(meter.typical) <= ratio * sum(usual.typical):
-                found, meters[name] = found | {Site(name): chained[Site(name)]}, meter
-        return {
-            site: Recipe(
-                scaling, note._replace(sqnr=meters[site.layer].sqnr, peaks=meters[site.layer].peaks.get(site.part))
-            )
-            for site, (scaling, note) in found.items()
-        }
+                recipes, meters[name] = recipes | {Site(name): chained[Site(name)]}, meter
+        noted: Recipes = {}
+        for site, (scaling, note) in recipes.items():
+            meter = meters[site.layer]
+            noted[site] = Recipe(scaling, note._replace(sqnr=meter.sqnr, peaks=meter.peaks.get(site.part)))
+        return noted
 
     def _columns(self, group: Group) -> smoothing.Columns:
         members = []
@@ -155,11 +162,12 @@ class Calibrator(NamedTuple):
     ) -> Recipes:
         rotate, block = self._rotation(group)
         scaling = Scaling(None, scale, rotate=rotate, block=block)
-        steps = [name for name, own in (("rotated", self.unrotated), ("smoothed", self.unsmoothed)) if group in own]
+        dropped = {"rotated": self.unrotated, "smoothed": self.unsmoothed}
+        steps = [name for name, groups in dropped.items() if group in groups]
         harm = f"not {' or '.join(steps)}: that raised its error on the calibration data" if steps else ""
         remark = "; ".join(filter(None, (harm, remark)))
         if not self._may_smooth(group):
-            has_no_place = self.portable and group not in self.unsmoothed
+            has_no_place = self.for_compressed_tensors and group not in self.unsmoothed
             cause = "not smoothed: the format has no place for its multiplier" if has_no_place else ""
             note = Note("; ".join(filter(None, (cause, remark))))
             return dict.fromkeys(group.sites, Recipe(scaling, note))
@@ -170,18 +178,19 @@ class Calibrator(NamedTuple):
 
 
 class _Noise(NamedTuple):
-    """Over the signal, and summed over a group's layers."""
+    """Noise relative to the signal, summed over a group's layers."""
 
     total: float  # which a few huge rows can decide
     typical: float
 
 
 def _noises(groups: Sequence[Group], meters: Mapping[str, quantization_error.Meter]) -> list[_Noise]:
-    members = ([meters[site.layer] for site in group.sites] for group in groups)
-    return [
-        _Noise(sum(own.noise / own.signal for own in each if own.signal), sum(sum(own.typical) for own in each))
-        for each in members
-    ]
+    noises = []
+    for group in groups:
+        members = [meters[site.layer] for site in group.sites]
+        total = sum(meter.noise / meter.signal for meter in members if meter.signal)
+        noises.append(_Noise(total, sum(sum(meter.typical) for meter in members)))
+    return noises
 
 
 def _scalings(recipes: Recipes) -> dict[Site, Scaling]:

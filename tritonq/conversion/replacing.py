@@ -24,7 +24,7 @@ from tritonq.nn.sharded import ShardedLinear
 
 
 def replace_layers(model: nn.Module, layers: list[Layer], calibration: Calibration, options: Options) -> None:
-    """It empties `layers`, which has the last references to them, so that each float weight is freed as it goes."""
+    """Replace `layers`, and empty that list on the way so that each float weight is freed at once."""
     for layer in layers:
         if layer.source is None:
             _leave_float(layer, calibration.recipes)
@@ -45,21 +45,22 @@ def replace_layers(model: nn.Module, layers: list[Layer], calibration: Calibrati
         int8_cache.ask_for_it(model)
 
 
-def _leave_float(layer: Layer, found: Recipes) -> None:
-    sqnrs = (found[site].note.sqnr for part in layer.parts if (site := Site(layer.name, part)) in found)
+def _leave_float(layer: Layer, recipes: Recipes) -> None:
+    sqnrs = (recipes[site].note.sqnr for part in layer.parts if (site := Site(layer.name, part)) in recipes)
     accept_codes(layer.module)
     set_note(layer.module, Note(layer.reason or "", sqnr=next(sqnrs, None)))
 
 
-def _with_defaults(layers: list[Layer], found: Recipes, options: Options, unreached: str) -> Recipes:
+def _with_defaults(layers: list[Layer], calibrated: Recipes, options: Options, unreached: str) -> Recipes:
     """A recipe for every projection. A table that is tied to a head is smoothed as that is."""
-    heads = {own.tie: found[Site(own.name)] for own in layers if own.tie is not None and Site(own.name) in found}
+    tied = (layer for layer in layers if layer.tie is not None)
+    heads = {layer.tie: calibrated[Site(layer.name)] for layer in tied if Site(layer.name) in calibrated}
     recipes = {}
     for layer in layers:
         rotate = options.rotates and not (options.for_compressed_tensors and layer.module.in_features % BLOCK)  # type: ignore[operator]
         default = Recipe(Scaling(rotate=rotate), Note("" if layer.is_table else unreached))
         for site in (Site(layer.name, part) for part in layer.parts):
-            recipes[site] = found.get(site, default)
+            recipes[site] = calibrated.get(site, default)
             if (head := heads.get(layer.tie)) is not None:
                 recipes[site] = Recipe(head.scaling._replace(block=BLOCK), recipes[site].note)
     return recipes
@@ -68,8 +69,8 @@ def _with_defaults(layers: list[Layer], found: Recipes, options: Options, unreac
 def _replace(model: nn.Module, layer: Layer, recipes: Recipes, owners: dict[object, Any]) -> None:
     """`owners` has the first replacement of each tie."""
     assert layer.source is not None
-    own = {part: recipes[Site(layer.name, part)] for part in layer.parts}
-    scalings = {part: recipe.scaling for part, recipe in own.items()}
+    by_part = {part: recipes[Site(layer.name, part)] for part in layer.parts}
+    scalings = {part: recipe.scaling for part, recipe in by_part.items()}
     if (owner := owners.get(layer.tie)) is not None:
         stored = Stored(owner.codes[:, : owner.weight_shape()[1]], owner.weight_scale)
         replacement: Any = layer.source.build({"": scalings[""]._replace(stored=stored)})
@@ -77,11 +78,9 @@ def _replace(model: nn.Module, layer: Layer, recipes: Recipes, owners: dict[obje
     else:
         with layer.source.loaded():
             replacement = layer.source.build(scalings)
-    for part, recipe in own.items():
-        set_note(
-            replacement.get_submodule("local" if isinstance(replacement, ShardedLinear) else part),
-            recipe.note,
-        )
+    for part, recipe in by_part.items():
+        path = "local" if isinstance(replacement, ShardedLinear) else part
+        set_note(replacement.get_submodule(path), recipe.note)
     install(model, layer, replacement)
     if layer.tie is not None:
         owners.setdefault(layer.tie, replacement)

@@ -1,5 +1,6 @@
-"""`dequantize`: the way back to a float model."""
+"""`dequantize`: turn an int8 model back into a float one."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ _ATTRIBUTES = (
 
 
 class ScaledEmbedding(nn.Embedding):
-    """In the place of a model's own subclass that multiplies the rows which it looks up."""
+    """Stands in for a model's subclass of Embedding that scales the rows it looks up."""
 
     embed_scale: float
 
@@ -87,7 +88,7 @@ def _restore(module: Any, weights: dict[nn.Module, nn.Parameter]) -> None:
 
 def make_float(layer: Any, weight: nn.Parameter) -> None:
     """Turn a linear layer, a convolution or a table into a float one. It keeps its identity and its hooks."""
-    kind: Any = next(own for own in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding) if isinstance(layer, own))
+    kind: Any = next(base for base in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding) if isinstance(layer, base))
     attributes: dict[str, Any] = {}
     parameters = {"weight": weight} | layer._parameters
     if kind is nn.Embedding:
@@ -127,11 +128,13 @@ def _restore_attention(module: Any) -> None:
     vars(module)["_qkv_same_embed_dim"] = is_packed
 
 
-def _become(module: nn.Module, kind: type[nn.Module], parameters: dict[str, Any], children: Any = ()) -> None:
+def _become(
+    module: nn.Module, kind: type[nn.Module], parameters: dict[str, Any], children: Collection[str] = ()
+) -> None:
     state = vars(module)
     state["_parameters"] = parameters
-    state["_buffers"] = {name: own for name, own in module._buffers.items() if name not in _BUFFERS}
-    state["_modules"] = {name: own for name, own in module._modules.items() if name not in children}
+    state["_buffers"] = {name: buffer for name, buffer in module._buffers.items() if name not in _BUFFERS}
+    state["_modules"] = {name: child for name, child in module._modules.items() if name not in children}
     state["_non_persistent_buffers_set"] = module._non_persistent_buffers_set - set(_BUFFERS)
     for name in _ATTRIBUTES:
         state.pop(name, None)

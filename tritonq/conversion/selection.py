@@ -47,8 +47,8 @@ class Layer:
         self.source, self.reason, self.by_choice = None, reason, by_choice
 
 
-def own_matrices(module: nn.Module) -> list[Tensor]:
-    """The float matrix and convolution weights that `module` itself holds. Embeddings and lone tokens are not."""
+def weight_matrices(module: nn.Module) -> list[Tensor]:
+    """The float matrix and convolution weights that `module` holds directly, without embeddings or class tokens."""
     if isinstance(module, nn.Embedding | nn.EmbeddingBag | Int8Layer):
         return []
     return [
@@ -67,7 +67,7 @@ def find_layers(model: nn.Module, tables: bool = False) -> list[Layer]:
     layers: dict[int, Layer] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         is_table = isinstance(module, nn.Embedding) and (tables or bool(get_note(module).reason))
-        has_weights = is_table or isinstance(module, Int8Layer | nn.Linear) or own_matrices(module)
+        has_weights = is_table or isinstance(module, Int8Layer | nn.Linear) or weight_matrices(module)
         if has_weights and not isinstance(module, ShardedLinear):
             layers.setdefault(id(module), Layer(module, [])).paths.append(path)
     return list(layers.values())
@@ -77,7 +77,7 @@ def select_layers(
     model: nn.Module,
     include: Iterable[str] | None,
     exclude: Iterable[str] | None,
-    portable: bool = False,
+    for_compressed_tensors: bool = False,
     embeddings: bool = False,
 ) -> list[Layer]:
     """Every layer that is still float, with a reason if it is to stay so."""
@@ -96,7 +96,8 @@ def select_layers(
     heads = defaults.output_heads(model) if embeddings else set()
     for layer in layers:
         module = layer.module
-        tied = [path for own in own_matrices(module) for path in holders[_storage(own)] if path not in layer.paths]
+        sharing = (path for weight in weight_matrices(module) for path in holders[_storage(weight)])
+        tied = [path for path in sharing if path not in layer.paths]
         is_named = id(module) in (included or ()) or id(module) in heads or layer.is_table
         if id(module) in excluded or (isinstance(module, nn.MultiheadAttention) and id(module.out_proj) in excluded):
             layer.keep_float("matches `exclude`", by_choice=True)
@@ -113,7 +114,7 @@ def select_layers(
             layer.keep_float(source)
         elif not is_named and tied:
             layer.keep_float(f"its weight is tied to {tied[0]}{_HINT} as a copy")
-        elif portable and (type(source) is not LinearSource or is_conv1d(module)):
+        elif for_compressed_tensors and (type(source) is not LinearSource or is_conv1d(module)):
             layer.keep_float("the format holds only nn.Linear layers in int8")
         elif isinstance(source, parallel.ShardedSource):
             parallel.check_placement(layer.name, module, model)
@@ -152,7 +153,7 @@ def absorbed(layers: list[Layer]) -> set[int]:
 
 
 def _storage(parameter: Tensor) -> object:
-    """The same for parameters that start at one address, such as a weight and its transpose."""
+    """A key that is equal for parameters that start at one address, such as a weight and its transpose."""
     real = type(parameter) is nn.Parameter and not parameter.is_meta and parameter.layout == torch.strided
     return (parameter.device, parameter.data_ptr()) if real and parameter.numel() else id(parameter)
 
@@ -160,7 +161,7 @@ def _storage(parameter: Tensor) -> object:
 def _matching(layers: list[Layer], option: str, patterns: Iterable[str]) -> set[int]:
     """Ids of the modules whose name, or a parent's, matches one of the glob `patterns`."""
     globs = [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else list(patterns)
-    found = set()
+    matched = set()
     for glob in globs:
         if not isinstance(glob, str):
             raise InputError(f"`{option}` takes layer names or glob patterns, not {glob!r}")
@@ -175,12 +176,12 @@ def _matching(layers: list[Layer], option: str, patterns: Iterable[str]) -> set[
             if option == "include":
                 raise InputError(message)
             warnings.warn(message, TritonqWarning, stacklevel=4)
-        found |= hits
-    return found
+        matched |= hits
+    return matched
 
 
 def settle_selection(model: nn.Module, layers: list[Layer]) -> list[Layer]:
-    """After calibration, which may have left more layers in float. Those within another selected layer drop out."""
+    """Tie the tables, and drop the layers that convert with their parent. Call it after calibration."""
     tie_tables(model, layers)
     within = absorbed(layers)
     return [layer for layer in layers if id(layer.module) not in within]

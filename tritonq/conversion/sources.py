@@ -34,10 +34,10 @@ class Convertible(Source):
             self.clips = False
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
-        """The replacement, from each projection's scaling. It needs `loaded`, and leaves the module as it is."""
+        """Build the int8 layer from each projection's scaling. Call it inside `loaded()`. The module is unchanged."""
         raise NotImplementedError
 
-    def in_int8(self, scalings: Mapping[str, Scaling], args: Any, kwargs: Any) -> Any:
+    def in_int8(self, scalings: Mapping[str, Scaling], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What a call of the float layer would give in int8."""
         with self.loaded():
             replacement, device = self.build(scalings), next(self.module.parameters()).device
@@ -46,13 +46,13 @@ class Convertible(Source):
         return replacement(*args, **kwargs)
 
     def compare(
-        self, scalings: Mapping[str, Scaling], args: Any, kwargs: Any, out: Any, padding: Padding
+        self, scalings: Mapping[str, Scaling], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, padding: Padding
     ) -> tuple[Tensor, Tensor]:
         """The rows of the result in int8, and of the float result `out`."""
         expected = self.output(out, padding)
         return self.output(self.in_int8(scalings, args, kwargs), padding).to(expected.device), expected
 
-    def loaded(self) -> AbstractContextManager[Any]:
+    def loaded(self) -> AbstractContextManager[object]:
         return offload.loaded(self.module)
 
     def depth(self) -> int:
@@ -60,13 +60,13 @@ class Convertible(Source):
         return max(weight.shape[2] for weight in self.weights().values())
 
 
-def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     return args[0] if args else next(iter(kwargs.values()), None)
 
 
 class LinearSource(Convertible):
     def widens(self) -> bool:
-        """Those that narrow their input read attention's heads or an MLP's neurons, of which a token uses few."""
+        """True for layers that narrow their input. They read heads or MLP neurons, of which a token uses few."""
         outputs, inputs = float_matrix(self.module).shape
         return outputs <= inputs and inputs % WIDE_BLOCK == 0
 
@@ -83,7 +83,7 @@ class LinearSource(Convertible):
 
 
 class ConvSource(Convertible):
-    """Its rows are pixels."""
+    """A convolution. Each pixel counts as a row."""
 
     module: Any
 
@@ -111,17 +111,15 @@ class ConvSource(Convertible):
         return self._pixels(out)
 
     def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool, block: int = BLOCK) -> Tensor:
-        rows = (rows.float() if multiplier is None else rows * multiplier.to(rows.device)).unflatten(
-            1, (self.module.groups, -1)
-        )
+        rows = rows.float() if multiplier is None else rows * multiplier.to(rows.device)
+        rows = rows.unflatten(1, (self.module.groups, -1))
         if rotate and self.rotates:
             rows = reference.rotate(reference.flip(F.pad(rows, (0, self._width - rows.shape[2]))))
         return rows.flatten(1)
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
-        return (Int8Conv2d if isinstance(self.module, nn.Conv2d) else Int8Conv1d).with_scaling(
-            self.module, scalings[""]
-        )
+        kind = Int8Conv2d if isinstance(self.module, nn.Conv2d) else Int8Conv1d
+        return kind.with_scaling(self.module, scalings[""])
 
 
 class AttentionSource(Convertible):

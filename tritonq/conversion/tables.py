@@ -21,7 +21,7 @@ _SCALING_NAMES = {"super", "forward", "embed_scale", "scalar_embed_scale", "to",
 
 
 class TableSource(Convertible):
-    """Its input is not quantized, so calibration has nothing to watch."""
+    """An embedding table. Its input is not quantized, so calibration has nothing to watch."""
 
     module: Any
 
@@ -53,7 +53,7 @@ def table_source(table: nn.Embedding) -> TableSource | str:
 
 
 def _factor_of(table: nn.Embedding) -> float | None:
-    """What it multiplies its rows by, which a lookup in a table of ones shows. None if it may do anything more."""
+    """The factor by which the table scales its rows, found by a test lookup. None if it may do anything more."""
     forward = type(table).forward
     if forward is nn.Embedding.forward:
         return 1.0
@@ -62,7 +62,7 @@ def _factor_of(table: nn.Embedding) -> float | None:
         return None
     if any(value is not None and value is not forward.__doc__ for value in code.co_consts):
         return None
-    twin, rows = copy.copy(table), table.weight.new_tensor([[0.0], [1.0], [2.0]])
-    twin._parameters, twin.padding_idx = {"weight": nn.Parameter(rows, requires_grad=False)}, None
-    out = forward(twin, torch.arange(3, device=rows.device))
+    probe, rows = copy.copy(table), table.weight.new_tensor([[0.0], [1.0], [2.0]])
+    probe._parameters, probe.padding_idx = {"weight": nn.Parameter(rows, requires_grad=False)}, None
+    out = forward(probe, torch.arange(3, device=rows.device))
     return float(out[1]) if out.shape == rows.shape and torch.equal(out, rows * out[1]) else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from diffusers.quantizers import DiffusersQuantizer, auto
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
-from torch import Tensor
+from torch import Tensor, nn
 
 from tritonq.checkpoint import files, native, shards, structure
 from tritonq.checkpoint.header import FORMAT, NOTE, VERSION
@@ -19,7 +19,7 @@ from tritonq.nn.layer import int8_layers
 
 
 class Method(enum.StrEnum):
-    """diffusers reads its `value`."""
+    """The name of the quantization method. It is an enum because diffusers reads its `value`."""
 
     TRITONQ = FORMAT
 
@@ -47,7 +47,7 @@ class Quantizer(DiffusersQuantizer):
         guards = shards.guard_ranks(self._structure)
         return [key for key in (*loaded_keys, *self._aliases) if key not in guards and not key.startswith(TRANSIENT)]
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_before_weight_loading(self, model: nn.Module, **_: Any) -> None:
         if not hasattr(self, "_paths"):
             raise CheckpointError(
                 "this version of diffusers does not show us its files; upgrade it, or use tritonq.load"
@@ -59,7 +59,7 @@ class Quantizer(DiffusersQuantizer):
         self._buffers = {f"{path}.{name}" for path, layer in layers for name, _ in layer.named_buffers()}
 
     def check_if_quantized_param(
-        self, model: Any, param_value: Any, param_name: str, state_dict: Any, **_: Any
+        self, model: nn.Module, param_value: Tensor, param_name: str, state_dict: dict[str, Tensor], **_: object
     ) -> bool:
         return param_name in self._buffers
 
@@ -82,7 +82,9 @@ class Quantizer(DiffusersQuantizer):
     def dequantize(self, model: Any) -> Any:
         return dequantize(model)
 
-    def get_state_dict_and_metadata(self, state_dict: Any, safe_serialization: bool = True) -> tuple[Any, Any]:
+    def get_state_dict_and_metadata(
+        self, state_dict: Any, safe_serialization: bool = True
+    ) -> tuple[dict[str, Tensor], dict[str, str]]:
         if not safe_serialization:
             raise InputError("an int8 model is saved as safetensors only; leave out safe_serialization=False")
         packed = native.pack(self.model)[0]
@@ -100,12 +102,11 @@ class Quantizer(DiffusersQuantizer):
 
     @staticmethod
     def detach(model: Any) -> None:
-        """From a model that is float again."""
+        """Remove the quantizer from a model that is float again."""
         for name in ("hf_quantizer", "quantization_method"):
             vars(model).pop(name, None)
-        model._internal_dict = type(model.config)(
-            {key: own for key, own in model.config.items() if key != "quantization_config"}
-        )
+        settings = {key: value for key, value in model.config.items() if key != "quantization_config"}
+        model._internal_dict = type(model.config)(settings)
 
     @property
     def is_trainable(self) -> bool:
@@ -117,7 +118,7 @@ class Quantizer(DiffusersQuantizer):
 
 
 def _mark(model: Any) -> None:
-    """diffusers writes the config before it asks us anything, so this says only what holds for any weights."""
+    """Set a `quantization_config` that holds for any weights, since diffusers saves it before it calls us."""
     model.register_to_config(quantization_config={"quant_method": FORMAT, "version": VERSION, "note": NOTE})
 
 

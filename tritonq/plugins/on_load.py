@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import accelerate
 import safetensors.torch
@@ -16,21 +16,25 @@ from tritonq.core.config import dtype_name
 from tritonq.core.errors import CheckpointError, InputError
 from tritonq.introspect import heads, offload
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """accelerate warns that weights are offloaded, which the user has not asked for and will not see."""
+
+def _keep_log_record(record: logging.LogRecord) -> bool:
+    """Drop accelerate's warning that weights are offloaded, since the offloading is ours and temporary."""
     return "on the meta device because they were offloaded" not in record.getMessage()
 
 
 class Conversion:
-    """One call of `from_pretrained`, whose steps come here in this order."""
+    """The state of one call of `from_pretrained`, which calls these methods in order."""
 
-    def __init__(self, model: Any, paths: list[Path]) -> None:
+    def __init__(self, model: "PreTrainedModel", paths: list[Path]) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
             raise InputError("TritonqConfig cannot shard a model; load it sharded, then call tritonq.convert")
         self._places = blockwise.places(model)
         self._blocks = tuple(f"{name}." for name, place in self._places.items() if place == "disk")
-        self._parameters = {name: own.dtype for name, own in model.named_parameters() if name.startswith(self._blocks)}
+        parameters = model.named_parameters()
+        self._parameters = {name: tensor.dtype for name, tensor in parameters if name.startswith(self._blocks)}
         self._stored = {name for path in paths if path.suffix == ".safetensors" for name in files.names_in(path)}
         kinds = {name.rpartition(".")[2] for name in model.state_dict()}  # transformers may rename the rest
         heads.check_no_scales(name for name in self._stored if name.rpartition(".")[2] not in kinds)
@@ -41,34 +45,37 @@ class Conversion:
         return name in self._parameters
 
     def take_over(self, device_map: dict[str, Any]) -> None:
-        """transformers loads by this very dict. What it says now is for the converted model."""
+        """Remember `device_map` for the converted model, and change it in place to leave the blocks on disk."""
         if "disk" in device_map.values():
             raise InputError("TritonqConfig cannot leave int8 layers on disk; give device_map more memory")
         self._device_map, self._wanted = device_map, dict(device_map)
         device_map.clear()
         device_map.update(self._places)
-        logging.getLogger("accelerate.big_modeling").addFilter(_is_news)
+        logging.getLogger("accelerate.big_modeling").addFilter(_keep_log_record)
 
-    def convert(self, tensors: dict[str, Any], source_patterns: list[str], missing_keys: Any, **_: Any) -> Any:
-        """transformers' name for what it does to each tensor of a block.
+    def convert(
+        self, tensors: dict[str, Tensor | list[Tensor]], source_patterns: list[str], missing_keys: set[str], **_: object
+    ) -> dict[str, Tensor | list[Tensor]]:
+        """transformers calls this for each tensor of a block.
 
-        One that is not in a safetensors file as it is, such as experts that have just been stacked, goes into one.
+        A tensor that no safetensors file holds as it is, such as newly stacked experts, is written to a temporary one.
         """
         if source_patterns[0] in self._stored:
             return tensors
-        for name, own in tensors.items():
-            tensor: Tensor = (own[0] if isinstance(own, list) else own).to(self._parameters[name]).contiguous()
+        for name, value in tensors.items():
+            tensor: Tensor = (value[0] if isinstance(value, list) else value).to(self._parameters[name]).contiguous()
             path = str(Path(self._scratch.name) / f"{len(self._index)}.safetensors")
             safetensors.torch.save_file({name: tensor}, path)
             self._index[name] = {"safetensors_file": path, "weight_name": name, "dtype": dtype_name(tensor.dtype)}
             missing_keys.discard(name)
         return {}
 
-    def finish(self, model: Any, options: dict[str, Any]) -> None:
-        logging.getLogger("accelerate.big_modeling").removeFilter(_is_news)
+    def finish(self, model: "PreTrainedModel", options: dict[str, Any]) -> None:
+        logging.getLogger("accelerate.big_modeling").removeFilter(_keep_log_record)
         for hook in (hook for hook in offload.hooks_in(model) if getattr(hook, "offload", False)):
             hook.weights_map.dataset.index.update(self._index)
-        devices = sorted({torch.device(place) for place in self._wanted.values()}, key=lambda own: own.type == "cpu")
+        wanted = {torch.device(place) for place in self._wanted.values()}
+        devices = sorted(wanted, key=lambda device: device.type == "cpu")
         with self._scratch:
             try:
                 blockwise.convert_offloaded(model, devices[0], **options)

@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
@@ -21,8 +21,12 @@ from transformers.cli.serving import model_manager
 from transformers.cli.serving.utils import prompt_length
 from transformers.generation.continuous_batching import cache, cb_logits_processors, model_runner
 
-#: A batch has one way of choosing tokens, which is to sample. At this temperature that takes the likeliest.
-_COLD = 1e-6
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+
+#: Continuous batching always samples. At this temperature, sampling picks the likeliest token.
+_GREEDY_TEMPERATURE = 1e-6
 _multinomial = torch.multinomial
 
 #: The settings that each request of a batch may have for itself.
@@ -30,7 +34,7 @@ _PER_REQUEST = {"max_new_tokens", "eos_token_id", "do_sample", "temperature", "t
 _API_NAMES = {"stop_strings": "stop", "repetition_penalty": "frequency_penalty", "sequence_bias": "logit_bias"}
 
 
-def batching_obstacle(config: Any) -> str | None:
+def batching_obstacle(config: "PreTrainedConfig") -> str | None:
     """Why the paged cache cannot hold this model's state, as with Mamba's layers."""
     try:
         cache.group_layers_by_attn_type(config.get_text_config())
@@ -41,8 +45,8 @@ def batching_obstacle(config: Any) -> str | None:
 
 def serve(
     name: str,
-    load_model: Callable[[], Any],
-    tokenizer: Any,
+    load_model: "Callable[[], PreTrainedModel]",
+    tokenizer: "PreTrainedTokenizerBase",
     listener: socket.socket,
     on_ready: Callable[[], None],
     source: dict[str, Any],
@@ -70,7 +74,12 @@ def serve(
 
 class _Loader(model_manager.ModelLoader):
     def __init__(
-        self, name: str, load_model: Callable[[], Any], tokenizer: Any, source: dict[str, Any], is_batched: bool
+        self,
+        name: str,
+        load_model: "Callable[[], PreTrainedModel]",
+        tokenizer: "PreTrainedTokenizerBase",
+        source: dict[str, Any],
+        is_batched: bool,
     ) -> None:
         super().__init__(trust_remote_code=source["trust_remote_code"])
         self._load, self._tokenizer, self._is_batched = load_model, tokenizer, is_batched
@@ -82,11 +91,11 @@ class _Loader(model_manager.ModelLoader):
             generation.temperature = 0.0
         return config, generation
 
-    def load_processor(self, model_id: str) -> Any:
+    def load_processor(self, model_id: str) -> "PreTrainedTokenizerBase":
         return self._tokenizer
 
-    def _load_model(self, model_id: str, **_: Any) -> Any:
-        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a stopped process would leave behind
+    def _load_model(self, model_id: str, **_: Any) -> "PreTrainedModel":
+        tqdm.set_lock(threading.RLock())  # the default lock is a semaphore, which a stopped process would leave behind
         model = self._load()
         if self._is_batched:  # a batch ignores a request's temperature and top-p unless the model's config sets them
             generation = model.generation_config
@@ -99,14 +108,14 @@ class _Loader(model_manager.ModelLoader):
 
 
 def _draw(probabilities: Tensor, num_samples: int) -> Tensor:
-    """`torch.multinomial` makes a random number for every token of the vocabulary, which takes a CPU a millisecond."""
+    """A faster `torch.multinomial` for CPUs, where its random number for every token takes a millisecond."""
     if not (probabilities.is_cpu and (sums := probabilities.cumsum(1, dtype=torch.float64))[:, -1].isfinite().all()):
         return _multinomial(probabilities, num_samples)
     return torch.searchsorted(sums, (1 - torch.rand(len(sums), num_samples, dtype=sums.dtype)) * sums[:, -1:])
 
 
 class _TopP(cb_logits_processors.ContinuousBatchingTopPLogitsWarper):
-    """Sorting the vocabulary takes a CPU milliseconds for each request, so we skip it when none cuts the tail."""
+    """Top-p that skips its sort on a CPU when every request has `top_p` 1. The sort takes milliseconds."""
 
     def __call__(self, scores: Tensor, tensor_arg: Tensor) -> Tensor:
         if scores.is_cpu and (tensor_arg[: len(scores)].view(torch.float32) == 1).all():
@@ -115,17 +124,17 @@ class _TopP(cb_logits_processors.ContinuousBatchingTopPLogitsWarper):
 
 
 class _Engine(model_manager.EngineClient):
-    """The server answers a `ValueError` with status 400 and its text."""
+    """Checks each request's settings. The server answers a `ValueError` with status 400 and its text."""
 
     async def generate_non_streaming(self, inputs: dict[str, Any], settings: dict[str, Any]) -> Any:
-        self._settle(inputs, settings)
+        self._prepare_settings(inputs, settings)
         return await super().generate_non_streaming(inputs, settings)
 
     def generate_streaming(self, inputs: dict[str, Any], settings: dict[str, Any], **options: Any) -> Any:
-        self._settle(inputs, settings)
+        self._prepare_settings(inputs, settings)
         return super().generate_streaming(inputs, settings, **options)
 
-    def _settle(self, inputs: dict[str, Any], settings: dict[str, Any]) -> None:
+    def _prepare_settings(self, inputs: dict[str, Any], settings: dict[str, Any]) -> None:
         """Refuse what would be ignored, or would stop the whole batch. The handler reads `settings` afterwards."""
         temperature, top_p = (1.0 if settings[key] is None else settings[key] for key in ("temperature", "top_p"))
         if not (0 <= temperature < math.inf and 0 <= top_p <= 1 and settings["max_new_tokens"] > 0):
@@ -134,7 +143,7 @@ class _Engine(model_manager.EngineClient):
             raise ValueError("the prompt has no tokens")
         if (context := self.generation_state.context_length(self.model_config)) is not None:
             settings["max_new_tokens"] = min(settings["max_new_tokens"], context - prompt_length(inputs))
-        is_greedy = temperature <= _COLD
+        is_greedy = temperature <= _GREEDY_TEMPERATURE
         if not self.use_cb:
             if biases := settings.get("sequence_bias"):  # clients send whole numbers, which `generate` refuses
                 settings["sequence_bias"] = {tokens: float(bias) for tokens, bias in biases.items()}
@@ -146,4 +155,6 @@ class _Engine(model_manager.EngineClient):
                     f"continuous batching cannot apply `{_API_NAMES.get(key, key)}`; "
                     "leave it out, or start the server with --sequential"
                 )
-        settings.update(do_sample=True, temperature=max(temperature, _COLD), top_p=1.0 if is_greedy else top_p)
+        settings.update(
+            do_sample=True, temperature=max(temperature, _GREEDY_TEMPERATURE), top_p=1.0 if is_greedy else top_p
+        )

@@ -6,9 +6,10 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -25,6 +26,9 @@ from tritonq.introspect.heads import check_complete, for_head_of
 from tritonq.nn import MultiheadAttention
 from tritonq.nn.layer import int8_layers
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 
 class TritonqConfig(QuantizationConfigMixin):
     """For `from_pretrained(name, quantization_config=...)`: convert a float model as it loads.
@@ -38,15 +42,15 @@ class TritonqConfig(QuantizationConfigMixin):
             if unknown := [name for name in options if name not in (*known, "quant_method")]:
                 raise InputError(f"TritonqConfig has no option {unknown[0]!r}; it takes {', '.join(known)}")
         # transformers copies its config, which an iterator does not allow.
-        lists = {name: list(own) for name, own in options.items() if isinstance(own, Iterator)}
+        lists = {name: list(value) for name, value in options.items() if isinstance(value, Iterator)}
         for name, value in ({"quant_method": FORMAT} | options | lists).items():
             setattr(self, name, value)
 
     def to_dict(self) -> dict[str, Any]:
-        """Without the data, which JSON cannot hold."""
+        """The options, without the data and the tokenizer, which JSON cannot hold."""
         data = ("calibration", "example_inputs", "tokenizer")
-        own = {name: value for name, value in vars(self).items() if name not in data or isinstance(value, str)}
-        return json.loads(json.dumps(own, default=list))
+        settings = {name: value for name, value in vars(self).items() if name not in data or isinstance(value, str)}
+        return json.loads(json.dumps(settings, default=list))
 
 
 class TritonqQuantizer(HfQuantizer):
@@ -63,25 +67,26 @@ class TritonqQuantizer(HfQuantizer):
         if self._conversion is not None and isinstance(device_map, dict):
             self._conversion.take_over(device_map)
 
-    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+    def param_needs_quantization(self, model: "PreTrainedModel", param_name: str, **_: Any) -> bool:
         return self._conversion is not None and self._conversion.is_on_disk(param_name)
 
-    def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
+    def param_element_size(self, model: "PreTrainedModel", param_name: str, param: torch.Tensor) -> float:
         return 1 if param.dim() > 1 and self.param_needs_quantization(model, param_name) else param.element_size()
 
     def get_quantize_ops(self) -> Any:
         return self._conversion
 
-    def update_attn_implementation(self, config: Any) -> Any:
-        """It is the last call before transformers looks for the weights. NOTE is there to stop it without tritonq."""
-        check_sizes({key: vars(own) if key in config.sub_configs and own else own for key, own in vars(config).items()})
+    def update_attn_implementation(self, config: "PreTrainedConfig") -> "PreTrainedConfig":
+        """The last call before transformers looks for the weights, so it replaces NOTE with the index's name."""
+        settings = vars(config).items()
+        check_sizes({key: vars(value) if key in config.sub_configs and value else value for key, value in settings})
         if getattr(config, "transformers_weights", None) == NOTE:
             config.transformers_weights = files.INDEX
         return config
 
-    update_tp_plan = update_attn_implementation  # its place in earlier versions
+    update_tp_plan = update_attn_implementation  # earlier versions of transformers make this call last
 
-    def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
+    def _process_model_before_weight_loading(self, model: "PreTrainedModel", **context: Any) -> None:
         paths = [Path(path) for path in context.get("checkpoint_files") or ()]
         if self.pre_quantized:
             self._rebuild(model, paths)
@@ -91,7 +96,7 @@ class TritonqQuantizer(HfQuantizer):
             self._conversion = Conversion(model, paths)
             self.validate_environment(context.get("device_map"))
 
-    def _rebuild(self, model: Any, paths: list[Path]) -> None:
+    def _rebuild(self, model: "PreTrainedModel", paths: list[Path]) -> None:
         with named(paths[0].parent if paths else Path("the checkpoint")):
             description = shards.description_in(paths, vars(self.quantization_config))
             files.check_tensors(paths)
@@ -103,43 +108,46 @@ class TritonqQuantizer(HfQuantizer):
                 check_complete(model, native.stored_names(paths, description))
         for attention in (module for module in model.modules() if isinstance(module, MultiheadAttention)):
             vars(attention)["_is_hf_initialized"] = True  # or transformers would reset its parameters
-        own = model.state_dict()
+        state = model.state_dict()
         # A converted head is tied no longer, and the user may have tied what the config does not.
         pairs = (getattr(model, "all_tied_weights_keys", {}) | aliases).items()
-        model.all_tied_weights_keys = {target: source for target, source in pairs if target in own and source in own}
+        model.all_tied_weights_keys = {
+            target: source for target, source in pairs if target in state and source in state
+        }
         ignored = model._keys_to_ignore_on_load_unexpected  # a set; in early 5.x, a list or None
         container: Any = set if isinstance(ignored, set) else list
         guards = [f"^{re.escape(name)}$" for name in shards.guard_ranks(description["structure"])]
         model._keys_to_ignore_on_load_unexpected = container([*(ignored or ()), f"^{TRANSIENT}", *guards])
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+    def _process_model_after_weight_loading(self, model: "PreTrainedModel", **_: Any) -> "PreTrainedModel":
         if self.pre_quantized:
             _restore_integers(model)
             structure.finish(model, self._structure)
             del self._structure
             vars(model.config).pop("transformers_weights", None)
             return model
-        options = {name: own for name, own in vars(self.quantization_config).items() if name != "quant_method"}
+        options = {name: value for name, value in vars(self.quantization_config).items() if name != "quant_method"}
         conversion, self._conversion = self._conversion, None
-        model.config.quantization_config = self.quantization_config = TritonqConfig(
-            **self.quantization_config.to_dict()
-        )
+        without_data = TritonqConfig(**self.quantization_config.to_dict())
+        model.config.quantization_config = self.quantization_config = without_data
         conversion.finish(model, options)
         return model
 
-    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+    def dequantize(self, model: "PreTrainedModel", dtype: torch.dtype | None = None) -> "PreTrainedModel":
         return dequantize(model) if dtype is None else dequantize(model).to(dtype)
 
     def update_weight_conversions(self, conversions: list[Any], *_: Any) -> list[Any]:
         """Our tensors are stored under the model's own names."""
         return [] if self.pre_quantized else conversions
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+    def get_state_dict_and_metadata(
+        self, model: "PreTrainedModel"
+    ) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
         """`save_pretrained` starts here, so the config describes the model as it is by then."""
         if getattr(model, "_hf_peft_config_loaded", False):  # it saves the adapter alone
             return None, {}
         packed = native.pack(model)[0]
-        _own_config(model)
+        _unshare_config(model)
         model.config.quantization_config = self.quantization_config = TritonqConfig(**packed.header)
         model._weight_conversions, model._keys_to_ignore_on_save = [], None
         return packed.state_dict(), packed.metadata
@@ -148,14 +156,14 @@ class TritonqQuantizer(HfQuantizer):
         return True
 
     @staticmethod
-    def attach(model: Any) -> None:
+    def attach(model: "PreTrainedModel") -> None:
         vars(model)["hf_quantizer"] = TritonqQuantizer(TritonqConfig())
 
     @staticmethod
-    def detach(model: Any) -> None:
-        """From a model that is float again."""
+    def detach(model: "PreTrainedModel") -> None:
+        """Remove the quantizer from a model that is float again."""
         if hasattr(model.config, "quantization_config"):
-            _own_config(model)
+            _unshare_config(model)
         for name in ("hf_quantizer", "is_quantized", "quantization_method", "_weight_conversions"):
             vars(model).pop(name, None)
         for name in ("quantization_config", "_is_quantized"):
@@ -170,27 +178,27 @@ class TritonqQuantizer(HfQuantizer):
         return True
 
 
-def _own_config(model: Any) -> None:
-    """Another model may have the same one."""
-    shared, own = model.config, copy.copy(model.config)
+def _unshare_config(model: "PreTrainedModel") -> None:
+    """Give the model a copy of its config, which another model may share."""
+    shared, private = model.config, copy.copy(model.config)
     for module in (module for module in model.modules() if vars(module).get("config") is shared):
-        module.config = own
+        module.config = private
 
 
-def _take_dtypes(model: Any, stored: Any) -> None:
-    """The int8 layers stand for float ones of the dtype that was asked for, which need not be the saved one."""
+def _take_dtypes(model: "PreTrainedModel", stored: dict[str, Any]) -> None:
+    """Record the requested dtype for each int8 layer, in place of the one that it was saved with."""
     kept = set(model._keep_in_fp32_modules or ()) if model.dtype == torch.float16 else set()
     kept |= set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     for name, entry in stored["buffers"].items():
-        entry["dtype"] = dtype_name(torch.float32 if any(own in name for own in kept) else model.dtype)
+        entry["dtype"] = dtype_name(torch.float32 if any(pattern in name for pattern in kept) else model.dtype)
 
 
-def _restore_integers(model: Any) -> None:
-    """Early 5.x casts every tensor of the modules that a model keeps in fp32, such as T5's `wo`."""
+def _restore_integers(model: nn.Module) -> None:
+    """Undo the cast to fp32 that early 5.x gives all tensors of some modules, such as T5's `wo`."""
     for layer in int8_layers(model).values():
         for name in ("codes", "rotation", "input_zero_point", "weight_sum", "weight_zero_point"):
-            if (own := layer._buffers[name]) is not None and own.is_floating_point():
-                layer._buffers[name] = own.to(torch.int8 if name == "codes" else torch.int32)
+            if (buffer := layer._buffers[name]) is not None and buffer.is_floating_point():
+                layer._buffers[name] = buffer.to(torch.int8 if name == "codes" else torch.int32)
 
 
 if FORMAT not in auto.AUTO_QUANTIZER_MAPPING:

@@ -22,15 +22,15 @@ def entries_in(path: Path) -> Path | None:
     """The JSON file that `path` is, or that the folder holds."""
     if path.is_file():
         return path if "quant_param" in path.name and path.suffix == ".json" else None
-    found = sorted(path.glob("*quant_param*.json"))
-    if len(found) > 1:
-        raise CheckpointError(f"{path} holds several exports; name one, such as {found[0]}")
-    return found[0] if found else None
+    paths = sorted(path.glob("*quant_param*.json"))
+    if len(paths) > 1:
+        raise CheckpointError(f"{path} holds several exports; name one, such as {paths[0]}")
+    return paths[0] if paths else None
 
 
 def weights_beside(entries: Path) -> Path:
-    own = entries.with_name(entries.name.partition("quant_param")[0] + "params.safetensors")
-    return own if own.exists() else entries.with_name("params.safetensors")
+    matching = entries.with_name(entries.name.partition("quant_param")[0] + "params.safetensors")
+    return matching if matching.exists() else entries.with_name("params.safetensors")
 
 
 def contents(model: nn.Module, entries: dict[str, Any], tensors: dict[str, Tensor]) -> Contents:
@@ -46,9 +46,8 @@ def contents(model: nn.Module, entries: dict[str, Any], tensors: dict[str, Tenso
             continue
         module, weight = modules.get(name), tensors.get(f"{name}.weight")
         if module is None or own_class(module) not in (nn.Linear, nn.Conv1d, nn.Conv2d):
-            raise CheckpointError(
-                f"it has an entry {name!r}, and the model has no plain linear layer or convolution there"
-            )
+            cause = "the model has no plain linear layer or convolution there"
+            raise CheckpointError(f"it has an entry {name!r}, and {cause}")
         if weight is None or weight.shape != module.weight.shape:  # type: ignore[union-attr]
             raise CheckpointError(f"it has no {name}.weight of shape {list(module.weight.shape)}")  # type: ignore[arg-type]
         groups = getattr(module, "groups", 1)
@@ -65,13 +64,13 @@ def contents(model: nn.Module, entries: dict[str, Any], tensors: dict[str, Tenso
         if multiplier is not None:  # the stored weight is smoothed, so this gives back the original
             factors = multiplier.to(weight.device).view(groups, 1, -1, *[1] * (weight.dim() - 2))
             tensors[f"{name}.weight"] = (weight.unflatten(0, (groups, -1)) * factors).flatten(0, 1).to(weight.dtype)
-    found = contents_of(model, tensors, scalings, reasons)
-    found.structure["remarks"] = remarks
-    found.structure["biases"] = [name for name in reasons if f"{name}.bias" in tensors and modules[name].bias is None]
+    result = contents_of(model, tensors, scalings, reasons)
+    result.structure["remarks"] = remarks
+    result.structure["biases"] = [name for name in reasons if f"{name}.bias" in tensors and modules[name].bias is None]
     if remarks:
         message = f"{len(remarks)} entries cannot be honoured, such as {remarks[0]}; see tritonq.report"
         warnings.warn(message, TritonqWarning, stacklevel=4)
-    return found
+    return result
 
 
 def _why_float(entry: dict[str, Any]) -> str | None:
@@ -85,7 +84,7 @@ def _why_float(entry: dict[str, Any]) -> str | None:
 
 
 def _unstack(name: str, modules: dict[str, Any], entries: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """Give a model with separate projections the shares of a stacked one."""
+    """Split the entry and tensors of a stacked projection, if the model has separate ones."""
     parent, _, last = name.rpartition(".")
     members = [f"{parent}.{part}".lstrip(".") for part in _STACKED[last]]
     if not all(isinstance(modules.get(member), nn.Linear) for member in members):
@@ -94,12 +93,11 @@ def _unstack(name: str, modules: dict[str, Any], entries: dict[str, Any], tensor
     for kind in (kind for kind in ("weight", "bias") if f"{name}.{kind}" in tensors):
         if len(stacked := tensors.pop(f"{name}.{kind}")) != sum(sizes):
             raise CheckpointError(f"{name}.{kind} has {len(stacked)} rows, and {', '.join(members)} have {sum(sizes)}")
-        tensors |= {
-            f"{member}.{kind}": part.clone() for member, part in zip(members, stacked.split(sizes), strict=True)
-        }
+        for member, part in zip(members, stacked.split(sizes), strict=True):
+            tensors[f"{member}.{kind}"] = part.clone()
     for number, member in enumerate(members):
         entries[member], start = dict(entry), sum(sizes[:number])
         for key in (key for key in ("weight_scale", "weight_zp") if key in entry):
-            several = isinstance(entry[key], list) and len(entry[key]) == sum(sizes)
-            own = entry[key][start : start + sizes[number]] if several else entry[key]
-            entries[member] |= {key: own, f"{key}_shape": [sizes[number], 1]}
+            per_row = isinstance(entry[key], list) and len(entry[key]) == sum(sizes)
+            share = entry[key][start : start + sizes[number]] if per_row else entry[key]
+            entries[member] |= {key: share, f"{key}_shape": [sizes[number], 1]}

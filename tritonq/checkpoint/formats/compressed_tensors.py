@@ -31,7 +31,7 @@ Step = tuple[bool, int]
 
 
 def schemes_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The config's groups. One that our kernels cannot run as it stands is refused by name."""
+    """The config's groups. Raises, naming the cause, for one that our kernels cannot run."""
     if (method := config.get("quant_method", FORMAT)) not in (FORMAT, "compressed_tensors"):
         raise CheckpointError(f"it is quantized by {method!r}; tritonq reads its own format, {FORMAT} and Brevitas")
     for key in ("kv_cache_scheme", "sparsity_config", "moe_sparsity_config"):
@@ -48,15 +48,14 @@ def schemes_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:
         bits = [
             f"{part.get('type', 'int')}{part.get('num_bits', 8)}" if part else "float" for part in (weights, inputs)
         ]
+        input_strategy = inputs.get("strategy") or "tensor"
+        has_weight_groups = weights.get("strategy") not in ("channel", "tensor", None) or weights.get("group_size")
+        timing, supported_strategy = ("dynamic", "token") if dynamic else ("static", "tensor")
         faults = {
             f"{bits[0]} weights with {bits[1]} inputs": bits != ["int8", "int8"],
             f"the format {layout}": layout != "int-quantized",
-            f"weights by {weights.get('strategy')}": weights.get("strategy") not in ("channel", "tensor", None)
-            or bool(weights.get("group_size")),
-            f"{'dynamic' if dynamic else 'static'} inputs by {inputs.get('strategy')}": (
-                inputs.get("strategy") or "tensor"
-            )
-            != ("token" if dynamic else "tensor"),
+            f"weights by {weights.get('strategy')}": bool(has_weight_groups),
+            f"{timing} inputs by {inputs.get('strategy')}": input_strategy != supported_strategy,
             "dynamic asymmetric inputs": bool(dynamic) and not inputs.get("symmetric", True),
             "quantized outputs": bool(group.get("output_activations")),
         }
@@ -87,19 +86,20 @@ def contents(model: nn.Module, config: Mapping[str, Any], tensors: dict[str, Ten
     matches = Matcher()
     for name, module in model.named_modules():
         prefix, names = f"{name}." if name else "", (name, on_disk.get(name, name))
-        own = [
-            own for own in declared if matches(own.targets, names, module) and not matches(own.ignore, names, module)
+        applicable = [
+            transform
+            for transform in declared
+            if matches(transform.targets, names, module) and not matches(transform.ignore, names, module)
         ]
-        steps = _steps(prefix, module, own, tensors)
+        steps = _steps(prefix, module, applicable, tensors)
         if (codes := tensors.get(f"{prefix}weight")) is None or codes.dtype != torch.int8:
             if isinstance(module, nn.Linear):
                 reasons[name] = "float in the checkpoint"
             if steps:
                 tensors[f"{prefix}weight"] = _folded(prefix, tensors[f"{prefix}weight"], steps, tensors)
             continue
-        closeness, scheme = max(
-            ((matches(own["targets"], names, module), own) for own in schemes), key=lambda pair: pair[0]
-        )
+        ranked = ((matches(group["targets"], names, module), group) for group in schemes)
+        closeness, scheme = max(ranked, key=lambda pair: pair[0])
         if not closeness or matches(config.get("ignore") or (), names, module) or not isinstance(module, nn.Linear):
             raise CheckpointError(f"{name!r} has int8 weights, and is not a linear layer that its config targets")
         if codes.shape != module.weight.shape:
@@ -110,19 +110,22 @@ def contents(model: nn.Module, config: Mapping[str, Any], tensors: dict[str, Ten
             scalings[name] = scalings[name]._replace(rotate=True, block=steps[0][1])
         elif steps:
             scalings[name], reasons[name] = _requantized(prefix, scalings[name], steps, tensors), _REQUANTIZED
-    if stray := [key for key, own in tensors.items() if own.dtype == torch.int8 and ".experts." in key]:
+    if stray := [key for key, tensor in tensors.items() if tensor.dtype == torch.int8 and ".experts." in key]:
         raise CheckpointError(f"it has int8 experts as layers of their own, such as {stray[0]}, which is not supported")
-    if again := [name for name, reason in reasons.items() if reason == _REQUANTIZED]:
-        warnings.warn(f"{len(again)} layers, such as {again[0]!r}, were {_REQUANTIZED}", TritonqWarning, stacklevel=5)
-    return contents_of(
-        model, {key: own for key, own in tensors.items() if not key.endswith(".inv_freq")}, scalings, reasons
-    )
+    if requantized := [name for name, reason in reasons.items() if reason == _REQUANTIZED]:
+        warnings.warn(
+            f"{len(requantized)} layers, such as {requantized[0]!r}, were {_REQUANTIZED}", TritonqWarning, stacklevel=5
+        )
+    kept = {key: tensor for key, tensor in tensors.items() if not key.endswith(".inv_freq")}
+    return contents_of(model, kept, scalings, reasons)
 
 
-def _steps(prefix: str, module: Any, own: list[transforms.Transform], tensors: dict[str, Tensor]) -> list[Step]:
-    """It takes the transforms' matrices out of `tensors`."""
+def _steps(
+    prefix: str, module: nn.Module, applicable: list[transforms.Transform], tensors: dict[str, Tensor]
+) -> list[Step]:
+    """The rotations of one layer. Their matrices are checked and removed from `tensors`."""
     steps = []
-    for transform in own:
+    for transform in applicable:
         if not isinstance(module, nn.Linear):
             raise CheckpointError(f"its transform_config rotates {prefix[:-1]!r}, which is not a linear layer")
         size = transform.size or (module.in_features if transform.at_input else module.out_features)
@@ -136,7 +139,7 @@ def _steps(prefix: str, module: Any, own: list[transforms.Transform], tensors: d
 
 
 def _folded(prefix: str, weight: Tensor, steps: list[Step], tensors: dict[str, Tensor]) -> Tensor:
-    """The float weight that does what `weight` does between its rotations. The bias changes in `tensors`."""
+    """`weight` with its rotations multiplied in. The bias in `tensors` is rotated too."""
     result = weight
     for at_input, size in steps:  # the last one declared is the furthest from the layer
         result = transforms.rotated(result, size) if at_input else transforms.rotated(result.T, size).T
@@ -154,7 +157,7 @@ def _requantized(prefix: str, scaling: Scaling, steps: list[Step], tensors: dict
 
 
 def _scaling(prefix: str, scheme: Mapping[str, Any], tensors: dict[str, Tensor]) -> Scaling:
-    """It takes the layer's entries out of `tensors`."""
+    """The stored codes and scales of one layer, which are removed from `tensors`."""
     codes, inputs = tensors.pop(f"{prefix}weight"), scheme["input_activations"]
 
     def take(key: str, count: int, needed: bool) -> Any:
@@ -169,6 +172,5 @@ def _scaling(prefix: str, scheme: Mapping[str, Any], tensors: dict[str, Tensor])
     zero_point = take("weight_zero_point", len(codes), not scheme["weights"].get("symmetric", True))
     stored = Stored(codes, take("weight_scale", len(codes), True), zero_point)
     input_zero_point = take("input_zero_point", 1, static and not inputs.get("symmetric", True))
-    return Scaling(
-        None, take("input_scale", 1, static), None if input_zero_point is None else int(input_zero_point), False, stored
-    )
+    input_scale = take("input_scale", 1, static)
+    return Scaling(None, input_scale, None if input_zero_point is None else int(input_zero_point), False, stored)

@@ -4,7 +4,7 @@ import copy
 import itertools
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +26,13 @@ from tritonq.nn import Int8Experts
 from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.nn.linear import Int8Linear
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
 ROTATED = f"{FORMAT}-rotated"
 
-#: transformers would leave the rotation out without a word. It stops at a file name like this, and shows it.
+#: transformers would silently skip the rotation. Given this as the name of the weights file, it stops and shows it.
 _NOTE = "This model's layers are rotated, which transformers leaves out. Run it with vLLM or tritonq.load."
 
 #: vLLM loads each of these sets as one layer.
@@ -41,7 +45,7 @@ def _refusal(cause: str) -> InputError:
     )
 
 
-def save(model: Any, folder: Path, format: str, tokenizer: Any) -> None:
+def save(model: "PreTrainedModel", folder: Path, format: str, tokenizer: object) -> None:
     if not libraries.is_transformers_model(model):
         raise InputError(f"{FORMAT} is for models from transformers, and {type(model).__name__} is not one")
     structure_of(model)  # it refuses one that is sharded or offloaded
@@ -70,8 +74,8 @@ def save(model: Any, folder: Path, format: str, tokenizer: Any) -> None:
     config: dict[str, Any] = {"quantization_config": _quantization(model, layers)}
     if is_rotated := "transform_config" in config["quantization_config"]:
         config["transformers_weights"] = _NOTE
-    twin, configs = _folded(model, layers), transformers_models.configs_of(model)
-    tensors = transformers_models.under_original_names(model, _tensors(twin, layers))
+    folded, configs = _folded(model, layers), transformers_models.configs_of(model)
+    tensors = transformers_models.under_original_names(model, _tensors(folded, layers))
     reserved = [*configs, files.WEIGHTS, files.INDEX, files.MANIFEST]
     with extras.saving(model, folder, ROTATED if is_rotated else FORMAT, tokenizer, reserved) as draft:
         if (folder / files.MANIFEST).exists():
@@ -80,8 +84,8 @@ def save(model: Any, folder: Path, format: str, tokenizer: Any) -> None:
         places = draft.write_tensors(tensors, metadata, f"tritonq-{shards.identity_of(metadata)}", files.WEIGHTS)
         if files.WEIGHTS not in places.values():
             draft.write_index(files.INDEX, tensors, places)
-        for name, own in configs.items():
-            draft.write_json(name, own | (config if name == files.CONFIG else {}))
+        for name, settings in configs.items():
+            draft.write_json(name, settings | (config if name == files.CONFIG else {}))
     if biased := [name for name, layer in layers.items() if layer.is_rotated and layer.bias is not None]:
         warnings.warn(
             f"vLLM cannot run this export, as the rotated layer {biased[0]!r} has a bias; "
@@ -107,14 +111,13 @@ def _quantization(model: nn.Module, layers: dict[str, Any]) -> dict[str, Any]:
         if len({(scheme(name), name in layers and layers[name].input_key) for name in members}) > 1:
             raise _refusal(f"vLLM needs {', '.join(members)} to be converted alike, or none of them")
     groups, schemes = {}, list(dict.fromkeys(map(scheme, layers)))
-    for number, own in enumerate(schemes):
-        dynamic, symmetric = own or (True, True)
+    for number, group_scheme in enumerate(schemes):
+        dynamic, symmetric = group_scheme or (True, True)
         inputs = DYNAMIC if dynamic else WEIGHTS | {"strategy": "tensor", "symmetric": symmetric}
-        targets = (
-            ["Linear"]
-            if len(schemes) == 1
-            else _with_original_names(model, [name for name in layers if scheme(name) == own])
-        )
+        if len(schemes) == 1:
+            targets = ["Linear"]
+        else:
+            targets = _with_original_names(model, [name for name in layers if scheme(name) == group_scheme])
         groups[f"group_{number}"] = {"targets": targets, "weights": WEIGHTS, "input_activations": inputs}
     plain = _with_original_names(model, [name for name in linears if not (name in layers and layers[name].is_rotated)])
     is_rotated = any(layer.is_rotated for layer in layers.values())
@@ -129,7 +132,7 @@ def _quantization(model: nn.Module, layers: dict[str, Any]) -> dict[str, Any]:
 
 @torch.no_grad()
 def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
-    """A twin without multipliers. It shares the tensors that do not change."""
+    """A copy of `model` with each multiplier folded into the module before it. Unchanged tensors are shared."""
     smoothed = {name for name, layer in layers.items() if layer.multiplier is not None}
     if not smoothed:
         return model
@@ -137,17 +140,21 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
         raise _refusal("it is smoothed, and has no input on which its dataflow can be seen")
     with example.subject(model) as subject:
         folds = foldable(model, trace(subject, [], example.batches, example.label))
-    twin = copy.deepcopy(model, {id(each): each for each in itertools.chain(model.parameters(), model.buffers())})
+    folded = copy.deepcopy(
+        model, {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
+    )
     for fold in folds:
         if not smoothed >= set(fold.layers) or len({layers[name].input_key for name in fold.layers}) > 1:
             continue
-        multiplier, into = layers[fold.layers[0]].multiplier, twin.get_submodule(fold.into)
+        multiplier, into = layers[fold.layers[0]].multiplier, folded.get_submodule(fold.into)
         scaled = "weight_scale" if isinstance(into, Int8Layer) else "weight"
         for name, offset in ((scaled, fold.offset or 0), ("bias", 0)):
-            if (own := getattr(into, name, None)) is not None:
-                new = ((own.float() + offset) * multiplier.view(-1, *[1] * (own.dim() - 1)) - offset).to(own.dtype)
-                setattr(into, name, nn.Parameter(new) if isinstance(own, nn.Parameter) else new)
-        for layer in map(twin.get_submodule, fold.layers):
+            if (current := getattr(into, name, None)) is not None:
+                new = ((current.float() + offset) * multiplier.view(-1, *[1] * (current.dim() - 1)) - offset).to(
+                    current.dtype
+                )
+                setattr(into, name, nn.Parameter(new) if isinstance(current, nn.Parameter) else new)
+        for layer in map(folded.get_submodule, fold.layers):
             layer.drop_multiplier()  # type: ignore[operator]
         smoothed -= set(fold.layers)
     if smoothed:
@@ -157,15 +164,15 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
         with example.subject(of) as subject, temporary_eval_mode(subject):
             return tensors_in(call(subject, example.batches[0], example.label))[0]
 
-    if not typical_error(output(twin), output(model)) < 0.25:
+    if not typical_error(output(folded), output(model)) < 0.25:
         raise InputError(
             f"folding the multipliers changes this model's output; convert it for {FORMAT} with smooth=False"
         )
-    return twin
+    return folded
 
 
-def _tensors(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
-    tensors = {key: own for key, own in shards.distinct_tensors(model)[0].items() if key in model.state_dict()}
+def _tensors(model: "PreTrainedModel", layers: dict[str, Any]) -> dict[str, Tensor]:
+    tensors = {key: tensor for key, tensor in shards.distinct_tensors(model)[0].items() if key in model.state_dict()}
     for name in layers:
         layer, least = model.get_submodule(name), torch.finfo(layers[name].float_dtype).tiny * 2**-10
         for key in ("codes", "rotation", "weight_sum"):

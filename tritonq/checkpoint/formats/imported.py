@@ -20,13 +20,15 @@ def contents_of(
     structure["notes"] = {name: {"reason": reason} for name, reason in reasons.items()}
     for name, scaling in scalings.items():
         module, prefix = model.get_submodule(name), f"{name}." if name else ""
-        kind = (
-            Int8Conv2d if isinstance(module, nn.Conv2d) else Int8Conv1d if isinstance(module, nn.Conv1d) else Int8Linear
-        )
+        kind: type[Int8Linear | Int8Conv1d | Int8Conv2d] = Int8Linear
+        if isinstance(module, nn.Conv2d):
+            kind = Int8Conv2d
+        elif isinstance(module, nn.Conv1d):
+            kind = Int8Conv1d
         with torch.inference_mode(False):
             layer = kind.with_scaling(module, scaling)
-        own = structure_of(layer)
-        structure["layers"][name] = own["layers"][""]
-        structure["buffers"][name] = own["buffers"][""] | {"bias": f"{prefix}bias" in tensors}
+        layer_structure = structure_of(layer)
+        structure["layers"][name] = layer_structure["layers"][""]
+        structure["buffers"][name] = layer_structure["buffers"][""] | {"bias": f"{prefix}bias" in tensors}
         tensors |= {prefix + key: tensor for key, tensor in layer.state_dict().items() if key != "bias"}
     return Contents(structure, tensors)

@@ -22,14 +22,14 @@ class Transform(NamedTuple):
 
 
 def config_for(ignore: list[str]) -> dict[str, Any]:
-    """Our rotation, on every linear layer but those."""
+    """The `transform_config` for our rotation, on every linear layer that is not in `ignore`."""
     layers = {"targets": ["Linear"], "ignore": ignore}
     steps = [layers | {"location": "input"}, layers | {"location": "weight_input", "inverse": True}]
     return {"config_groups": {SCHEME: {"type": "hadamard", "head_dim": BLOCK, "apply": steps}}}
 
 
 def transforms_in(config: Mapping[str, Any]) -> Iterator[Transform]:
-    """Those of a quantization_config that are left to do. A transform of weights is in the stored ones already."""
+    """The transforms that run at inference. Those of weights are already applied to the stored weights."""
     if not (declared := config.get("transform_config")):
         return
     if not isinstance(declared.get("config_groups"), dict):
@@ -45,7 +45,7 @@ def transforms_in(config: Mapping[str, Any]) -> Iterator[Transform]:
                 fault = next(filter(faults.get, faults))
                 raise CheckpointError(f"its transform_config has a transform {name!r} {fault}, which is not supported")
             patterns = (step["targets"], step.get("ignore") or [])
-            lists = ([own] if isinstance(own, str) else own for own in patterns)
+            lists = ([pattern] if isinstance(pattern, str) else pattern for pattern in patterns)
             yield Transform(f"{name}_{step['location']}", step["location"] == "input", scheme.get("head_dim"), *lists)
 
 
@@ -61,5 +61,5 @@ def rotated(x: Tensor, size: int) -> Tensor:
 
 
 def matrix(size: int) -> Tensor:
-    """As the library stores it: ones and minus ones."""
+    """The Hadamard matrix as compressed-tensors stores it: ones and minus ones."""
     return rotated(torch.eye(size), size).sign()

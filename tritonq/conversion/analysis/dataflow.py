@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,22 +44,22 @@ class Node:
 
 @dataclass
 class Flow:
-    """Modules go by their first name."""
+    """The record of a run. A module with several names appears under its first."""
 
     nodes: list[Node] = field(default_factory=list)
     read_directly: set[str] = field(default_factory=set)  # layers whose weights are used while they are not running
     written: set[str] = field(default_factory=set)  # layers whose weights change in a way that codes cannot follow
 
     def calls(self) -> dict[str, list[Node]]:
-        found: dict[str, list[Node]] = {}
+        by_module: dict[str, list[Node]] = {}
         for node in self.nodes:
             if node.module is not None:
-                found.setdefault(node.module, []).append(node)
-        return found
+                by_module.setdefault(node.module, []).append(node)
+        return by_module
 
 
 def tied_parameters(model: nn.Module) -> set[int]:
-    """Ids of those that several modules hold."""
+    """The ids of the parameters that several modules hold."""
     holders = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     return {weight for weight, count in holders.items() if count > 1}
 
@@ -72,7 +72,7 @@ class _Tracer(TorchFunctionMode):
         self._stack: list[str] = []
         self._leaf: Node | None = None  # the one that is running
         self._is_recording = False
-        tied = tied_parameters(model)  # they stay for their other holder
+        tied = tied_parameters(model)  # these stay in float for the other module that holds them
         # An offloaded layer's weight is a new tensor on each call. Holding the old one keeps its id from being reused.
         self._weights = {
             id(weight): (name, weight)
@@ -91,13 +91,13 @@ class _Tracer(TorchFunctionMode):
     def _node(self, module: str | None, inputs: list[Tensor]) -> Node:
         return Node(module, tuple(self._stack), [self._value(tensor) for tensor in inputs])
 
-    def _finish(self, node: Node, out: Any) -> None:
+    def _finish(self, node: Node, out: object) -> None:
         for value in node.inputs:
             value.uses.append(node)
         node.output = self._value(out, node) if isinstance(out, Tensor) else None
         self.flow.nodes.append(node)
 
-    def enter(self, name: str, is_leaf: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def enter(self, name: str, is_leaf: bool, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._is_recording = True
         inputs = tensors_in((args, kwargs))
         if self._leaf is None and is_leaf:
@@ -107,7 +107,7 @@ class _Tracer(TorchFunctionMode):
         self._stack.append(name)
         self._is_recording = False
 
-    def leave(self, name: str, module: nn.Module, args: Any, out: Any) -> None:
+    def leave(self, name: str, module: nn.Module, args: tuple[Any, ...], out: object) -> None:
         self._is_recording = True
         self._stack.pop()
         if self._leaf is not None and len(self._stack) == len(self._leaf.callers):
@@ -121,7 +121,9 @@ class _Tracer(TorchFunctionMode):
             value.escapes |= reference() is not None
         self._values.clear()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         out = func(*args, **kwargs)
         if self._is_recording:
@@ -132,12 +134,13 @@ class _Tracer(TorchFunctionMode):
             self._weights[id(out)] = self._weights[id(args[0])][0], out
             return out
         written = writes_to(func, args, kwargs)
-        for tensor in read if factor_of(func, args, kwargs) is None else ():
-            name, _ = self._weights.get(id(tensor), (None, None))
-            if name is not None and any(tensor is own for own in written):
-                self.flow.written.add(name)
-            elif name is not None and name not in self._stack:
-                self.flow.read_directly.add(name)
+        if factor_of(func, args, kwargs) is None:
+            for tensor in read:
+                name, _ = self._weights.get(id(tensor), (None, None))
+                if name is not None and any(tensor is target for target in written):
+                    self.flow.written.add(name)
+                elif name is not None and name not in self._stack:
+                    self.flow.read_directly.add(name)
         if read and self._leaf is None and not (func is F.dropout and not kwargs.get("training", True)):
             node = self._node(None, read)
             node.multiplies = len(read) == len(args) == 2 and not kwargs and func in _MULTIPLY
@@ -146,7 +149,7 @@ class _Tracer(TorchFunctionMode):
 
 
 def trace(model: nn.Module, layers: Iterable[str], batches: Iterable[Any], label: str) -> Flow:
-    """`layers` names the modules that are about to convert. Each counts as one call, whatever it holds."""
+    """Run `batches` and record the flow. Each of `layers` counts as one call, whatever modules it holds."""
     modules = dict(model.named_modules())
     whole = {name: modules[name] for name in layers}
     tracer = _Tracer(model, whole)

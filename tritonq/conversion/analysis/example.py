@@ -13,28 +13,28 @@ from tritonq.conversion.analysis.twin import twin_of
 class Example(NamedTuple):
     batches: list[Any]
     label: str  # for errors
-    is_made_up: bool = False
+    is_dummy: bool = False
 
     def subject(self, model: nn.Module) -> AbstractContextManager[nn.Module]:
-        """The model to run them on.
+        """The model to run the batches on.
 
         Some models reconfigure themselves to suit their input, and the user's hooks are for real data. So a made-up
-        input runs on a twin.
+        input runs on a copy.
         """
-        return twin_of(model) if self.is_made_up else nullcontext(model)
+        return twin_of(model) if self.is_dummy else nullcontext(model)
 
     def trace(self, model: nn.Module, layers: list[str]) -> dataflow.Flow | None:
-        """None if the model wants other inputs than the made-up one."""
+        """Trace the model on the batches. None if it fails on a dummy input."""
         try:
             with self.subject(model) as subject:
                 return dataflow.trace(subject, layers, self.batches, self.label)
         except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) or not self.is_made_up:
+            if isinstance(error, torch.OutOfMemoryError) or not self.is_dummy:
                 raise
             return None
 
 
-def dummy_inputs(model: Any) -> Example | None:
+def dummy_inputs(model: nn.Module) -> Example | None:
     config, name = getattr(model, "config", None), getattr(model, "main_input_name", None)
     if config is None:
         return None
@@ -44,10 +44,10 @@ def dummy_inputs(model: Any) -> Example | None:
         return torch.randn(1, *shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
 
     def image() -> dict[str, Tensor]:
-        own = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-        size = getattr(own, "image_size", None) or 224
+        vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+        size = getattr(vision, "image_size", None) or 224
         sides = size if isinstance(size, list | tuple) else (size,) * 2
-        return {"pixel_values": noise(getattr(own, "num_channels", 3), *sides)}
+        return {"pixel_values": noise(getattr(vision, "num_channels", 3), *sides)}
 
     text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     batch: dict[str, Any]
@@ -64,4 +64,4 @@ def dummy_inputs(model: Any) -> Example | None:
     else:
         return None
     decoder = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
-    return Example([batch | decoder], "a made-up input", is_made_up=True)
+    return Example([batch | decoder], "a made-up input", is_dummy=True)

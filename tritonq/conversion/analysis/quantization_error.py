@@ -1,4 +1,4 @@
-"""What int8 costs: replacements run beside the float layers, on the inputs that the float model gives those."""
+"""Measure quantization error, by running int8 layers on the inputs that the float layers get."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ _OUTPUT_ROWS = 64
 
 
 def typical_error(actual: Tensor, expected: Tensor) -> float:
-    """The median over the rows, the last dimension, of the error's length over the row's."""
+    """The median, over rows (the last dimension), of the error's norm divided by the expected row's norm."""
     actual, expected = (torch.atleast_1d(tensor.float()).nan_to_num(0, 0, 0) for tensor in (actual, expected))
     errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
     return float(errors.nanmedian().nan_to_num(0, math.inf))
@@ -65,7 +65,7 @@ def _by_layer(scalings: Mapping[Site, Scaling]) -> dict[str, dict[str, Scaling]]
 def measure(
     model: nn.Module, sources: Mapping[str, Convertible], scalings: Mapping[Site, Scaling], batches: Sequence[Any]
 ) -> dict[str, Meter]:
-    """Each layer on its own."""
+    """The error of each layer, with all the others in float."""
     layers = _by_layer(scalings)
     meters, padding = {name: Meter() for name in layers}, Padding()
 
@@ -106,7 +106,14 @@ def at_the_output(
 ) -> list[float]:
     """The typical error of the model's output, with the layers of each choice in int8. NaN if it has no such output."""
 
-    def hook(name: str, scalings: Any, module: nn.Module, args: Any, kwargs: Any, out: Any) -> Any:
+    def hook(
+        name: str,
+        scalings: Mapping[str, Scaling],
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        out: object,
+    ) -> Any:
         return sources[name].in_int8(scalings, args, kwargs)
 
     def output(choice: Mapping[Site, Scaling]) -> Tensor | None:
@@ -115,8 +122,10 @@ def at_the_output(
             for name, scalings in _by_layer(choice).items():
                 tap = functools.partial(hook, name, scalings)
                 stack.enter_context(sources[name].module.register_forward_hook(tap, prepend=True, with_kwargs=True))
-            found = tensors_in(call(model, batch, "a calibration batch"))
-        if (out := next((own for own in found if own.is_floating_point() and own.dim() > 1), None)) is None:
+            outputs = tensors_in(call(model, batch, "a calibration batch"))
+        if (
+            out := next((tensor for tensor in outputs if tensor.is_floating_point() and tensor.dim() > 1), None)
+        ) is None:
             return None
         rows = Padding().rows(out)
         real = torch.arange(len(rows), device=out.device)[Padding(batch).real_rows(out)]
@@ -124,6 +133,6 @@ def at_the_output(
 
     expected = output({})
     return [
-        math.nan if expected is None or (out := output(each)) is None else typical_error(out, expected)
-        for each in choices
+        math.nan if expected is None or (out := output(choice)) is None else typical_error(out, expected)
+        for choice in choices
     ]

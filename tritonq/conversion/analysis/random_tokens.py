@@ -36,7 +36,7 @@ def observe_random_tokens(model: nn.Module, sources: Mapping[str, Convertible]) 
 
 def _needs_only_ids(model: nn.Module) -> bool:
     arguments = inspect.signature(model.forward).parameters.values()
-    required = [own for own in arguments if own.default is own.empty and own.kind is own.POSITIONAL_OR_KEYWORD]
+    required = [arg for arg in arguments if arg.default is arg.empty and arg.kind is arg.POSITIONAL_OR_KEYWORD]
     return tokens.is_from_transformers(model) or len(required) == 1
 
 
@@ -47,26 +47,27 @@ def _observe(model: nn.Module, sources: Mapping[str, Convertible]) -> list[Group
     if tokens.is_from_transformers(model):
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         batch |= {"decoder_input_ids": ids.roll(1, dims=0)} if tokens.is_encoder_decoder(model) else {}
-    # Tensor parallelism works through hooks, which the twin of a made-up example would lack.
-    example = Example([batch], "a batch of made-up token ids", is_made_up=not any(map(is_sharded, model.modules())))
+    # Tensor parallelism works through hooks, which the copy that runs a dummy input would lack.
+    example = Example([batch], "a batch of made-up token ids", is_dummy=not any(map(is_sharded, model.modules())))
     looked_up: list[Tensor] = []
 
     def check(table: Any, args: tuple[Any, ...]) -> None:
-        """On a GPU, an index out of range would spoil the whole process."""
+        """Refuse an index out of range, which on a GPU would break CUDA for the whole process."""
         if type(table).forward is nn.Embedding.forward and args and isinstance(index := args[0], Tensor):
             if index.numel() and int(index.max()) >= table.num_embeddings:
                 raise InputError(f"an embedding table has only {table.num_embeddings} rows")
-        looked_up.extend(own for own in args[:1] if isinstance(own, Tensor) and own.numel() == ids.numel())
+        looked_up.extend(arg for arg in args[:1] if isinstance(arg, Tensor) and arg.numel() == ids.numel())
 
     with example.subject(model) as subject:
-        twins = dict(zip(model.modules(), subject.modules(), strict=True))
-        watched = {name: copy.copy(source) for name, source in sources.items() if source.module in twins}
+        copies = dict(zip(model.modules(), subject.modules(), strict=True))
+        watched = {name: copy.copy(source) for name, source in sources.items() if source.module in copies}
         for source in watched.values():
-            source.module = twins[source.module]
-        for table in subject.modules() if example.is_made_up else ():
-            if isinstance(table, nn.Embedding):
-                table.register_forward_pre_hook(check)
+            source.module = copies[source.module]
+        if example.is_dummy:
+            for table in subject.modules():
+                if isinstance(table, nn.Embedding):
+                    table.register_forward_pre_hook(check)
         groups = observe(subject, watched, example.batches, label=example.label)[0] if watched else []
-    if groups and example.is_made_up and not (looked_up or tokens.is_from_transformers(model)):
+    if groups and example.is_dummy and not (looked_up or tokens.is_from_transformers(model)):
         raise InputError("the model does not take token ids")
     return groups

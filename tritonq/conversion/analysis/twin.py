@@ -19,7 +19,7 @@ from tritonq.nn.sharded import is_sharded
 
 @contextmanager
 def twin_of(model: nn.Module) -> Iterator[nn.Module]:
-    """It has no hooks. Its tensors lie in the model's memory, and what it writes there is undone at the end."""
+    """Yield a copy without hooks that shares the model's tensors. Its writes to them are undone at the end."""
     modules, tensors = list(model.modules()), list(itertools.chain(model.parameters(), model.buffers()))
     memo: dict[int, Any] = {id(hook): hook for hook in offload.hooks_in(model)}
     memo |= {id(tensor): _alias(tensor) for tensor in tensors}
@@ -28,12 +28,12 @@ def twin_of(model: nn.Module) -> Iterator[nn.Module]:
     try:
         with no_warnings():
             with uncompiled(model):
-                twin = copy.deepcopy(model, memo)
-            for module in twin.modules():  # such a patch would call the original
+                trial_model = copy.deepcopy(model, memo)
+            for module in trial_model.modules():  # such a patch would call the original
                 if isinstance(vars(module).get("forward"), FunctionType) and _can_unpatch(module):
                     del vars(module)["forward"]
             with _undoing_writes(tensors):
-                yield twin
+                yield trial_model
     finally:
         for module in modules:  # reference cycles would keep the float weights alive
             if id(module) in memo:
@@ -50,7 +50,7 @@ def _address(tensor: Tensor) -> int | None:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """So that assigning to its `.data` changes only the twin."""
+    """A new tensor on the same memory, so that assigning to its `.data` changes only the copy."""
     if _address(tensor) is None:
         return tensor
     with torch.inference_mode(tensor.is_inference()):
@@ -67,13 +67,17 @@ class _Journal(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it, in seconds
+        return False  # True would import dynamo, which takes seconds
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for at, own in enumerate(func._schema.arguments if func._schema.is_mutable else ()):
-            if own.alias_info is not None and own.alias_info.is_write:
-                written = tensors_in(args[at] if at < len(args) else (kwargs or {}).get(own.name))
-                self.entries += [(each.data, each.clone()) for each in written if _address(each) in self._addresses]
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func._schema.is_mutable:
+            for at, argument in enumerate(func._schema.arguments):
+                if argument.alias_info is not None and argument.alias_info.is_write:
+                    written = tensors_in(args[at] if at < len(args) else (kwargs or {}).get(argument.name))
+                    watched = (tensor for tensor in written if _address(tensor) in self._addresses)
+                    self.entries += [(tensor.data, tensor.clone()) for tensor in watched]
         return func(*args, **kwargs or {})
 
 

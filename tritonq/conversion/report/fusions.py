@@ -12,15 +12,15 @@ def describe_fusions(model: nn.Module) -> tuple[list[str], list[str], dict[nn.Mo
     """A line for each fusion, one for each obstacle, and the kinds of fusion that each layer is in."""
     fusions, obstacles = [], []
     kinds: dict[nn.Module, str] = {}
-    for path, block, steps, remarks, found in fusions_in(model):
+    for path, block, steps, remarks, causes in fusions_in(model):
         where = path or type(block).__name__
         names = {id(module): name for name, module in block.named_modules()}
         for step in steps:
-            own = dict(_parts(step, names))
-            fusions += [f"{where}: {line}" for line in own.values() if line]
-            kinds |= dict.fromkeys(step.members.layers, "+".join(own))
+            parts = dict(_parts(step, names))
+            fusions += [f"{where}: {line}" for line in parts.values() if line]
+            kinds |= dict.fromkeys(step.members.layers, "+".join(parts))
         fusions += [f"{where}: {remark}" for remark in remarks]
-        obstacles += [f"{where}: {names.get(id(module)) or type(module).__name__} {cause}" for module, cause in found]
+        obstacles += [f"{where}: {names.get(id(module)) or type(module).__name__} {cause}" for module, cause in causes]
     return fusions, obstacles, kinds
 
 

@@ -14,7 +14,7 @@ from tritonq.blocks import int8_cache
 from tritonq.conversion.notes import UNFUSED, get_note, get_remarks
 from tritonq.conversion.report import plot
 from tritonq.conversion.report.fusions import describe_fusions
-from tritonq.conversion.selection import Layer, find_layers, own_matrices
+from tritonq.conversion.selection import Layer, find_layers, weight_matrices
 from tritonq.core.config import BLOCK
 from tritonq.core.errors import InputError
 from tritonq.nn.layer import Int8Layer
@@ -76,7 +76,7 @@ class Report:
         return "; ".join(self._backends) or "none"
 
     def to_frame(self) -> "pd.DataFrame":
-        """In the model's order.
+        """A DataFrame with a row for each layer, in the model's order.
 
         Columns: name, status, reason, shape, weights, bytes, backend, rotation, alpha, group, slower_at, activations,
         sqnr and fusions.
@@ -122,15 +122,19 @@ class Report:
         alike: dict[tuple[str, ...], list[Row]] = {}
         for row in rows:
             alike.setdefault((fold_numbers(row.name), row.shape, row.status, _describe(row)), []).append(row)
-        table = [("layer", "count", "shape", "status", *["SQNR, dB"] * bool(measured), "note")]
+        table = [["layer", "count", "shape", "status", "SQNR, dB", "note"]]
         for (name, shape, status, note), same in alike.items():
             span = " to ".join(dict.fromkeys(f"{row.sqnr:.1f}" for row in (same[0], same[-1]) if row.sqnr is not None))
             name = name if len(same) > 1 else same[0].name
-            table.append((name, str(len(same)), shape, status, *[span] * bool(measured), note))
+            table.append([name, str(len(same)), shape, status, span, note])
+        if not measured:  # leave out the SQNR column
+            table = [[*cells[:-2], cells[-1]] for cells in table]
         widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
         summary = f"{len(self._int8)} of {len(self._rows)} layers and {self.coverage:.1%} of the weights are int8"
-        worst = ["worst: " + ", ".join(f"{row.name} {row.sqnr:.1f} dB" for row in measured[:_WORST])] * bool(measured)
+        worst = []
+        if measured:
+            worst.append("worst: " + ", ".join(f"{row.name} {row.sqnr:.1f} dB" for row in measured[:_WORST]))
         fusions = _counted("fused in", self._fusions)
         return "\n".join([*lines, "", *fusions, *self._remarks, *worst, summary, f"back end: {self.backend}"])
 
@@ -143,16 +147,19 @@ def report(model: nn.Module) -> Report:
     in_use = sorted({str(backends.select(module.compute_device)) for module in int8.values()})
     peaks = {name: both for name, module in int8.items() if (both := get_note(module).peaks) is not None}
     fusions, obstacles, kinds = describe_fusions(model)
-    remarks = get_remarks(model) + ["the KV cache is int8"] * int8_cache.is_used_in(model)
+    remarks = get_remarks(model)
+    if int8_cache.is_used_in(model):
+        remarks.append("the KV cache is int8")
     rows = [_row(layer)._replace(fusions=kinds.get(layer.module, "")) for layer in layers]
-    remarks += [] if UNFUSED in remarks else _counted("not fused in", obstacles)
+    if UNFUSED not in remarks:
+        remarks += _counted("not fused in", obstacles)
     return Report(rows, in_use, peaks, fusions, remarks, {layer.name for layer in layers if layer.is_table})
 
 
 def _counted(start: str, lines: list[str]) -> list[str]:
     """Lines that differ only in the number of their block become one."""
     counts = Counter(re.sub(r"^[^:]*", lambda block: fold_numbers(block[0]), line) for line in lines)
-    return [f"{start} {line}" + f" (x{count})" * (count > 1) for line, count in counts.items()]
+    return [f"{start} {line}" + (f" (x{count})" if count > 1 else "") for line, count in counts.items()]
 
 
 def _prominence(peaks: Tensor) -> float:
@@ -169,7 +176,7 @@ def _row(layer: Layer) -> Row:
     if isinstance(module, Int8Layer):
         is_tied = getattr(module, "owner", None) is not None
         stored = () if is_tied else (module.codes, module.weight_scale, module.multiplier)
-        reason = ", ".join(filter(None, (note.reason, "tied, with no codes of its own" * is_tied)))
+        reason = ", ".join(filter(None, (note.reason, "tied, with no codes of its own" if is_tied else "")))
         activations = "dynamic" if module.input_scale is None and not module.takes_codes else "static"
         return Row(
             layer.name,
@@ -179,14 +186,14 @@ def _row(layer: Layer) -> Row:
             weights=math.prod(module.weight_shape()),
             bytes=sum(tensor.nbytes for tensor in stored if tensor is not None),
             backend=backends.select(module.compute_device).name,
-            rotation=module.block * module.is_rotated,
+            rotation=module.block if module.is_rotated else 0,
             alpha=note.alpha,
             group=note.group,
             slower_at="" if layer.is_table else _slower_at(module),
             activations="" if layer.is_table else activations,
             sqnr=note.sqnr,
         )
-    matrices = list(module.parameters()) if layer.is_table else own_matrices(module)
+    matrices = list(module.parameters()) if layer.is_table else weight_matrices(module)
     return Row(
         layer.name,
         "float",
@@ -207,7 +214,7 @@ def _slower_at(layer: Int8Layer) -> str:
 
 
 def _describe(row: Row) -> str:
-    rotated = "rotated" + f" in blocks of {row.rotation}" * (row.rotation > BLOCK)
+    rotated = f"rotated in blocks of {row.rotation}" if row.rotation > BLOCK else "rotated"
     parts = [rotated if row.rotation else "", "" if row.alpha is None else f"smoothed (alpha {row.alpha:g})"]
     if row.activations == "static":
         parts.append("static")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,10 @@ from tritonq.checkpoint.restore import TRANSIENT
 from tritonq.core.errors import CheckpointError
 from tritonq.introspect.origin import Origin, is_hub_name
 from tritonq.plugins.vllm.method import SHARED, Int8Method
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 
 _KINDS = ("linear", "embedding")
 
@@ -44,7 +48,9 @@ class Int8Config(QuantizationConfig):
                 )
         return cls(layers)
 
-    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+    def maybe_update_config(
+        self, model_name: str, hf_config: "PreTrainedConfig | None" = None, revision: str | None = None
+    ) -> None:
         """vLLM calls it once, before it starts its workers."""
         if Path(model_name).is_dir():
             native.verify(Path(model_name))
@@ -57,7 +63,7 @@ class Int8Config(QuantizationConfig):
             native.verify(io.download(origin._replace(cache_dir=get_current_vllm_config().load_config.download_dir)))
 
     def apply_vllm_mapper(self, mapper: WeightsMapper) -> None:
-        """Follow the layers to vLLM's names for them. Its rules are for the names of tensors."""
+        """Rename the layers as vLLM does. Its rules apply to the names of tensors."""
         names = {mapper.map_name(f"{name}.codes"): entry for name, entry in self._layers.items()}
         self._layers = {name.removesuffix(".codes"): entry for name, entry in names.items() if name is not None}
 
@@ -97,5 +103,5 @@ class Int8Config(QuantizationConfig):
 
 
 def _without_extras(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """vLLM computes its own rotary tables, and needs no empty `weight` to stop it."""
+    """Drop the stored buffers, which vLLM computes itself, and the empty placeholders of the weights."""
     return ((name, tensor) for name, tensor in tensors if TRANSIENT not in name and tensor.numel())

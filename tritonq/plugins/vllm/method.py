@@ -69,18 +69,24 @@ class Int8Method(LinearMethodBase):
         layer.register_buffer("weight", torch.empty(0, dtype=params_dtype), persistent=False)
 
     def _load(
-        self, name: str, load: Callable[..., None], columns: slice | None, own: Any, stored: Tensor, *shard: Any
+        self,
+        name: str,
+        load: Callable[..., None],
+        columns: slice | None,
+        parameter: nn.Parameter,
+        stored: Tensor,
+        *shard: object,
     ) -> None:
-        load(own, stored if columns is None else stored[..., columns], *shard)
+        load(parameter, stored if columns is None else stored[..., columns], *shard)
         self._loads[name] += 1
 
-    def _load_shared(self, name: str, own: Any, stored: Tensor, *shard: Any) -> None:
-        if self._loads[name] and not torch.equal(own.data.cpu(), stored.cpu()):
+    def _load_shared(self, name: str, parameter: nn.Parameter, stored: Tensor, *shard: object) -> None:
+        if self._loads[name] and not torch.equal(parameter.data.cpu(), stored.cpu()):
             raise CheckpointError(
                 f"the layers that vLLM joins into {self._name!r} differ in their {name}, so it cannot serve them; "
                 "convert the model in one call, or use `tritonq serve`"
             )
-        _copy(own, stored)
+        _copy(parameter, stored)
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         """An int8 head has codes of its own unless the table is int8 too."""
@@ -115,7 +121,9 @@ class Int8Method(LinearMethodBase):
         return rows.to(self._dtype).view(*ids.shape, self._width)
 
 
-def _copy(own: Any, stored: Tensor, *shard: Any) -> None:
-    if own.shape != stored.shape:
-        raise CheckpointError(f"the checkpoint has a tensor of {list(stored.shape)} where {list(own.shape)} belongs")
-    own.data.copy_(stored)
+def _copy(parameter: nn.Parameter, stored: Tensor, *shard: object) -> None:
+    if parameter.shape != stored.shape:
+        raise CheckpointError(
+            f"the checkpoint has a tensor of {list(stored.shape)} where {list(parameter.shape)} belongs"
+        )
+    parameter.data.copy_(stored)
