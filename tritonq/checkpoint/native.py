@@ -106,9 +106,8 @@ def find(folder: Path) -> Stored | None:
 
 def _is_by_transformers(folder: Path, config: Mapping[str, Any]) -> bool:
     """Whether `save_pretrained` wrote this checkpoint of version 1."""
-    return "transformers_weights" not in config and any(
-        (folder / name).exists() for name in (files.WEIGHTS, files.INDEX)
-    )
+    paths = (folder / files.WEIGHTS, folder / files.INDEX)
+    return "transformers_weights" not in config and any(path.exists() for path in paths)
 
 
 def is_edited(stored: Stored) -> bool:

@@ -170,10 +170,8 @@ def _weightless(module: nn.Module) -> nn.Module:
     """A shallow copy of `module` with its weights on the meta device, so that they need no quantizing."""
     shallow_copy = copy.copy(module)
     shallow_copy._parameters = {
-        name: meta_like(parameter)
-        if parameter is not None and parameter.dim() > 1 and "bias" not in name
-        else parameter
-        for name, parameter in module._parameters.items()
+        name: meta_like(tensor) if tensor is not None and tensor.dim() > 1 and "bias" not in name else tensor
+        for name, tensor in module._parameters.items()
     }
     if isinstance(shallow_copy, nn.MultiheadAttention):
         shallow_copy._modules = {"out_proj": _weightless(shallow_copy.out_proj)}

@@ -173,9 +173,8 @@ def under_original_names(model: "PreTrainedModel", tensors: dict[str, Tensor]) -
     """transformers renames and merges the tensors of some models as it loads them, and servers expect the originals."""
     shallow_copy = copy.copy(model)
     shallow_copy._weight_conversions = getattr(model, "_weight_conversions", None) or None  # our own files need none
-    return _internal(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion")(
-        shallow_copy, tensors
-    )
+    revert = _internal(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion")
+    return revert(shallow_copy, tensors)
 
 
 def renamer(model: "PreTrainedModel") -> Callable[[str], str]:

@@ -79,9 +79,8 @@ def float_config(name: str, **source: Any) -> "PreTrainedConfig":
 
 def is_causal(config: "PreTrainedConfig") -> bool:
     with loading(config.name_or_path) as transformers:
-        return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in _remote_classes(
-            config
-        )
+        is_built_in = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        return is_built_in or "AutoModelForCausalLM" in _remote_classes(config)
 
 
 def _remote_classes(config: "PreTrainedConfig") -> dict[str, str]:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 #: Continuous batching always samples. At this temperature, sampling picks the likeliest token.
-_GREEDY_TEMPERATURE = 1e-6
+_MIN_TEMPERATURE = 1e-6
 _multinomial = torch.multinomial
 
 #: The settings that each request of a batch may have for itself.
@@ -143,7 +143,7 @@ class _Engine(model_manager.EngineClient):
             raise ValueError("the prompt has no tokens")
         if (context := self.generation_state.context_length(self.model_config)) is not None:
             settings["max_new_tokens"] = min(settings["max_new_tokens"], context - prompt_length(inputs))
-        is_greedy = temperature <= _GREEDY_TEMPERATURE
+        is_greedy = temperature <= _MIN_TEMPERATURE
         if not self.use_cb:
             if biases := settings.get("sequence_bias"):  # clients send whole numbers, which `generate` refuses
                 settings["sequence_bias"] = {tokens: float(bias) for tokens, bias in biases.items()}
@@ -156,5 +156,5 @@ class _Engine(model_manager.EngineClient):
                     "leave it out, or start the server with --sequential"
                 )
         settings.update(
-            do_sample=True, temperature=max(temperature, _GREEDY_TEMPERATURE), top_p=1.0 if is_greedy else top_p
+            do_sample=True, temperature=max(temperature, _MIN_TEMPERATURE), top_p=1.0 if is_greedy else top_p
         )

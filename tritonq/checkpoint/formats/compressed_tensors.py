@@ -113,9 +113,8 @@ def contents(model: nn.Module, config: Mapping[str, Any], tensors: dict[str, Ten
     if stray := [key for key, tensor in tensors.items() if tensor.dtype == torch.int8 and ".experts." in key]:
         raise CheckpointError(f"it has int8 experts as layers of their own, such as {stray[0]}, which is not supported")
     if requantized := [name for name, reason in reasons.items() if reason == _REQUANTIZED]:
-        warnings.warn(
-            f"{len(requantized)} layers, such as {requantized[0]!r}, were {_REQUANTIZED}", TritonqWarning, stacklevel=5
-        )
+        message = f"{len(requantized)} layers, such as {requantized[0]!r}, were {_REQUANTIZED}"
+        warnings.warn(message, TritonqWarning, stacklevel=5)
     kept = {key: tensor for key, tensor in tensors.items() if not key.endswith(".inv_freq")}
     return contents_of(model, kept, scalings, reasons)
 

@@ -140,20 +140,17 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
         raise _refusal("it is smoothed, and has no input on which its dataflow can be seen")
     with example.subject(model) as subject:
         folds = foldable(model, trace(subject, [], example.batches, example.label))
-    folded = copy.deepcopy(
-        model, {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
-    )
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    folded = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
     for fold in folds:
         if not smoothed >= set(fold.layers) or len({layers[name].input_key for name in fold.layers}) > 1:
             continue
         multiplier, into = layers[fold.layers[0]].multiplier, folded.get_submodule(fold.into)
         scaled = "weight_scale" if isinstance(into, Int8Layer) else "weight"
         for name, offset in ((scaled, fold.offset or 0), ("bias", 0)):
-            if (current := getattr(into, name, None)) is not None:
-                new = ((current.float() + offset) * multiplier.view(-1, *[1] * (current.dim() - 1)) - offset).to(
-                    current.dtype
-                )
-                setattr(into, name, nn.Parameter(new) if isinstance(current, nn.Parameter) else new)
+            if (old := getattr(into, name, None)) is not None:
+                new = ((old.float() + offset) * multiplier.view(-1, *[1] * (old.dim() - 1)) - offset).to(old.dtype)
+                setattr(into, name, nn.Parameter(new) if isinstance(old, nn.Parameter) else new)
         for layer in map(folded.get_submodule, fold.layers):
             layer.drop_multiplier()  # type: ignore[operator]
         smoothed -= set(fold.layers)

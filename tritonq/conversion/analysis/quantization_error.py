@@ -123,9 +123,8 @@ def at_the_output(
                 tap = functools.partial(hook, name, scalings)
                 stack.enter_context(sources[name].module.register_forward_hook(tap, prepend=True, with_kwargs=True))
             outputs = tensors_in(call(model, batch, "a calibration batch"))
-        if (
-            out := next((tensor for tensor in outputs if tensor.is_floating_point() and tensor.dim() > 1), None)
-        ) is None:
+        out = next((tensor for tensor in outputs if tensor.is_floating_point() and tensor.dim() > 1), None)
+        if out is None:
             return None
         rows = Padding().rows(out)
         real = torch.arange(len(rows), device=out.device)[Padding(batch).real_rows(out)]
