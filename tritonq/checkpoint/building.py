@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -46,7 +47,7 @@ def without_weights(tensor_count: int) -> Iterator[None]:
         if threading.get_ident() == thread and next(built) > most:
             raise CheckpointError(f"it has more than {most} modules, and the files hold only {tensor_count} tensors")
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         if parameter is not None and not parameter.is_meta and threading.get_ident() == thread:
             return meta_like(parameter)
         return None
