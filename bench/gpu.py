@@ -92,15 +92,15 @@ def _checks(device: torch.device, seconds: float, folder: Path) -> dict[str, str
 def main(argv: Sequence[str] | None = None) -> int:
     start = time.monotonic()
     parser = results.parser(__doc__)
-    parser.add_argument("--dry_run_load", action="store_true", help="run the same steps on the CPU, at tiny sizes")
+    parser.add_argument("--rehearse", action="store_true", help="run the same steps on the CPU, at tiny sizes")
     parser.add_argument("--steps", nargs="+", choices=_STEPS, default=_USUAL)
     parser.add_argument("--seconds", type=float, default=570, help="for all steps together (default: 570)")
     args = parser.parse_args(argv)
-    if not args.dry_run_load and not torch.cuda.is_available():
-        parser.error("there is no CUDA GPU here; --dry_run_load runs the steps on the CPU")
-    args.device = "cpu" if args.dry_run_load else args.device
+    if not args.rehearse and not torch.cuda.is_available():
+        parser.error("there is no CUDA GPU here; --rehearse runs the steps on the CPU")
+    args.device = "cpu" if args.rehearse else args.device
     device, dtype = placement(args)
-    out = _REHEARSALS if args.dry_run_load and args.out == results.RESULTS else args.out
+    out = _REHEARSALS if args.rehearse and args.out == results.RESULTS else args.out
     folder = results.folder(out.resolve(), device)
     table = folder / "tuning.json"
     setting = ["--device", str(device), "--out", str(folder.parent), "--commit", args.commit]
@@ -114,11 +114,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name == "tests":
             outcomes |= _checks(device, seconds, folder)
             continue
-        options = (own.rehearsal if args.dry_run_load else own.options).split()
+        options = (own.rehearsal if args.rehearse else own.options).split()
         options += [] if own.slack is None else ["--seconds", str(seconds - own.slack)]
         command = [f"bench.{name}", *setting, *options]
         outcomes[name] = step(name, command, seconds, folder / f"{name}.log", TRITONQ_TUNING_TABLE=str(table))
-        if name == "tune" and table.exists() and not args.dry_run_load:
+        if name == "tune" and table.exists() and not args.rehearse:
             shutil.copy(table, lookup.SHIPPED / f"{folder.name}.json")
     Path(f"{table}.lock").unlink(missing_ok=True)
     print(", ".join(f"{name} {outcome}" for name, outcome in outcomes.items()), f"\nThe results are in {folder}")

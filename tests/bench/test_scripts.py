@@ -14,7 +14,7 @@ from tritonq.benchmark import timing
 def test_the_gpu_command_rehearsed(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling the peer takes a minute
     steps = ["--steps", "tests", "tune", "linear", "conv", "generation", "llama"]
-    assert gpu.main(["--dry_run_load", *steps, "--out", str(tmp_path), "--commit", "abc", "--seconds", "3000"]) == 0, (
+    assert gpu.main(["--rehearse", *steps, "--out", str(tmp_path), "--commit", "abc", "--seconds", "3000"]) == 0, (
         capsys.readouterr().out
     )
     assert [len(pd.read_csv(*tmp_path.glob(f"cpu-*/{name}.csv"))) for name in steps[4:]] == [4, 4, 4]
@@ -43,7 +43,7 @@ def test_a_failed_step_does_not_lose_the_others_and_all_end_in_time(tmp_path, mo
 
     monkeypatch.setattr(gpu, "step", step)
     monkeypatch.setattr(gpu, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
-    assert gpu.main(["--dry_run_load", "--out", str(tmp_path)]) == 1
+    assert gpu.main(["--rehearse", "--out", str(tmp_path)]) == 1
     assert ran[2:] == ["tune", "linear", "llama", "conv"]
     assert now[0] <= 570.01
 
@@ -52,7 +52,7 @@ def test_a_rehearsal_stays_out_of_the_published_results(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu.results, "RESULTS", tmp_path / "results")
     monkeypatch.setattr(gpu, "_REHEARSALS", tmp_path / "rehearsal")
     monkeypatch.setattr(gpu, "step", lambda *_, **__: "passed")
-    assert gpu.main(["--dry_run_load"]) == 0
+    assert gpu.main(["--rehearse"]) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["rehearsal"]
 
 

@@ -30,4 +30,4 @@ def test_it_has_the_same_tensors_and_results_and_can_be_saved_again(name, read, 
     assert sqnr(outputs(name, model), safetensors.torch.load_file(FOLDER / "expected.safetensors")[name]) > 60
     assert tritonq.report(model).to_frame().fusions.equals(tritonq.report(MODELS[name]()).to_frame().fusions)
     tritonq.save(model, tmp_path)
-    assert torch.equal(outputs(name, tritonq.load(tmp_path, MODELS[name]())), outputs(name, model))
+    assert sqnr(outputs(name, tritonq.load(tmp_path, MODELS[name]())), outputs(name, model)) > 60

@@ -193,7 +193,8 @@ class Native:
 
     def _reserve(self, x: Tensor, calls: Sequence[Arguments]) -> tuple[list[Any], list[Any]] | None:
         """The context of each attention, and each layer of the cache with its view. Decoding waits for this loop."""
-        tokens, contexts, layers = x.shape[1], [], []
+        tokens, contexts = x.shape[1], []
+        layers: list[tuple[kv_cache.Adapter, CacheView]] = []
         requests: dict[Any, _Request | None] = {}
         scratch: dict[kv_cache.Heads, Any] = {}
         for attention, arguments in zip(self.attentions, calls, strict=False):
