@@ -127,7 +127,8 @@ def _models(rows: pd.DataFrame) -> str:
     shown = rates[ours].assign(float=rates.filter(like="float").max(axis=1)).join(rates[peers])
     best = shown[peers].max(axis=1)
     ratios = {"over float": shown.tritonq / shown["float"], "over the fastest peer": shown.tritonq / best}
-    ratios |= {"with the int8 cache": shown[name] / best for name in ours if name != "tritonq"}
+    if len(ours) > 1:
+        ratios["with the int8 cache"] = shown[ours[1]] / best
     formats = dict.fromkeys(map(str, shown), ".1f") | dict.fromkeys(ratios, ".2f")
     return _markdown(shown.assign(**ratios).reset_index().rename(columns={"prompt_tokens": "prompt"}), formats)
 

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -81,6 +82,16 @@ def test_a_block_with_its_own_mixer_fuses_the_rest(kind):
         fused(ids)
     assert counts == [1] * 8  # a norm and a feed-forward half for each block
     assert_same(logits(fused, ids), logits(plain, ids), least=30)
+
+
+@needs_newer
+def test_a_routers_settings_take_effect_whatever_their_type():
+    (fused, plain), ids = both(build("qwen3_moe")), models.tokens(2, 8)
+    before = [fused(ids).logits for _ in range(3)][-1]
+    for block in (*fused.model.layers, *plain.model.layers):
+        block.mlp.gate.top_k = np.int64(5)
+    assert_same(fused(ids).logits, plain(ids).logits)
+    assert not torch.equal(fused(ids).logits, before)
 
 
 @needs_newer
@@ -234,7 +245,9 @@ def test_continuous_batching_runs_the_whole_stack_on_the_paged_cache(kind):
         )
     alone = [model.generate(torch.tensor([ids]), generation_config=config)[0, len(ids) :].tolist() for ids in prompts]
     assert [result.generated_tokens for result in results.values()] == alone
-    assert set(counts) == {5} or not transformers.__version__.startswith("5.27")
+    if transformers.__version__.startswith("5.27"):  # a prompt's chunk that outruns its window is left to PyTorch
+        assert counts.count(5) >= 12
+        assert counts[-10:] == [5] * 10
 
 
 def test_gpt2():

@@ -9,7 +9,7 @@ import transformers
 import tritonq
 from tests import models
 from tritonq.cli import main
-from tritonq.conversion import convert
+from tritonq.conversion import replacing
 
 pytestmark = pytest.mark.filterwarnings("default::tritonq.TritonqWarning")
 
@@ -24,7 +24,7 @@ def test_block_by_block_it_gives_what_convert_does(tmp_path, monkeypatch, kind):
         loaded.append(real(*args, **options))
         return loaded[0]
 
-    def count(*args, replace=convert._replace):
+    def count(*args, replace=replacing._replace):
         layers = loaded[0][0].model.layers
         in_memory.append(
             sum(
@@ -36,7 +36,7 @@ def test_block_by_block_it_gives_what_convert_does(tmp_path, monkeypatch, kind):
 
     with monkeypatch.context() as patch:
         patch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(load))
-        patch.setattr(convert, "_replace", count)
+        patch.setattr(replacing, "_replace", count)
         assert main(["convert", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
     assert set(in_memory) == {0}  # a float weight is fetched only within the call
     model, ids = tritonq.load(tmp_path / "int8"), models.tokens()

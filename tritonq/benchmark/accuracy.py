@@ -21,7 +21,7 @@ def compare(model: "PreTrainedModel", original: "PreTrainedModel", windows: Sequ
     sums, divergences = torch.zeros(3, dtype=torch.float64), []
     for window in tqdm(windows, desc="Scoring", unit="window", leave=False, disable=None):
         ids = window.to(model.device)
-        ours, theirs = (out.logits[0].float().log_softmax(-1) for out in (model(ids, use_cache=True), original(ids)))
+        ours, theirs = (out.logits[0].float().log_softmax(-1) for out in (model(ids), original(ids)))
         losses = [torch.nn.functional.nll_loss(log_p[:-1], ids[0, 1:], reduction="sum") for log_p in (ours, theirs)]
         divergences.append(divergence(ours, theirs).cpu())
         sums += torch.stack([(ours.argmax(-1) == theirs.argmax(-1)).float().sum(), *losses]).cpu()

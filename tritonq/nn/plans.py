@@ -135,7 +135,8 @@ class _Plan(_Transient):
         self._owner_names = _watched_attributes(modules[0])  # holding its dict would make a reference cycle
         self._owner_values = list(map(vars(modules[0]).get, self._owner_names))
         self._owner_size = len(vars(modules[0]))
-        entries = _entries(modules) + [(module._modules, name) for module in modules for name in module._modules]
+        entries = _entries(modules)
+        entries += [(vars(module)[name], key) for module in modules for name in _SIZED_DICTS for key in vars(module)[name]]
         entries += [(vars(module), name) for module in self._others for name in _watched_attributes(module)]
         self._dicts, self._names = [table for table, _ in entries], [name for _, name in entries]
         self._values = list(map(getitem, self._dicts, self._names))

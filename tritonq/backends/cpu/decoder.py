@@ -151,7 +151,8 @@ def _check_pages(pages: Pages) -> _Checked:
 
 def _numbers(record: Norm | Attention | Router) -> dict[str, float]:
     """The record's numbers by name. The C structs use the same names."""
-    return {name: value for name, value in record._asdict().items() if isinstance(value, int | float)}
+    kinds = type(record).__annotations__
+    return {name: kinds[name](value) for name, value in record._asdict().items() if kinds[name] in (int, float, bool)}
 
 
 def _norm_job(norm: Norm | None) -> Job | None:
