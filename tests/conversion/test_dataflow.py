@@ -32,9 +32,7 @@ def test_a_layer_that_is_seen_to_be_read_stays_float(option):
 def test_a_read_that_was_not_foreseen_warns_and_changes_the_report():
     model, x = Reader(), torch.randn(8, 32)
     expected = model(x)
-    with pytest.warns(tritonq.TritonqWarning, match="read directly"):
-        tritonq.convert(model).called.weight.sum()  # only a look
-    assert tritonq.report(model).coverage == 1
+    assert tritonq.report(tritonq.convert(model)).coverage == 1
     with pytest.warns(tritonq.TritonqWarning, match="'read' was read directly"):
         assert sqnr(model(x), expected) > 35
     assert tritonq.report(model).coverage == 0.5

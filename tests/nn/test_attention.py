@@ -122,3 +122,12 @@ def test_a_bad_mask_is_named(keywords, message):
     original, inputs = case({})
     with pytest.raises(tritonq.TritonqError, match=message):
         MultiheadAttention.from_float(original)(*inputs, **keywords)
+
+
+@pytest.mark.parametrize("suffix", ["_scale", "_scale_inv"])
+@pytest.mark.parametrize(("options", "name"), [({}, "in_proj_weight"), ({"kdim": 24}, "k_proj_weight")])
+def test_a_state_dict_that_another_tool_has_quantized_is_refused(options, name, suffix):
+    module, _ = case(options)
+    state = module.state_dict() | {name + suffix: torch.tensor(1e-3)}
+    with pytest.raises(tritonq.TritonqError, match="quantized by another tool"):
+        MultiheadAttention.from_float(module).load_state_dict(state, strict=False)

@@ -1,8 +1,6 @@
 """PEFT's adapters in a model: how to store those of transformers' `load_adapter`, and how to take any out."""
 
 import json
-import sys
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,21 +17,12 @@ def layers_of(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "base_layer") and hasattr(module, "merge")]
 
 
-def is_the_caller() -> bool:
-    """Whether PEFT's own code called the function that asks."""
-    return sys._getframe(2).f_globals.get("__name__", "").startswith("peft.")
-
-
-def is_copying_to_train() -> bool:
-    """Whether the copy that is being made is for PEFT's `modules_to_save`."""
-    return any(frame.f_globals.get("__name__") == "peft.utils.other" for frame, _ in traceback.walk_stack(None))
-
-
 def follow_layouts(model: nn.Module) -> None:
-    """PEFT takes GPT-2's transposed layers for plain ones while they are int8, and would merge them as such."""
+    """The adapters in older pickles take GPT-2's transposed int8 layers for plain ones."""
     for wrapper in layers_of(model):
-        if type(wrapper.get_base_layer()).__name__ == "Conv1D":
-            wrapper.fan_in_fan_out = True
+        if type(layer := wrapper.get_base_layer()).__name__ == "Conv1D" or "_has_adapter" in vars(layer):
+            for module in (wrapper, *getattr(wrapper, "lora_magnitude_vector", {}).values()):
+                module.fan_in_fan_out = True
 
 
 def describe(model: Any) -> dict[str, Any] | None:
@@ -42,7 +31,7 @@ def describe(model: Any) -> dict[str, Any] | None:
     configs = {name: config.to_dict() for name, config in model.peft_config.items()}
     first = layers_of(model)[0]
     return {
-        "configs": json.loads(json.dumps(configs, default=lambda own: sorted(own) if isinstance(own, set) else None)),
+        "configs": json.loads(json.dumps(configs, default=lambda x: sorted(x) if isinstance(x, set) else None)),
         "active": list(first.active_adapters),
         "disabled": first.disable_adapters,
     }

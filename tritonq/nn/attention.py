@@ -10,6 +10,7 @@ from tritonq.core.errors import InputError
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.compat.linear import CodesLinear
 from tritonq.nn.compat.requantizing import Requantizing
+from tritonq.nn.layer import move_weight
 from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.qtensor import QTensor, as_qtensor, is_quantized
 from tritonq.nn.scaling import Scaling
@@ -120,8 +121,10 @@ class MultiheadAttention(nn.MultiheadAttention):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Hand each projection its share of a float module's state dict."""
         for kind in ("weight", "bias"):
-            if (packed := state_dict.pop(f"{prefix}in_proj_{kind}", None)) is not None:
-                state_dict.update(zip((f"{prefix}{name}.{kind}" for name in INPUTS), packed.chunk(3), strict=True))
-        for name in (name for name in INPUTS if f"{prefix}{name}_weight" in state_dict):
-            state_dict[f"{prefix}{name}.weight"] = state_dict.pop(f"{prefix}{name}_weight")
+            if (key := f"{prefix}in_proj_{kind}") in state_dict:
+                keys = (f"{prefix}{name}.{kind}" for name in INPUTS)
+                move_weight(state_dict, key, dict(zip(keys, state_dict[key].chunk(3), strict=True)))
+        for name in INPUTS:
+            if (key := f"{prefix}{name}_weight") in state_dict:
+                move_weight(state_dict, key, {f"{prefix}{name}.weight": state_dict[key]})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -13,7 +13,6 @@ from tritonq.core import reference
 from tritonq.core.config import BLOCK, Window, group_width
 from tritonq.core.errors import InputError
 from tritonq.core.spec import LayerSpec
-from tritonq.introspect import adapters
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.nn.single import SingleLayer
@@ -68,11 +67,6 @@ class _Int8Conv(SingleLayer):
     kernel_size: Any
     groups: int
     _layout: Tensor
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """PEFT makes a convolution's LoRA by calling the layer's own class with sizes."""
-        is_lora = args and isinstance(args[0], int) and adapters.is_the_caller()
-        return cls._FLOAT(*args, **kwargs) if is_lora else super().__new__(cls)
 
     def _build(self, layer: Any, scaling: Scaling) -> None:
         nn.Module.__init__(self)

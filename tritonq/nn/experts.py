@@ -12,7 +12,7 @@ from tritonq.core.config import BLOCK, round_up
 from tritonq.core.errors import InputError
 from tritonq.core.weight import QuantizedWeight
 from tritonq.introspect.experts import Layout, find_layout, stand_in
-from tritonq.nn.layer import Int8Layer
+from tritonq.nn.layer import Int8Layer, move_weight
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.ops.experts import experts
 
@@ -113,10 +113,8 @@ class Int8Experts(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Hand each projection its share of a float module's state dict."""
         for key in (prefix + part for part in self._layout.parts if prefix + part in state_dict):
-            weight = state_dict.pop(key)
-            state_dict[f"{key}.weight"] = weight.mT if self._layout.transposed else weight
-            for scale in [name for name in state_dict if name.startswith(f"{key}_") and "scale" in name[len(key) :]]:
-                state_dict[f"{key}.weight{scale[len(key) :]}"] = state_dict.pop(scale)  # the projection refuses it
+            weight = state_dict[key].mT if self._layout.transposed else state_dict[key]
+            move_weight(state_dict, key, {f"{key}.weight": weight})
             if f"{key}_bias" in state_dict:
                 state_dict[f"{key}.bias"] = state_dict.pop(f"{key}_bias")
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

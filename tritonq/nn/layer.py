@@ -13,7 +13,6 @@ from tritonq.backends.triton.tiling.problem import Problem
 from tritonq.core.config import BLOCK, FLOAT_DTYPES, QuantParams, max_depth
 from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.core.weight import QuantizedWeight
-from tritonq.introspect import adapters
 from tritonq.nn import plans
 from tritonq.nn.scaling import Scaling, Stored, check_finite, positive
 from tritonq.nn.weight import FloatWeight
@@ -256,17 +255,9 @@ class Int8Layer(nn.Module):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """A parent's call does not arrive here, so this layer has been singled out."""
         if requires_grad:
-            self._warn_that_it_is_frozen()
+            message = f"{self._label} is int8, so its weight cannot be trained; pass it to convert(exclude=...)"
+            warnings.warn(message, TritonqWarning, stacklevel=2)
         return super().requires_grad_(requires_grad)
-
-    def __getstate__(self) -> dict[str, Any]:
-        if adapters.is_copying_to_train():
-            self._warn_that_it_is_frozen()
-        return super().__getstate__()
-
-    def _warn_that_it_is_frozen(self) -> None:
-        message = f"{self._label} is int8, so its weight cannot be trained; pass it to convert(exclude=...)"
-        warnings.warn(message, TritonqWarning, stacklevel=3)
 
     def __prepare_scriptable__(self) -> None:
         raise InputError(
@@ -386,6 +377,14 @@ class Int8Layer(nn.Module):
             self._buffers.setdefault(name, None)
         if "input_key" not in vars(self):
             self._read_buffers()
+
+
+def move_weight(state_dict: dict[str, Tensor], old: str, weights: Mapping[str, Tensor]) -> None:
+    """Replace the entry `old` with `weights`. Another tool's scales for it go along, so that the layer refuses them."""
+    del state_dict[old]
+    state_dict.update(weights)
+    for key in [key for key in state_dict if key.startswith(f"{old}_") and "scale" in key.removeprefix(old)]:
+        state_dict[next(iter(weights)) + key.removeprefix(old)] = state_dict.pop(key)
 
 
 def int8_layers(model: nn.Module) -> dict[str, Int8Layer]:

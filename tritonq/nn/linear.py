@@ -10,7 +10,6 @@ from tritonq.backends.triton.tiling.problem import LayerProblem
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import InputError
 from tritonq.core.spec import NO_NORMS
-from tritonq.introspect import adapters
 from tritonq.nn import plans
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.matrix import Int8Matrix
@@ -101,14 +100,7 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
     def weight(self) -> Any:  # type: ignore[override]
         """A read-only stand-in with the float weight's shape, dtype and device."""
         like = self._like.expand(self.weight_shape())
-        if not self.is_transposed:
-            return FloatWeight.of(self, like, self._dequantize, 0)
-        # PEFT tells a Conv1D's weight from a Linear's by the layer's type, and this one is a Linear.
-        if "_has_adapter" in vars(self) if torch.compiler.is_compiling() else adapters.is_the_caller():
-            if "_has_adapter" not in vars(self):  # for compiled code, which has no caller to look at
-                vars(self)["_has_adapter"] = True
-            return FloatWeight.of(self, like, lambda: self._dequantize().T, 0)
-        return FloatWeight.of(self, like.T, self._dequantize, 1)
+        return FloatWeight.of(self, like.T if self.is_transposed else like, self._dequantize, int(self.is_transposed))
 
     def weight_shape(self) -> tuple[int, ...]:
         return self.out_features, self.in_features

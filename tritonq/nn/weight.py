@@ -1,7 +1,6 @@
 """What `.weight` of an int8 layer is, for parents that look at their child's."""
 
 import math
-import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -118,8 +117,7 @@ def _in_float(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return type(value)(map(with_values, value))
         if not isinstance(value, FloatWeight):
             return value
-        if any(frame.f_code.co_name == "_call_impl" for frame, _ in traceback.walk_stack(None)):
-            value.layer.is_read_directly = True  # a module's doing, and not somebody having a look; `report` shows it
+        value.layer.is_read_directly = True  # `report` shows it
         warnings.warn(
             f"the weight of {value.layer._label} was read directly, so it was dequantized and that use runs in float; "
             "if the model does this on every call, pass the layer to convert(exclude=...)",

@@ -1,4 +1,4 @@
-"""Register with transformers and diffusers when their quantizers are imported, and no sooner: that takes seconds."""
+"""Register with transformers, diffusers and PEFT when they are imported, and no sooner: that takes seconds."""
 
 import importlib.abc
 import sys
@@ -10,6 +10,7 @@ from tritonq.introspect import origin
 _MODULES = {
     "transformers.quantizers": ("register_quantizer", "tritonq.plugins.transformers_quantizer"),
     "diffusers.quantizers": ("DiffusersQuantizer", "tritonq.plugins.diffusers_quantizer"),
+    "peft": ("__all__", "tritonq.plugins.peft"),
 }
 _MODELS = "transformers.modeling_utils"
 
