@@ -32,7 +32,8 @@ def merge_lora(model: nn.Module) -> Any:
     names = {module: name for name, module in model.named_modules()}
     generator = torch.Generator().manual_seed(0)
     with torch.inference_mode(False), torch.no_grad():
-        merged = {own: _merged(own, names[own], generator) for own in wrappers if int8_layers(own.get_base_layer())}
+        on_int8 = (wrapper for wrapper in wrappers if int8_layers(wrapper.get_base_layer()))
+        merged = {wrapper: _merged(wrapper, names[wrapper], generator) for wrapper in on_int8}
         for wrapper in wrappers:
             if wrapper in merged:
                 install(wrapper, Layer(wrapper.base_layer, ["base_layer"]), merged[wrapper])
@@ -47,47 +48,47 @@ def merge_lora(model: nn.Module) -> Any:
 
 
 def _merged(wrapper: Any, name: str, generator: torch.Generator) -> Int8Layer:
-    """PEFT merges into a float twin of the layer, so each of its variants works."""
+    """PEFT merges into a float copy of the layer, so each of its variants works."""
     layer = wrapper.base_layer
     if not isinstance(layer, SingleLayer) or layer.takes_codes or getattr(layer, "owner", None) is not None:
         raise InputError(
             f"the adapter of {name!r} is on no int8 linear layer or convolution with codes of its own; "
             "call tritonq.dequantize, merge, and convert again"
         )
-    twin, adapted = _twin(layer), _twin(wrapper)
-    twin.float_dtype = torch.float32
-    twin._parameters["bias"] = None if layer.bias is None else nn.Parameter(layer.bias.to(torch.float32, copy=True))
-    noise = _noise(twin, generator)
-    make_float(twin, nn.Parameter(twin.weight.values_of()))
-    adapted._modules["base_layer"], adapted.merged_adapters = twin, []
+    clone, adapted = _shallow_copy(layer), _shallow_copy(wrapper)
+    clone.float_dtype = torch.float32
+    clone._parameters["bias"] = None if layer.bias is None else nn.Parameter(layer.bias.to(torch.float32, copy=True))
+    noise = _noise(clone, generator)
+    make_float(clone, nn.Parameter(clone.weight.values_of()))
+    adapted._modules["base_layer"], adapted.merged_adapters = clone, []
     adapters.follow_layouts(adapted)
     adapted.merge()
-    if not twin.weight.isfinite().all():
+    if not clone.weight.isfinite().all():
         raise InputError(f"the adapter of {name!r} holds NaN or infinity")
-    twin.weight += noise
-    if twin.bias is not None:
-        twin.bias = nn.Parameter(twin.bias.to(layer.bias.dtype), layer.bias.requires_grad)
+    clone.weight += noise
+    if clone.bias is not None:
+        clone.bias = nn.Parameter(clone.bias.to(layer.bias.dtype), layer.bias.requires_grad)
     zero_point = None if layer.input_zero_point is None else int(layer.input_zero_point)
     scaling = Scaling(layer.multiplier, layer.input_scale, zero_point, layer.is_rotated, block=layer.block)
-    result = type(layer).with_scaling(twin, scaling)
+    result = type(layer).with_scaling(clone, scaling)
     result.float_dtype = layer.float_dtype
     set_note(result, get_note(layer)._replace(sqnr=None))
     return result
 
 
-def _twin(module: nn.Module) -> Any:
-    """It shares the tensors, but not the tables that hold them."""
-    twin = copy.copy(module)
-    vars(twin).update({table: dict(vars(module)[table]) for table in ("_parameters", "_buffers", "_modules")})
-    return twin
+def _shallow_copy(module: nn.Module) -> Any:
+    """The copy shares the tensors, but not the dicts that hold them."""
+    result = copy.copy(module)
+    vars(result).update({name: dict(vars(module)[name]) for name in ("_parameters", "_buffers", "_modules")})
+    return result
 
 
-def _noise(layer: Any, generator: torch.Generator) -> Tensor:
+def _noise(layer: Int8Layer, generator: torch.Generator) -> Tensor:
     """Up to half a step of the codes either way, as a float weight. Adding it makes the rounding stochastic.
 
     The weights lie on their steps exactly, and an adapter often moves them by less than half of one. Rounding to the
     nearest would then put them back, and lose the adapter.
     """
-    twin, steps = _twin(layer), torch.rand(layer.codes.shape, generator=generator, device="cpu") - 0.5
-    twin._buffers |= {"codes": steps.to(layer.codes.device), "weight_zero_point": None}
-    return twin.weight.values_of()
+    clone, steps = _shallow_copy(layer), torch.rand(layer.codes.shape, generator=generator, device="cpu") - 0.5
+    clone._buffers |= {"codes": steps.to(layer.codes.device), "weight_zero_point": None}
+    return clone.weight.values_of()

@@ -1,4 +1,4 @@
-"""The int8 modules: those that `convert` installs, those of Brevitas exports, and those from codes to codes."""
+"""The int8 modules that `convert` installs, those for Brevitas exports, and those with quantized input and output."""
 
 from tritonq.nn.attention import MultiheadAttention
 from tritonq.nn.compat.activation import ELU, Hardswish, LeakyReLU, PReLU, ReLU6, Sigmoid, Softmax

@@ -1,10 +1,10 @@
 """What nn.MultiheadAttention does between its input projections and its output projection."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from tritonq.core.errors import InputError
 from tritonq.ops import bmm, quantize
@@ -13,9 +13,9 @@ from tritonq.ops import bmm, quantize
 class Call(NamedTuple):
     """The arguments of nn.MultiheadAttention's forward."""
 
-    query: Any
-    key: Any
-    value: Any
+    query: Tensor
+    key: Tensor
+    value: Tensor
     key_padding_mask: Tensor | None = None
     need_weights: bool = True
     attn_mask: Tensor | None = None
@@ -23,7 +23,7 @@ class Call(NamedTuple):
     is_causal: bool = False
 
 
-def attend(module: Any, call: Call, int8: bool = False) -> tuple[Tensor, Tensor | None]:
+def attend(module: nn.MultiheadAttention, call: Call, int8: bool = False) -> tuple[Tensor, Tensor | None]:
     """The output projection's input, and the attention weights, for a `call` with query, key and value projected."""
     q, k, v = call.query, call.key, call.value
     if not (q.dim() in (2, 3) and q.dim() == k.dim() and k.shape[:-1] == v.shape[:-1]):
@@ -34,7 +34,7 @@ def attend(module: Any, call: Call, int8: bool = False) -> tuple[Tensor, Tensor 
     if len(q) != len(k):
         raise InputError(f"the query has a batch of {len(q)}, and the key of {len(k)}")
     keys = k.shape[1]
-    if module.bias_k is not None:
+    if module.bias_k is not None and module.bias_v is not None:
         extra = (bias.to(k.dtype).expand(len(k), 1, -1) for bias in (module.bias_k, module.bias_v))
         k, v = (torch.cat(pair, dim=1) for pair in zip((k, v), extra, strict=True))
     if module.add_zero_attn:
@@ -61,9 +61,8 @@ def _mask(call: Call, q: Tensor, keys: int, extra_keys: int) -> Tensor | None:
 
     def additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
         if mask.shape not in shapes:
-            raise InputError(
-                f"{name} has shape {list(mask.shape)}; it must be {' or '.join(map(str, map(list, shapes)))}"
-            )
+            allowed = " or ".join(str(list(shape)) for shape in shapes)
+            raise InputError(f"{name} has shape {list(mask.shape)}; it must be {allowed}")
         if mask.dtype != torch.bool and not mask.is_floating_point():
             raise InputError(f"{name} is {mask.dtype}; it must be bool or float")
         return q.new_zeros(mask.shape).masked_fill(mask, -torch.inf) if mask.dtype == torch.bool else mask.to(q.dtype)

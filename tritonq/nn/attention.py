@@ -17,20 +17,19 @@ from tritonq.nn.scaling import Scaling
 from tritonq.nn.weight import FloatWeight
 
 INPUTS = ("q_proj", "k_proj", "v_proj")
-
+_TORCH_AO_NAMES = {"q_proj": "linear_Q", "k_proj": "linear_K", "v_proj": "linear_V", "out_proj": "out_proj"}
 _OPTIONS = ("embed_dim", "kdim", "vdim", "num_heads", "head_dim", "dropout", "batch_first", "add_zero_attn")
 
 
-def projections(module: Any) -> dict[str, nn.Linear]:
+def projections(module: nn.MultiheadAttention) -> dict[str, nn.Linear]:
     """The four projections of a float module, as layers that share its memory."""
     packed, bias = module.in_proj_weight, module.in_proj_bias
     weights = [getattr(module, f"{name}_weight") for name in INPUTS] if packed is None else packed.chunk(3)
     layers = {}
-    for name, weight, own in zip(INPUTS, weights, [None] * 3 if bias is None else bias.chunk(3), strict=True):
-        layers[name] = layer = linear_around(weight, module.training)
-        layer.register_parameter(
-            "bias", None if own is None else nn.Parameter(own.detach().clone(), bias.requires_grad)
-        )
+    for index, name in enumerate(INPUTS):
+        layers[name] = linear_around(weights[index], module.training)
+        if bias is not None:
+            layers[name].bias = nn.Parameter(bias.chunk(3)[index].detach().clone(), bias.requires_grad)
     return layers | {"out_proj": module.out_proj}
 
 
@@ -53,8 +52,8 @@ class MultiheadAttention(nn.MultiheadAttention):
     def __init__(self, module: nn.Module, *, int8_attention: bool = True, rotate: bool = True) -> None:
         if hasattr(module, "linear_Q"):
             self._build(module, int8_attention)
-            for name, own in zip((*INPUTS, "out_proj"), ("linear_Q", "linear_K", "linear_V", "out_proj"), strict=True):
-                self.add_module(name, CodesLinear.from_float(module.get_submodule(own)))
+            for name, ao_name in _TORCH_AO_NAMES.items():
+                self.add_module(name, CodesLinear.from_float(module.get_submodule(ao_name)))
             self.rounding = _Rounding()
             self.rounding._calibrate_as(module.get_submodule("quant_attn_output"), None, None)
         else:
@@ -82,20 +81,21 @@ class MultiheadAttention(nn.MultiheadAttention):
             setattr(self, name, getattr(module, name))
         self.int8_attention = int8_attention
         self._qkv_same_embed_dim = False  # which keeps nn.TransformerEncoderLayer off its float fast path
-        for name, layer in projections(module).items() if scalings else ():
-            self.add_module(name, Int8Linear.with_scaling(layer, (scalings or {})[name]))
+        if scalings:
+            for name, layer in projections(module).items():
+                self.add_module(name, Int8Linear.with_scaling(layer, scalings[name]))
 
     def forward(  # type: ignore[override]
         self,
-        query: Any,
-        key: Any,
-        value: Any,
+        query: Tensor | QTensor,
+        key: Tensor | QTensor,
+        value: Tensor | QTensor,
         key_padding_mask: Tensor | None = None,
         need_weights: bool = True,
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
-    ) -> tuple[Any, Tensor | None]:
+    ) -> tuple[Tensor | QTensor, Tensor | None]:
         def floats(x: Any) -> Tensor:
             return as_qtensor(x, "MultiheadAttention").dequantize() if is_quantized(x) else x
 

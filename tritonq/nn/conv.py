@@ -23,12 +23,12 @@ _CHANGEABLE = ("stride", "padding", "dilation", "padding_mode")
 
 
 def window_of(layer: Any) -> Window:
-    """A Conv1d's is one pixel high."""
+    """The window of a convolution. That of a Conv1d is one pixel high."""
 
-    def each(values: Any) -> tuple[int, ...]:
+    def each(values: int | Sequence[int]) -> tuple[int, ...]:
         return (values,) * len(layer.kernel_size) if isinstance(values, int) else tuple(values)
 
-    def pair(values: Any, first: int) -> Any:
+    def pair(values: int | Sequence[int], first: int) -> Any:
         return (first, *each(values))[-2:]
 
     before = after = each(0 if isinstance(layer.padding, str) else layer.padding)
@@ -39,7 +39,7 @@ def window_of(layer: Any) -> Window:
     return Window(*steps, pair(before, 0), pair(after, 0), layer.groups, layer.padding_mode)
 
 
-def _check_options(label: str, options: Any) -> None:
+def _check_options(label: str, options: SimpleNamespace) -> None:
     kind = nn.Conv2d if len(options.kernel_size) == 2 else nn.Conv1d
     try:
         window = window_of(kind(**vars(options), device="meta"))
@@ -80,9 +80,8 @@ class _Int8Conv(SingleLayer):
         self._label = f"{type(self).__name__}({self.in_channels}, {self.out_channels}, {self.kernel_size})"
         weight, channels = layer.get_parameter("weight").detach(), self.in_channels // self.groups
         self._width = group_width(channels)
-        self._store(
-            weight, layer._parameters["bias"], scaling._replace(rotate=scaling.rotate and self._width % BLOCK == 0)
-        )
+        rotate = scaling.rotate and self._width % BLOCK == 0
+        self._store(weight, layer._parameters["bias"], scaling._replace(rotate=rotate))
         # It follows `model.to(memory_format=...)`, as the float weight would.
         layout = torch.channels_last if is_channels_last(weight) else torch.contiguous_format
         marker = torch.zeros(1, 2, 1, 2, dtype=torch.int8, device=self.codes.device).to(memory_format=layout)
@@ -91,13 +90,13 @@ class _Int8Conv(SingleLayer):
         self.train(layer.training)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """The options that the codes do not rest on take effect, as they do in the float layer."""
+        """A change to an option that the codes do not depend on takes effect, as it does in the float layer."""
         if name == "_conv_forward":
             raise InputError(
                 f"{self._label} is int8, so it would ignore a patched _conv_forward; patch before `convert`"
             )
         if name in _CHANGEABLE and "_window" in vars(self):
-            options = SimpleNamespace(**{own: getattr(self, own) for own in _OPTIONS} | {name: value})
+            options = SimpleNamespace(**{option: getattr(self, option) for option in _OPTIONS} | {name: value})
             _check_options(self._label, options)
             self._window = window_of(options)
             self.input_key = (*self.input_key, None)[:-1]  # a new object, by which plans notice the change
@@ -128,14 +127,14 @@ class _Int8Conv(SingleLayer):
         return None
 
     def output_shape(self, shape: Sequence[int]) -> tuple[int, ...] | None:
-        """For a batch of that shape, or None if the layer cannot take one."""
+        """The output's shape for a batch of `shape`, or None if the layer cannot take such a batch."""
         if self._fault(shape) is not None:
             return None
         size = self._window.output(self._window.padded((1, *shape[2:])[-2:]))
         return shape[0], self.out_channels, *size[-len(self.kernel_size) :]
 
     def spec_for(self, x: Tensor, spec: LayerSpec) -> LayerSpec:
-        """With the window, and the layout that the output for the batch `x` is to have."""
+        """Add the window to `spec`, and the layout that the output for the batch `x` is to have."""
         channels_last = x.dim() == 4 and (is_channels_last(x) or self._buffers["_layout"].stride(1) == 1)  # type: ignore[union-attr]
         return spec._replace(window=self._window, channels_last=channels_last)
 

@@ -29,7 +29,7 @@ class ExpertsProjection(Int8Layer):
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
         self.follow_edits()
         buffers: Any = self._buffers
-        codes, multiplier, bias = buffers["codes"], buffers["multiplier"], self._own_bias()
+        codes, multiplier, bias = buffers["codes"], buffers["multiplier"], self._get_bias()
         rows, slots = x.shape[0], index.shape[0]
         if x.dim() != 2 or x.shape[1] != self.in_features:
             raise InputError(f"{self._label} takes {self.in_features} features, but got shape {list(x.shape)}")
@@ -42,7 +42,7 @@ class ExpertsProjection(Int8Layer):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The parameter that this module replaces had one."""
+        """Models read this, as they did from the parameter that this module replaces."""
         return self._like.dtype
 
     @property
@@ -75,9 +75,8 @@ class ExpertsProjection(Int8Layer):
         return (weight if self.multiplier is None else weight * self.multiplier[..., None, :]).to(self.dtype)
 
     def extra_repr(self) -> str:
-        return (
-            f"{self.count} x (in_features={self.in_features}, out_features={self.out_features}), {self._options_repr()}"
-        )
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{self.count} x ({sizes}), {self._options_repr()}"
 
 
 class Int8Experts(nn.Module):

@@ -1,4 +1,4 @@
-"""What every layer with int8 weights shares: its buffers, and how they behave under casts, copies and loads."""
+"""The base class of layers with int8 weights: their buffers, and how those behave under casts, copies and loads."""
 
 import hashlib
 import warnings
@@ -48,7 +48,7 @@ class Int8Layer(nn.Module):
     bias: Any
     _like: Tensor  # follows the model's float dtype, and stays on the device that runs the layer when it is offloaded
     _label: str
-    _FIXED: tuple[str, ...] = ()  # the options that the codes rest on
+    _FIXED: tuple[str, ...] = ()  # the options that cannot change, because the codes depend on them
     takes_codes = False
     is_read_directly = False
     _is_hf_initialized = True  # keeps transformers from initialising its weight
@@ -56,11 +56,11 @@ class Int8Layer(nn.Module):
     is_rotated: bool
     block = BLOCK  # of the rotation, if there is one
     _static_params: QuantParams | None = None  # if the input has a zero point
-    input_key: tuple[Any, ...] = ()  # the same for layers that quantize their input alike
+    input_key: tuple[object, ...] = ()  # the same for layers that quantize their input alike
 
     @torch.inference_mode(False)  # or the buffers could never be loaded into, nor saved for a backward pass
     def _store(self, weight: Tensor, bias: nn.Parameter | None, scaling: Scaling) -> None:
-        """It checks all before it sets any. If `scaling` brings codes, only the dtype of `weight` counts."""
+        """Check the arguments, then set the buffers. If `scaling` holds codes, `weight` only gives the dtype."""
         stored, label = scaling.stored, self._label
         device = weight.device if stored is None else stored.codes.device
         zero_point = None if stored is None or stored.zero_point is None else stored.zero_point.int().contiguous()
@@ -90,14 +90,13 @@ class Int8Layer(nn.Module):
         self.register_buffer("_like", torch.zeros((), dtype=weight.dtype, device=device), persistent=False)
         input_zero_point = None if scaling.input_zero_point is None else integers(scaling.input_zero_point)
         sums = codes.sum(dim=-1, dtype=torch.int32) if shifted else None
-        self._set_optional(
-            dict(zip(OPTIONAL, (multiplier, input_scale, input_zero_point, sums, zero_point), strict=True))
-        )
+        optional = multiplier, input_scale, input_zero_point, sums, zero_point
+        self._set_optional(dict(zip(OPTIONAL, optional, strict=True)))
         self.register_parameter("bias", bias)
         self._read_buffers()
 
     def _set_rotation(self, block: int, has_zero_point: bool) -> None:
-        """0 is no rotation."""
+        """A `block` of 0 turns the rotation off."""
         if block not in (blocks := (0, BLOCK) if has_zero_point else (0, *self._blocks())):
             raise InputError(f"{self._label} cannot take a rotation of {block}; its blocks can be {blocks[1:]}")
         self.is_rotated, self.block = block > 0, block or BLOCK
@@ -110,17 +109,15 @@ class Int8Layer(nn.Module):
         return (BLOCK,)
 
     def _set_optional(self, buffers: dict[str, Tensor | None]) -> None:
-        """Those that are None go last, as torch.export miscounts the buffers that follow one."""
-        every: Any = self._buffers | buffers
+        """Set buffers. Those that are None go last, as torch.export miscounts the buffers that follow one."""
+        merged = self._buffers | buffers
         self._buffers.clear()
-        self._buffers.update(sorted(every.items(), key=lambda item: item[1] is None))
+        self._buffers.update(sorted(merged.items(), key=lambda item: item[1] is None))
 
     def _read_buffers(self) -> None:
         """Bring the host's copies up to date."""
-        vectors = (
-            vector for vector in (self.multiplier, self.input_scale) if vector is not None and not vector.is_meta
-        )
-        digest = hashlib.blake2b(b"/".join(vector.cpu().numpy().tobytes() for vector in vectors), digest_size=8)
+        scales = (scale for scale in (self.multiplier, self.input_scale) if scale is not None and not scale.is_meta)
+        digest = hashlib.blake2b(b"/".join(scale.cpu().numpy().tobytes() for scale in scales), digest_size=8)
         self.input_key = (digest.hexdigest(), self.is_rotated * self.block, self.codes.shape[-1])
         if self.input_scale is None or self.input_zero_point is None:
             self._static_params = None
@@ -129,9 +126,10 @@ class Int8Layer(nn.Module):
         vars(self)["_stamp"] = plans.Stamp(self.watched())
 
     def watched(self) -> list[Tensor]:
-        """The buffers from which something else is worked out."""
-        names = ("rotation", "multiplier", "input_scale", "input_zero_point", *["codes"] * self._has_zero_point())
-        return [own for own in map(self._buffers.get, names) if type(own) is Tensor and not own.is_meta]
+        """The buffers to watch for edits, because other state is derived from them."""
+        names = ("rotation", "multiplier", "input_scale", "input_zero_point")
+        buffers = map(self._buffers.get, (*names, "codes") if self._has_zero_point() else names)
+        return [buffer for buffer in buffers if type(buffer) is Tensor and not buffer.is_meta]
 
     def follow_edits(self) -> None:
         """Notice buffers that have been swapped or edited in place."""
@@ -145,8 +143,9 @@ class Int8Layer(nn.Module):
                 self._set_rotation(int(self.rotation), self._has_zero_point())
             self._read_buffers()
 
-    @staticmethod
-    def _scaling_of(stored: Stored) -> Scaling:
+    def _scaling_of(self, stored: Stored) -> Scaling:
+        if stored.codes.shape != (shape := self.weight_shape()):
+            raise InputError(f"{self._label} takes a weight {list(shape)}, not {list(stored.codes.shape)}")
         return Scaling(rotate=False, stored=stored)
 
     @property
@@ -164,31 +163,30 @@ class Int8Layer(nn.Module):
         return self._like.device
 
     def set_name(self, name: str) -> None:
-        """For its errors to name it by."""
+        """Set the name that the layer's errors and warnings use."""
         self._label = f"layer {name!r}"
 
     def drop_multiplier(self) -> None:
-        """Once the module before it has taken that over."""
+        """Call this once the multiplier has been folded into the preceding module."""
         self._set_optional({"multiplier": None})
         self._read_buffers()
 
-    def _own_bias(self) -> Any:
-        """It is no parameter in a replica that DataParallel has made."""
+    def _get_bias(self) -> Tensor | None:
+        """Faster than `self.bias`. In a replica that DataParallel has made, the bias is not a parameter."""
         return self._parameters["bias"] if "bias" in self._parameters else self.bias
 
     def quantized_weight(self) -> QuantizedWeight:
         buffers: Any = self._buffers  # attribute access goes through Module.__getattr__, a microsecond each
-        bias = self._own_bias()
         optional = buffers["multiplier"], buffers["input_scale"], buffers["input_zero_point"]
         sums = buffers["weight_sum"], buffers["weight_zero_point"]
-        return QuantizedWeight(buffers["codes"], buffers["weight_scale"], bias, *optional, *sums)
+        return QuantizedWeight(buffers["codes"], buffers["weight_scale"], self._get_bias(), *optional, *sums)
 
     def _check_device(self, x: Tensor, codes: Tensor) -> None:
         if x.device != codes.device:
             raise InputError(f"{self._label} is on {codes.device}, but its input is on {x.device}")
 
     def _out_dtype(self, x: Tensor, codes: Any) -> torch.dtype:
-        """The input's, or autocast's. It checks that the layer can take the input's dtype and device."""
+        """Check the input's dtype and device, and return the output's dtype: the input's, or autocast's."""
         if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
             if isinstance(x, torch.fx.Proxy):
                 raise InputError(f"torch.fx.symbolic_trace cannot trace {self._label}; use torch.export")
@@ -199,7 +197,7 @@ class Int8Layer(nn.Module):
         return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
 
     def _depth(self) -> int:
-        """The products in one sum."""
+        """The number of products that are summed for one output."""
         return self.weight_shape()[-1]
 
     def _laid_out(self, weight: Tensor) -> Tensor:
@@ -214,7 +212,7 @@ class Int8Layer(nn.Module):
         return self.tuning_problem(), out.shape[:-1].numel()
 
     def weight_shape(self) -> tuple[int, ...]:
-        """Of the float weight, with the outputs before the inputs."""
+        """The shape of the float weight, with the outputs before the inputs."""
         raise NotImplementedError
 
     def tuning_problem(self) -> Problem:
@@ -228,11 +226,11 @@ class Int8Layer(nn.Module):
         raise NotImplementedError
 
     def _stands_for(self, weight: Tensor) -> bool:
-        """Whether the codes are this float weight's."""
+        """Whether the codes were quantized from this float weight."""
         return False
 
     @property
-    def weight(self) -> Any:
+    def weight(self) -> FloatWeight:
         """A read-only stand-in with the float weight's shape, dtype and device."""
         return FloatWeight.of(self, self._like.expand(self.weight_shape()), self._dequantize, None)
 
@@ -253,7 +251,7 @@ class Int8Layer(nn.Module):
             super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """A parent's call does not arrive here, so this layer has been singled out."""
+        """A parent's `requires_grad_` does not call this, so the user means to train this very layer."""
         if requires_grad:
             message = f"{self._label} is int8, so its weight cannot be trained; pass it to convert(exclude=...)"
             warnings.warn(message, TritonqWarning, stacklevel=2)
@@ -296,7 +294,7 @@ class Int8Layer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Codes mean nothing without the rotation and the multiplier that they were made with, so those come along."""
-        entries = {key.removeprefix(prefix): own for key, own in state_dict.items() if key.startswith(prefix)}
+        entries = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         weights = [key for key in ("weight", "weight_packed", "weight_quant", "qweight") if key in entries]
         if "codes" not in entries and any(entries[key].numel() for key in weights):
             scales = [key for key in entries if "scale" in key or key in (*OPTIONAL, "rotation", "SCB")]
@@ -317,25 +315,22 @@ class Int8Layer(nn.Module):
         elif prefix + "weight" in state_dict:
             self._quantize_entries(state_dict, prefix)
         for name in (name for name in OPTIONAL if self._buffers[name] is None and prefix + name in state_dict):
-            self._set_optional({name: self._blank(name, state_dict[prefix + name].shape, self.codes.device)})
+            self._set_optional({name: self._blank(name, state_dict[prefix + name].shape)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._read_buffers()
 
-    def _blank(self, name: str, shape: Sequence[int], device: torch.device | str) -> Tensor:
-        """For one of the optional buffers, if it can have that shape."""
-        own = self.weight_scale.shape if name.startswith("weight") else (1,)
-        if name not in OPTIONAL or tuple(shape) not in (self._multiplier_shapes() if name == "multiplier" else [own]):
+    def _blank(self, name: str, shape: Sequence[int]) -> Tensor:
+        """A placeholder for the optional buffer `name`. It raises if that buffer cannot have the shape."""
+        shapes = [tuple(self.weight_scale.shape) if name.startswith("weight") else (1,)]
+        if name not in OPTIONAL or tuple(shape) not in (self._multiplier_shapes() if name == "multiplier" else shapes):
             raise InputError(f"{self._label} cannot take a {name} of shape {list(shape)}")
-        return torch.ones(
-            shape, dtype=torch.float32 if name in ("multiplier", "input_scale") else torch.int32, device=device
-        )
+        dtype = torch.float32 if name in ("multiplier", "input_scale") else torch.int32
+        return torch.ones(shape, dtype=dtype, device=self.codes.device)
 
     def expect_buffers(self, optional: Mapping[str, Sequence[int]], bias: bool, dtype: torch.dtype) -> None:
-        """Have just these optional buffers, and a bias or none, for a checkpoint to fill before `finish_loading`."""
-        device = self.codes.device
-        self._set_optional(
-            dict.fromkeys(OPTIONAL) | {name: self._blank(name, own, device) for name, own in optional.items()}
-        )
+        """Make just these optional buffers, and a bias or none, for a checkpoint to fill before `finish_loading`."""
+        blanks = {name: self._blank(name, shape) for name, shape in optional.items()}
+        self._set_optional(dict.fromkeys(OPTIONAL) | blanks)
         if self._like.is_meta:
             self._like = self._like.to(dtype)
         if not bias:
@@ -348,7 +343,7 @@ class Int8Layer(nn.Module):
         self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False))
 
     def finish_loading(self) -> None:
-        """After the buffers of the state dict have been assigned directly."""
+        """Call this after assigning the buffers of a state dict directly."""
         for name in self._non_persistent_buffers_set:
             self._buffers[name] = torch.zeros_like(self.get_buffer(name), device=self.codes.device)
         if not self.rotation.is_meta:
@@ -356,7 +351,7 @@ class Int8Layer(nn.Module):
         self._read_buffers()
 
     def _quantize_entries(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Put codes in the place of a float weight, quantized as this layer's own was."""
+        """Replace the float weight in `state_dict` with codes, using this layer's smoothing and rotation."""
         weight = state_dict[prefix + "weight"]
         if weight.shape != self.weight.shape or not weight.is_floating_point() or self.weight_zero_point is not None:
             return  # it is reported as unexpected, and the codes as missing
@@ -364,9 +359,9 @@ class Int8Layer(nn.Module):
         weight = state_dict.pop(prefix + "weight").detach().to(self._like.device)
         weight = weight.T if getattr(self, "is_transposed", False) else weight
         codes, scale = self._quantized(weight, self.multiplier, self.is_rotated)
-        own = {name: self._buffers[name] for name in (*OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
-        own["weight_sum"] = None if self.weight_sum is None else codes.sum(dim=-1, dtype=torch.int32)
-        state_dict.update({prefix + name: tensor for name, tensor in own.items() if tensor is not None})
+        new = {name: self._buffers[name] for name in (*OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
+        new["weight_sum"] = None if self.weight_sum is None else codes.sum(dim=-1, dtype=torch.int32)
+        state_dict.update({prefix + name: tensor for name, tensor in new.items() if tensor is not None})
 
     def _multiplier_shapes(self) -> list[tuple[int, ...]]:
         return [self.weight_shape()[-1:]]

@@ -49,7 +49,7 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
     It is an nn.Linear, for code such as PEFT that goes by the type.
     """
 
-    def _build(self, layer: Any, scaling: Scaling) -> None:
+    def _build(self, layer: nn.Module, scaling: Scaling) -> None:
         nn.Module.__init__(self)
         if not (isinstance(layer, nn.Linear) or is_conv1d(layer)) or isinstance(layer, Int8Layer):
             raise InputError(f"Int8Linear is made from an nn.Linear or a Conv1D, not from {type(layer).__name__}")
@@ -62,17 +62,14 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Decoding is bound by this function's time, so its usual case goes straight to the back end's call."""
-        own = self._parameters  # a bias that is not among them is computed anew for each call
-        if (
-            isinstance(input, Tensor)
-            and "bias" in own
-            and not (needs_dispatcher(input, own["bias"]) or input.is_nested)
-        ):
+        parameters = self._parameters  # a bias that is not among them is computed anew for each call
+        is_plain = isinstance(input, Tensor) and "bias" in parameters
+        if is_plain and not (needs_dispatcher(input, parameters["bias"]) or input.is_nested):
             shape = input.shape
             if shape and shape[-1] == self.in_features and 0 not in shape and not torch._C._is_any_autocast_enabled():
                 key = (input.dtype, input.device, backends.requested())
                 return plans.plan_for(self, key, _bind, input)(input)
-        return self._project(input, self._own_bias())
+        return self._project(input, self._get_bias())
 
     def _check_features(self, x: Tensor) -> None:
         if x.dim() == 0 or x.shape[-1] != self.in_features:
@@ -97,7 +94,7 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
         return self._project(x, None) + bias
 
     @property
-    def weight(self) -> Any:  # type: ignore[override]
+    def weight(self) -> FloatWeight:  # type: ignore[override]
         """A read-only stand-in with the float weight's shape, dtype and device."""
         like = self._like.expand(self.weight_shape())
         return FloatWeight.of(self, like.T if self.is_transposed else like, self._dequantize, int(self.is_transposed))

@@ -2,7 +2,6 @@
 
 import math
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,19 +12,17 @@ from tritonq.ops.activation import activation
 from tritonq.ops.checks import check_tensor
 
 _DTYPES = {torch.int8: torch.int8, torch.uint8: torch.uint8}
-_DTYPES |= {
-    getattr(torch, f"q{name}"): getattr(torch, name) for name in ("int8", "uint8") if hasattr(torch, f"q{name}")
-}
+_DTYPES |= {getattr(torch, "qint8", torch.int8): torch.int8, getattr(torch, "quint8", torch.uint8): torch.uint8}
 
 
-def code_dtype(dtype: Any) -> torch.dtype:
+def code_dtype(dtype: torch.dtype) -> torch.dtype:
     """int8 or uint8, for those and for torch's qint8 and quint8."""
     if dtype not in _DTYPES:
         raise InputError(f"dtype is {dtype}; codes are torch.int8 or torch.uint8")
     return _DTYPES[dtype]
 
 
-def checked_scale(scale: Any, name: str = "scale") -> float:
+def checked_scale(scale: float | Tensor, name: str = "scale") -> float:
     try:
         value = float(scale)
     except (TypeError, ValueError, RuntimeError):
@@ -35,8 +32,8 @@ def checked_scale(scale: Any, name: str = "scale") -> float:
     return value
 
 
-def checked_zero_point(zero_point: Any, dtype: torch.dtype | None, name: str = "zero_point") -> int:
-    """Without a `dtype`, it may suit either."""
+def checked_zero_point(zero_point: int | Tensor, dtype: torch.dtype | None, name: str = "zero_point") -> int:
+    """Without a `dtype`, the zero point may be in the range of either int8 or uint8."""
     least, most = (0 if dtype == torch.uint8 else -128), (127 if dtype == torch.int8 else 255)
     try:
         value = operator.index(zero_point) if isinstance(zero_point, int) else float(zero_point)
@@ -47,7 +44,7 @@ def checked_zero_point(zero_point: Any, dtype: torch.dtype | None, name: str = "
     return int(value)
 
 
-def signed_grid(scale: Any, zero_point: Any, dtype: torch.dtype) -> QuantParams:
+def signed_grid(scale: float, zero_point: int, dtype: torch.dtype) -> QuantParams:
     """The grid on which int8 codes mean what codes of `dtype` do on this one."""
     return QuantParams(checked_scale(scale), checked_zero_point(zero_point, dtype) - 128 * (dtype == torch.uint8))
 
@@ -110,11 +107,11 @@ class QTensor:
         return f"QTensor({self.codes}, scale={self.scale:g}, zero_point={self.zero_point})"
 
 
-def is_quantized(x: Any) -> bool:
+def is_quantized(x: object) -> bool:
     return isinstance(x, QTensor) or getattr(x, "is_quantized", False)
 
 
-def as_qtensor(x: Any, taker: str) -> QTensor:
+def as_qtensor(x: Tensor | QTensor, taker: str) -> QTensor:
     """`x` itself, or the codes of one of torch's per-tensor quantized tensors."""
     if isinstance(x, QTensor):
         return x

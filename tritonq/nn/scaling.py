@@ -1,4 +1,4 @@
-"""How a layer is to quantize, and its float weight as codes."""
+"""A layer's quantization settings, and the quantization of its weight."""
 
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Stored(NamedTuple):
         return Stored._make(None if tensor is None else tensor.to(device) for tensor in self)
 
     def values(self) -> Tensor:
-        """Of a vector."""
+        """The float values, for codes that form a vector."""
         return (self.codes.float() - (0 if self.zero_point is None else self.zero_point)) * self.scale.float()
 
 
@@ -42,13 +42,9 @@ class Scaling(NamedTuple):
 
 
 def check_finite(label: str, weight: Tensor) -> None:
-    if not weight.is_meta and not _is_finite(weight):
+    """A finite sum settles it in one quick pass. Any other sum may only have overflowed."""
+    if not (weight.is_meta or weight.sum().isfinite() or (weight.amin().isfinite() and weight.amax().isfinite())):
         raise InputError(f"the weight of {label} holds NaN or infinity")
-
-
-def _is_finite(weight: Tensor) -> bool:
-    """A finite sum proves it in one quick pass. Any other may only have overflowed."""
-    return bool(weight.sum().isfinite() or (weight.amin().isfinite() and weight.amax().isfinite()))
 
 
 def positive(label: str, value: Tensor | float | None, shape: tuple[int, ...], device: torch.device) -> Tensor | None:

@@ -11,7 +11,7 @@ from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling
 
 
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # there can be none before it is imported, which is slow
     return module is not None and isinstance(value, module.DTensor)
 
@@ -39,15 +39,17 @@ class Split(NamedTuple):
         sizes = tuple(max(min(step, size - rank * step), 0) for rank in range(mesh.size(axis)))
         return Split(mesh, axis, by_input, sizes, mesh.get_local_rank(axis))
 
-    def placed(self, others: Any, own: Any) -> list[Any]:
-        return [own if axis == self.axis else other for axis, other in enumerate(others)]
+    def placed(self, others: Any, placement: Any) -> list[Any]:
+        return [placement if axis == self.axis else other for axis, other in enumerate(others)]
 
-    def joined(self, local: Tensor, others: Any, own: Any, shape: tuple[int, ...]) -> Any:
+    def joined(self, local: Tensor, others: Any, placement: Any, shape: tuple[int, ...]) -> Tensor:
         """The DTensor of `shape` that has `local` on this rank."""
         from torch.distributed.tensor import DTensor
 
-        stride = torch.empty(shape, device="meta").stride()
-        return DTensor.from_local(local, self.mesh, self.placed(others, own), shape=torch.Size(shape), stride=stride)
+        like = torch.empty(shape, device="meta")
+        return DTensor.from_local(
+            local, self.mesh, self.placed(others, placement), shape=like.shape, stride=like.stride()
+        )
 
 
 class ShardedLinear(nn.Linear):
@@ -65,10 +67,10 @@ class ShardedLinear(nn.Linear):
         self.register_parameter("bias", layer.bias)
 
     @property
-    def weight(self) -> Any:  # type: ignore[override]
+    def weight(self) -> Tensor:  # type: ignore[override]
         return self.local.weight
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Any) -> Tensor:
         bias: Any = self._parameters["bias"]
         if not is_dtensor(input):  # transformers adds a row-wise layer's bias itself, after the sum
             return self.local._multiply(input, bias.to_local() if is_dtensor(bias) else bias)
@@ -80,9 +82,8 @@ class ShardedLinear(nn.Linear):
         local = x.to_local(grad_placements=split.placed(others, last if split.by_input else Partial()))
         shape = (*input.shape[:-1], self.out_features)
         if not split.by_input:
-            return split.joined(
-                self.local._multiply(local, bias if bias is None else bias.to_local()), others, last, shape
-            )
+            out = self.local._multiply(local, bias if bias is None else bias.to_local())
+            return split.joined(out, others, last, shape)
         out = split.joined(self.local._multiply(local), others, Partial(), shape)
         return out if bias is None else out + bias
 

@@ -1,6 +1,6 @@
 """A layer that is one product with one input: a linear layer or a convolution."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -46,11 +46,11 @@ class SingleLayer(Int8Layer):
         result._build(layer, scaling)
         return result
 
-    def _build(self, layer: Any, scaling: Scaling) -> None:
+    def _build(self, layer: nn.Module, scaling: Scaling) -> None:
         raise NotImplementedError
 
     def spec(self, out_dtype: torch.dtype) -> LayerSpec:
-        """For floats in and floats out."""
+        """The layer's spec for a float input and a float output."""
         self.follow_edits()
         zero_point = 0 if self._static_params is None else self._static_params.zero_point
         return LayerSpec(

@@ -1,4 +1,4 @@
-"""Activations from codes to codes. Their constructors take what torch.ao's do."""
+"""Activations with quantized input and output. Their arguments are those of torch.ao's."""
 
 from typing import Any, ClassVar, Self
 
@@ -13,7 +13,7 @@ from tritonq.ops.activation import activation
 from tritonq.ops.softmax import softmax
 
 
-def _result(x: Any, source: QTensor, codes: Tensor, target: QuantParams, dtype: torch.dtype, inplace: bool) -> Any:
+def _result(x: Any, source: QTensor, codes: Tensor, target: QuantParams, dtype: torch.dtype, inplace: bool) -> QTensor:
     out = QTensor._of(codes, target, dtype)
     if not inplace:
         return out
@@ -36,7 +36,7 @@ class _Activation(Requantizing):
         super().__init__()
         self.scale, self.zero_point = scale, zero_point
 
-    def forward(self, input: Any) -> QTensor:
+    def forward(self, input: Tensor | QTensor) -> QTensor:
         x = as_qtensor(input, type(self).__name__)
         target, dtype = self._target(x)
         return _result(input, x, self._codes(x, target), target, dtype, getattr(self, "inplace", False))
@@ -46,7 +46,7 @@ class _Activation(Requantizing):
         return activation(x._signed, x._grid, target, self._NAME, param)
 
     @classmethod
-    def _like(cls, module: Any) -> Self:
+    def _like(cls, module: nn.Module) -> Self:
         return cls(1.0, 0, **{name: getattr(module, name) for name in cls._OPTIONS})
 
     @classmethod
@@ -73,7 +73,7 @@ class ReLU6(nn.Module):
         super().__init__()
         self.inplace = inplace
 
-    def forward(self, input: Any) -> QTensor:
+    def forward(self, input: Tensor | QTensor) -> QTensor:
         x = as_qtensor(input, "ReLU6")
         return _result(input, x, activation(x._signed, x._grid, x._grid, "relu6"), x._grid, x.dtype, self.inplace)
 
@@ -142,7 +142,7 @@ class PReLU(_Activation):
         self.num_parameters = num_parameters
         self.register_buffer("weight", torch.full((num_parameters,), 0.25, dtype=torch.float32))
 
-    def set_weight(self, weight: Any) -> None:
+    def set_weight(self, weight: Tensor | QTensor) -> None:
         """From a QTensor, a quantized tensor of torch's, or floats."""
         if tuple(getattr(weight, "shape", ())) != (self.num_parameters,):
             found = list(getattr(weight, "shape", ()))

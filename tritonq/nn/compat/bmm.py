@@ -38,26 +38,19 @@ class BatchMatMulActivation(Requantizing, Int8Layer):
         zeros = Stored(torch.zeros(self.weight_shape(), dtype=torch.int8), torch.ones(batch))
         self._set(zeros, torch.zeros(out_features) if bias else None, zeros.codes.device)
 
-    def set_weight_bias(self, weight: Any, bias: Tensor | None) -> None:
+    def set_weight_bias(self, weight: Tensor | QTensor, bias: Tensor | None) -> None:
         """`weight` [batch, out, in] is a QTensor, a quantized tensor of torch's, or floats. `bias` may be int32."""
         self._set(stored_weight(weight, per_channel=False), bias, self.codes.device)
 
     def _set(self, stored: Stored, bias: Tensor | None, device: torch.device) -> None:
-        if stored.codes.shape != self.weight_shape():
-            raise InputError(
-                f"{self._label} takes a weight {list(self.weight_shape())}, not {list(stored.codes.shape)}"
-            )
-        scale, zero_point = (
-            None if each is None else each[:, None].expand(-1, self.out_features)
-            for each in (stored.scale, stored.zero_point)
-        )
-        assert scale is not None
-        checked = checked_bias(self._label, bias, self.out_features, device, integer=True)
+        scale = stored.scale[:, None].expand(-1, self.out_features)
+        zero_point = None if stored.zero_point is None else stored.zero_point[:, None].expand_as(scale)
         scaling = self._scaling_of(Stored(stored.codes, scale, zero_point).to(device))
+        checked = checked_bias(self._label, bias, self.out_features, device, integer=True)
         self._store(torch.zeros((), dtype=torch.float32, device=device), checked, scaling)
 
     @classmethod
-    def from_float(cls, module: Any, scale: float | None = None, zero_point: int | None = None) -> Self:
+    def from_float(cls, module: nn.Module, scale: float | None = None, zero_point: int | None = None) -> Self:
         """From a module with a `weight` [batch, out, in], and perhaps a `bias` and a `nonlinear_mode`.
 
         Pass the output's `scale` and `zero_point`, unless the module has an observer.
@@ -71,7 +64,7 @@ class BatchMatMulActivation(Requantizing, Int8Layer):
         result._calibrate_as(module, scale, zero_point)
         return result
 
-    def forward(self, input: Any) -> QTensor:
+    def forward(self, input: Tensor | QTensor) -> QTensor:
         x = as_qtensor(input, self._label)
         if len(x.shape) != 3 or x.shape[:2] != (self.batch, self.in_features):
             raise InputError(f"{self._label} takes [{self.batch}, {self.in_features}, N], but got {list(x.shape)}")

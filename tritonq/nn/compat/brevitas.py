@@ -41,8 +41,8 @@ def multiplier_of(entry: Mapping[str, Any], channels: int, is_conv: bool) -> Ten
     return values(entry, "smoothquant_mul", channels, 1 if is_conv else -1) if "smoothquant_mul" in entry else None
 
 
-def scaling_of(entry: Any, weight: Tensor, channels: int) -> Scaling:
-    """For a float `weight`, outputs first, that is smoothed already."""
+def scaling_of(entry: Mapping[str, Any], weight: Tensor, channels: int) -> Scaling:
+    """Quantize as `entry` says. The float `weight` has its outputs first, and is smoothed already."""
     if not isinstance(entry, Mapping):
         raise InputError(f"quant_param must be one layer's entry, a dict, not {type(entry).__name__}")
     input_dtype = str(entry.get("input_zp_dtype", "torch.int8"))

@@ -1,4 +1,4 @@
-"""Linear layers from codes to codes, each with its activation in the same launch. They take what torch.ao's do."""
+"""Linear layers with quantized input and output, and a fused activation. Their arguments are those of torch.ao's."""
 
 from typing import Any, ClassVar, Self
 
@@ -12,7 +12,7 @@ from tritonq.core.spec import LayerSpec
 from tritonq.nn.compat.requantizing import Requantizing, check_sizes, checked_bias, observed_weight, stored_weight
 from tritonq.nn.linear import Int8Linear
 from tritonq.nn.qtensor import QTensor, as_qtensor, code_dtype
-from tritonq.nn.scaling import Stored
+from tritonq.nn.scaling import Scaling, Stored
 from tritonq.ops.linear import linear as int8_linear
 
 
@@ -30,32 +30,26 @@ class CodesLinear(Requantizing, Int8Linear):
         layer = nn.Linear(in_features, out_features, bias=False, device="meta")
         layer.bias = nn.Parameter(torch.zeros(out_features), requires_grad=False) if bias else None  # type: ignore[assignment]
         zeros = Stored(torch.zeros(out_features, in_features, dtype=torch.int8), torch.ones(out_features))
-        self._build(layer, self._scaling_of(zeros))
+        self._build(layer, Scaling(rotate=False, stored=zeros))
 
-    def set_weight_bias(self, weight: Any, bias: Tensor | None) -> None:
+    def set_weight_bias(self, weight: Tensor | QTensor, bias: Tensor | None) -> None:
         """`weight` [out, in] is a QTensor, a quantized tensor of torch's, or floats."""
         self._set(stored_weight(weight), bias)
 
     def _set(self, stored: Stored, bias: Tensor | None) -> None:
-        if stored.codes.shape != self.weight_shape():
-            raise InputError(
-                f"{self._label} takes a weight {list(self.weight_shape())}, not {list(stored.codes.shape)}"
-            )
-        checked = checked_bias(self._label, bias, self.out_features, self.codes.device)
-        self._store(self._like, checked, self._scaling_of(stored.to(self.codes.device)))
+        scaling = self._scaling_of(stored.to(self.codes.device))
+        self._store(self._like, checked_bias(self._label, bias, self.out_features, self.codes.device), scaling)
 
     def _width(self) -> int:
         return round_up(self.in_features, 16)
 
-    def _param(self) -> float:
-        return 0.0
-
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor | QTensor) -> Any:
         x = as_qtensor(input, self._label)
         self._check_features(x._signed)
         self._check_device(x._signed, self.codes)
         target, dtype = self._target(x)
-        spec = LayerSpec(self.in_features, torch.int8, False, *x._grid, self._ACTIVATION, self._param(), *target)
+        slope = float(self.negative_slope) if isinstance(self, LinearLeakyReLU) else 0.0
+        spec = LayerSpec(self.in_features, torch.int8, False, *x._grid, self._ACTIVATION, slope, *target)
         return QTensor._of(int8_linear(x._signed, spec, self.quantized_weight()), target, dtype)
 
     def tuning_problem(self) -> LayerProblem:
@@ -65,7 +59,7 @@ class CodesLinear(Requantizing, Int8Linear):
         )
 
     @classmethod
-    def _like_pair(cls, linear: Any, activation: Any) -> Self:
+    def _like_pair(cls, linear: nn.Linear, activation: nn.Module | None) -> Self:
         return cls(linear.in_features, linear.out_features)
 
     @classmethod
@@ -119,9 +113,6 @@ class LinearLeakyReLU(CodesLinear):
         super().__init__(in_features, out_features, bias, dtype)
         self.negative_slope = negative_slope
 
-    def _param(self) -> float:
-        return float(self.negative_slope)
-
     @classmethod
-    def _like_pair(cls, linear: Any, activation: Any) -> Self:
+    def _like_pair(cls, linear: nn.Linear, activation: Any) -> Self:
         return cls(linear.in_features, linear.out_features, (activation or linear).negative_slope)

@@ -1,4 +1,4 @@
-"""Modules whose output is codes on a grid of their own, and how they read a calibrated float module.
+"""The base class of modules with a quantized output, and how they read a calibrated float module.
 
 torch.ao's observed, QAT and reference modules are read by their attributes, so torch.ao is never imported.
 """
@@ -68,7 +68,7 @@ class Requantizing(nn.Module):
         return f"scale={self._scale:g}, zero_point={self._zero_point}"
 
 
-def observed_grid(module: Any) -> tuple[float, int, torch.dtype]:
+def observed_grid(module: nn.Module) -> tuple[float, int, torch.dtype]:
     name, observer = type(module).__name__, getattr(module, "activation_post_process", None)
     if not hasattr(observer, "calculate_qparams"):
         raise InputError(f"{name} has no observer of its output (`activation_post_process`); pass scale and zero_point")
@@ -81,8 +81,8 @@ def observed_grid(module: Any) -> tuple[float, int, torch.dtype]:
     return checked_scale(scale, f"the observed scale of {name}"), checked_zero_point(zero_point, dtype), dtype
 
 
-def stored_weight(weight: Any, per_channel: bool = True) -> Stored:
-    """Of a QTensor, a quantized tensor of torch's, or floats, which get symmetric scales. Channels are dimension 0."""
+def stored_weight(weight: Tensor | QTensor, per_channel: bool = True) -> Stored:
+    """The codes and scales of a weight. Floats get symmetric scales. Channels are dimension 0."""
     if isinstance(weight, QTensor):
         return _stored(weight.codes, torch.tensor(weight.scale), torch.tensor(weight.zero_point))
     if not isinstance(weight, Tensor) or not (weight.is_quantized or weight.is_floating_point()):
@@ -146,11 +146,13 @@ def check_sizes(**sizes: int) -> None:
             raise InputError(f"{name} is {size!r}; it must be a positive whole number")
 
 
-def checked_bias(label: str, bias: Any, size: int, device: torch.device, integer: bool = False) -> nn.Parameter | None:
+def checked_bias(
+    label: str, bias: object, size: int, device: torch.device, integer: bool = False
+) -> nn.Parameter | None:
     if bias is None:
         return None
     if not isinstance(bias, Tensor) or not (bias.is_floating_point() or (integer and bias.dtype == torch.int32)):
-        raise InputError(f"the bias of {label} must be a tensor of floats{' or of int32' * integer}")
+        raise InputError(f"the bias of {label} must be a tensor of floats{' or of int32' if integer else ''}")
     if bias.numel() != size:
         raise InputError(f"the bias of {label} has shape {list(bias.shape)}; it must hold {size} values")
     return nn.Parameter(bias.detach().flatten().to(device, copy=True), requires_grad=False)
