@@ -67,6 +67,5 @@ class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[override]
         return self.num_embeddings, self.embedding_dim
 
     def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}" + (
-            "" if self.factor == 1 else f", factor={self.factor:g}"
-        )
+        factor = "" if self.factor == 1 else f", factor={self.factor:g}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{factor}"

@@ -46,10 +46,8 @@ class Split(NamedTuple):
         """The DTensor of `shape` that has `local` on this rank."""
         from torch.distributed.tensor import DTensor
 
-        like = torch.empty(shape, device="meta")
-        return DTensor.from_local(
-            local, self.mesh, self.placed(others, placement), shape=like.shape, stride=like.stride()
-        )
+        placements, stride = self.placed(others, placement), torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(local, self.mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
 class ShardedLinear(nn.Linear):

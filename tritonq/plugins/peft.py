@@ -17,22 +17,18 @@ from tritonq.nn import Int8Conv1d, Int8Conv2d, Int8Linear
 from tritonq.nn.layer import int8_layers
 
 
-def _add_adapter(
-    tuner: nn.Module, original: Callable, config: Any, name: str, target: Any, *args: Any, **kwargs: Any
-) -> None:
+def _add_adapter(self: Any, original: Callable, config: Any, name: str, target: Any, *args: Any, **kwargs: Any) -> None:
     """PEFT goes by a layer's class. Where ours would mislead it, the layer has another while its adapter is made."""
     layer = target.get_base_layer() if hasattr(target, "get_base_layer") else target
     kind = type(layer)
     if isinstance(layer, Int8Conv1d | Int8Conv2d):  # it makes a convolution's LoRA by calling the class with sizes
         conv = nn.Conv1d if isinstance(layer, Int8Conv1d) else nn.Conv2d
-        layer.__class__ = type(
-            kind.__name__, (kind,), {"__new__": lambda _, *sizes, **options: conv(*sizes, **options)}
-        )
+        layer.__class__ = type(kind.__name__, (kind,), {"__new__": lambda _, *args, **kwargs: conv(*args, **kwargs)})
     elif isinstance(layer, Int8Linear) and layer.is_transposed:  # it takes any nn.Linear's weight to be [out, in]
         bases = tuple(Conv1D if base is nn.Linear else base for base in Int8Linear.__bases__)
         layer.__class__ = type("Conv1D", bases, {**vars(Int8Linear), "__repr__": nn.Module.__repr__})
     try:
-        original(tuner, config, name, target, *args, **kwargs)
+        original(self, config, name, target, *args, **kwargs)
     finally:
         object.__setattr__(layer, "__class__", kind)
 

@@ -146,9 +146,7 @@ def check_sizes(**sizes: int) -> None:
             raise InputError(f"{name} is {size!r}; it must be a positive whole number")
 
 
-def checked_bias(
-    label: str, bias: object, size: int, device: torch.device, integer: bool = False
-) -> nn.Parameter | None:
+def checked_bias(label: str, bias: Any, size: int, device: torch.device, integer: bool = False) -> nn.Parameter | None:
     if bias is None:
         return None
     if not isinstance(bias, Tensor) or not (bias.is_floating_point() or (integer and bias.dtype == torch.int32)):
