@@ -1,10 +1,10 @@
 """What nn.MultiheadAttention does between its input projections and its output projection."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from tritonq.core.errors import InputError
 from tritonq.ops import bmm, quantize
@@ -23,7 +23,7 @@ class Call(NamedTuple):
     is_causal: bool = False
 
 
-def attend(module: nn.MultiheadAttention, call: Call, int8: bool = False) -> tuple[Tensor, Tensor | None]:
+def attend(module: Any, call: Call, int8: bool = False) -> tuple[Tensor, Tensor | None]:
     """The output projection's input, and the attention weights, for a `call` with query, key and value projected."""
     q, k, v = call.query, call.key, call.value
     if not (q.dim() in (2, 3) and q.dim() == k.dim() and k.shape[:-1] == v.shape[:-1]):
@@ -34,7 +34,7 @@ def attend(module: nn.MultiheadAttention, call: Call, int8: bool = False) -> tup
     if len(q) != len(k):
         raise InputError(f"the query has a batch of {len(q)}, and the key of {len(k)}")
     keys = k.shape[1]
-    if module.bias_k is not None and module.bias_v is not None:
+    if module.bias_k is not None:
         extra = (bias.to(k.dtype).expand(len(k), 1, -1) for bias in (module.bias_k, module.bias_v))
         k, v = (torch.cat(pair, dim=1) for pair in zip((k, v), extra, strict=True))
     if module.add_zero_attn:

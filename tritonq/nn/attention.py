@@ -21,7 +21,7 @@ _TORCH_AO_NAMES = {"q_proj": "linear_Q", "k_proj": "linear_K", "v_proj": "linear
 _OPTIONS = ("embed_dim", "kdim", "vdim", "num_heads", "head_dim", "dropout", "batch_first", "add_zero_attn")
 
 
-def projections(module: nn.MultiheadAttention) -> dict[str, nn.Linear]:
+def projections(module: Any) -> dict[str, nn.Linear]:
     """The four projections of a float module, as layers that share its memory."""
     packed, bias = module.in_proj_weight, module.in_proj_bias
     weights = [getattr(module, f"{name}_weight") for name in INPUTS] if packed is None else packed.chunk(3)

@@ -19,7 +19,7 @@ def _exact_product(rows: Tensor, matrix: Tensor) -> Tensor:
         return rows @ matrix
 
 
-class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[override]
+class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[misc, override]
     """A table whose rows are stored as those of a linear layer are, so that an output head can share them.
 
     A lookup gathers codes and undoes their rotation and smoothing, in plain PyTorch on every back end. `factor`

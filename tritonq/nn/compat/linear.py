@@ -114,5 +114,5 @@ class LinearLeakyReLU(CodesLinear):
         self.negative_slope = negative_slope
 
     @classmethod
-    def _like_pair(cls, linear: nn.Linear, activation: Any) -> Self:
+    def _like_pair(cls, linear: Any, activation: Any) -> Self:
         return cls(linear.in_features, linear.out_features, (activation or linear).negative_slope)
