@@ -63,7 +63,7 @@ def test_a_decoder_is_known_and_computes_the_same(kind):
         assert "all 2 blocks are one native call" in tritonq.report(fused).fusions[0]
         with native_calls() as counts:
             logits(fused, ids[:, :4], cache_implementation="dynamic")
-        assert counts == [5] * 6
+        assert counts == [4] * 6
     assert_same(fused(ids).logits, plain(ids).logits)
     assert_same(logits(fused, ids), logits(plain, ids))
     assert_same(logits(fused, ids, **padded(ids)), logits(plain, ids, **padded(ids)))
@@ -101,7 +101,7 @@ def test_the_text_model_of_qwen3_vl_is_one_call_except_where_it_adds_the_feature
     config = transformers.Qwen3VLTextConfig(num_attention_heads=4, num_key_value_heads=2, rope_parameters=rope, **sizes)
     (fused, plain), ids = both(transformers.Qwen3VLTextModel(config).eval()), models.tokens(1, 6)
     image = {"visual_pos_masks": torch.arange(6)[None] < 2, "deepstack_visual_embeds": [torch.randn(2, 64)]}
-    for options, expected in (({}, [5]), (image, [2, 2])):
+    for options, expected in (({}, [4]), (image, [2, 2])):
         with native_calls() as counts:
             assert_same(fused(ids, **options)[0], plain(ids, **options)[0])
         assert counts == expected
@@ -191,7 +191,6 @@ def test_a_stack_in_one_call_is_its_blocks_bit_for_bit_on_any_number_of_threads(
         tritonq.convert(build("qwen3", hidden_size=320, intermediate_size=700, head_dim=64)),
         models.tokens(65, 12),
     )
-    model.model.norm = torch.nn.Identity()  # outside the stack it is PyTorch's
     usual = torch.get_num_threads()  # 65 sequences are too many for one call
     torch.set_num_threads(threads)
     try:
@@ -246,8 +245,8 @@ def test_continuous_batching_runs_the_whole_stack_on_the_paged_cache(kind):
     alone = [model.generate(torch.tensor([ids]), generation_config=config)[0, len(ids) :].tolist() for ids in prompts]
     assert [result.generated_tokens for result in results.values()] == alone
     if transformers.__version__.startswith("5.27"):  # a prompt's chunk that outruns its window is left to PyTorch
-        assert counts.count(5) >= 12
-        assert counts[-10:] == [5] * 10
+        assert counts.count(4) >= 12
+        assert counts[-10:] == [4] * 10
 
 
 def test_gpt2():

@@ -1,4 +1,4 @@
-"""All the blocks of a model, and its last norm, as one check and one native call.
+"""All the blocks of a model as one check and one native call.
 
 The model's own forward still makes the masks and the rotary embedding. It runs on a proxy of the model, whose
 blocks only record their arguments, and whose last norm then runs them all.
@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tritonq.blocks.decoder import Decoder, lone_norm
+from tritonq.blocks.decoder import Decoder
 from tritonq.blocks.layouts import Arguments, Block, kind_of
 from tritonq.blocks.native import Native
-from tritonq.blocks.planner import Planner, is_int8
+from tritonq.blocks.planner import Planner
 from tritonq.introspect import fingerprints
 
 #: A longer prompt goes block by block, which is as fast, and can be interrupted.
@@ -102,7 +102,7 @@ def forward(
     def run(x: Tensor) -> Tensor:
         stack = current_plan(model) if x.shape[:-1].numel() <= _MAX_ROWS else None
         if stack is not None and (out := stack(x, calls)) is not None:
-            return out if stack.has_norm else getattr(model, loop.norm)(out)
+            return getattr(model, loop.norm)(out)
         for block, (args, kwargs) in zip(blocks, calls, strict=False):
             x = block(x, *args, **kwargs)
         return getattr(model, loop.norm)(x)
@@ -114,8 +114,8 @@ def forward(
 
 
 class _Stack:
-    def __init__(self, decoders: list[Decoder], native: Native, has_norm: bool) -> None:
-        self._decoders, self._native, self.has_norm = decoders, native, has_norm
+    def __init__(self, decoders: list[Decoder], native: Native) -> None:
+        self._decoders, self._native = decoders, native
 
     def __call__(self, x: Tensor, calls: list[_Call]) -> Tensor | None:
         bound = self._bound(x, calls) if len(calls) == len(self._decoders) else None
@@ -142,22 +142,19 @@ def plan(model: nn.Module, body: str, planner: Planner) -> Callable[..., Any] | 
     loop: Any = _loop_in(fingerprints.own_class(model).forward)
     blocks, decoders = getattr(model, loop.blocks), []
     planner.inspected.append(blocks)
-    planners = [Planner() for _ in range(len(blocks) + 1)]
-    for block, block_planner in zip(blocks, planners, strict=False):
+    planners = [Planner() for _ in blocks]
+    for block, block_planner in zip(blocks, planners, strict=True):
         decoder = block_planner.attempt(functools.partial(_decoder, block, block_planner))
         if decoder is None or decoder.native is None or decoder.returns_tuple:
             planner.add_dependencies_of(block_planner)  # no change to another block could help
             return None
         decoders.append(decoder)
-    natives = [decoder.native for decoder in decoders]
-    norm = lone_norm(getattr(model, loop.norm), next(filter(is_int8, blocks.modules())), planners[-1])
     for block_planner in planners:
         planner.add_dependencies_of(block_planner)
-    with_norm = Native.joined([*natives, norm])
-    if (native := with_norm or Native.joined(natives)) is None:
+    if (native := Native.joined([decoder.native for decoder in decoders])) is None:
         return None
     planner.remarks.append(f"for a step of a few tokens, all {len(blocks)} blocks are one native call")
-    return _Stack(decoders, native, with_norm is not None)
+    return _Stack(decoders, native)
 
 
 def _decoder(block: nn.Module, planner: Planner) -> Decoder:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _WORST = 3
 
-_READ_DIRECTLY = "the model computes with its weight directly, which dequantizes it each time; `exclude` it"
+_READ_DIRECTLY = "its weight was read directly, which dequantizes it each time; if the model does that, `exclude` it"
 
 
 class Row(NamedTuple):
