@@ -89,7 +89,7 @@ def test_a_routers_settings_take_effect_whatever_their_type():
     (fused, plain), ids = both(build("qwen3_moe")), models.tokens(2, 8)
     before = [fused(ids).logits for _ in range(3)][-1]
     for block in (*fused.model.layers, *plain.model.layers):
-        block.mlp.gate.top_k = np.int64(5)
+        block.mlp.gate.top_k = np.int64(3)
     assert_same(fused(ids).logits, plain(ids).logits)
     assert not torch.equal(fused(ids).logits, before)
 
