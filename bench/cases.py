@@ -8,12 +8,12 @@ import torch
 
 from bench.offline import chosen
 from bench.shapes import CONVOLUTIONS, Convolution, distinct_shapes
-from tritonq.backends.triton.matmul import matmul
-from tritonq.backends.triton.sums import sums
+from tritonq.backends.triton.dispatch import Dispatcher
+from tritonq.backends.triton.kernels.matmul import matmul
+from tritonq.backends.triton.kernels.sums import sums
 from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import DECODE_ROWS, GLUON, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
-from tritonq.backends.triton.tiling.problem import LayerProblem
 from tritonq.core.config import WIDE_BLOCK, Epilogue, QuantParams, Window, group_width
 from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight
@@ -23,6 +23,7 @@ from tritonq.ops.experts import experts
 from tritonq.ops.fused import bind
 from tritonq.ops.softmax import softmax
 from tritonq.tuner import candidates
+from tritonq.tuning_problems import LayerProblem
 
 ROWS = (1, 16, 128, 4096)
 
@@ -79,12 +80,13 @@ def matmul_case(m: int, n: int, k: int, config: MatmulConfig | None = None, heav
             )
         elif config is not None and config.variant in GLUON and n == 4096:  # as in a block
             epilogue = epilogue._replace(residual=_halves(m, n))
-        matmul(_codes(m, k), _codes(n, k), epilogue, config)
+        run = Dispatcher().matmul if config is None else functools.partial(matmul, config=config)
+        run(_codes(m, k), _codes(n, k), epilogue)
 
     return Case("full epilogue" if heavy else "matmul", m, n, k, call)
 
 
-def _tuners_own(gpu: Gpu, m: int, n: int, k: int) -> Iterator[MatmulConfig]:
+def _tuner_only(gpu: Gpu, m: int, n: int, k: int) -> Iterator[MatmulConfig]:
     """The many-row variants that only the tuner chooses, on the rule's tile. Large problems get the largest tile."""
     tile = rules.matmul_config(gpu, m, n, k)._replace(block_k=128, num_stages=4)
     tile = tile._replace(block_m=128, block_n=256, num_warps=8) if m >= 4096 else tile
@@ -154,14 +156,14 @@ def cases(gpu: Gpu) -> Iterator[Case]:
     for m in ROWS:  # Llama-3-8B
         for n, k in distinct_shapes("llama-3-8b"):
             yield layer_case(m, n, k, smoothed=False)
-            yield from (matmul_case(m, n, k, config) for config in _tuners_own(gpu, m, n, k))
+            yield from (matmul_case(m, n, k, config) for config in _tuner_only(gpu, m, n, k))
         yield fused_case(m, 4096 + 2 * 1024, 4096, "rms")
         yield fused_case(m, 2 * 14336, 4096, "layer" if m == 128 else "rms")
         yield fused_case(m, 4096, 14336, "silu")
     for n, k, prologue in ((4096 + 2 * 1024, 4096, "rms"), (2 * 14336, 4096, "rms"), (4096, 14336, "silu")):
         key = LayerProblem(torch.device("cpu"), torch.bfloat16, n, k).linear_key(gpu, 16)
-        yield from (fused_case(16, n, k, prologue, own) for own in candidates.first_round(gpu, key)[-2:])  # type: ignore[arg-type]
-    for config in (own for own in _tuners_own(gpu, 4096, 4100, 4160) if own.variant in GLUON):
+        yield from (fused_case(16, n, k, prologue, config) for config in candidates.first_round(gpu, key)[-2:])  # type: ignore[arg-type]
+    for config in (config for config in _tuner_only(gpu, 4096, 4100, 4160) if config.variant in GLUON):
         yield from (matmul_case(4096, 4100, 4160, config), matmul_case(4096, 4096, 4096, config, heavy=True))
     for tokens in (1, 32, 4096):  # Mixtral-8x7B and Qwen3-30B-A3B
         yield experts_case(tokens, 2, 8, 2 * 14336, 4096, down=False)

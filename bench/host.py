@@ -16,10 +16,10 @@ from torch import Tensor, nn
 import tritonq
 from bench import results, stub_driver
 from bench.offline import chosen
-from tritonq.backends.triton import launch
-from tritonq.backends.triton.decode import quantize_and_decode
-from tritonq.backends.triton.matmul import matmul
-from tritonq.backends.triton.quantize import quantize
+from tritonq.backends.triton import dispatch, launch
+from tritonq.backends.triton.kernels.decode import quantize_and_decode
+from tritonq.backends.triton.kernels.matmul import matmul
+from tritonq.backends.triton.kernels.quantize import quantize
 from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import FEW_ROWS, MatmulConfig, Variant
 from tritonq.benchmark import timing
@@ -41,12 +41,13 @@ class PlainLayer(nn.Module):
         self.register_buffer("weight_scale", layer.weight_scale)
         quantizer = Quantizer(layer.codes.shape[1], rotate=True)
         quantize_config = rules.quantize_config(launch.gpu_of(layer.codes.device), m, quantizer.width)
+        options = launch.RUNNER, dispatch.is_dependent(layer.codes.device, m)
 
         def run(x: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
             if config.variant == "quantizing":
-                return quantize_and_decode(x, quantizer, weight, Epilogue(x.dtype, 1.0, weight_scale), config)
-            codes, scale = quantize(x, quantizer, quantize_config)
-            return matmul(codes, weight, Epilogue(x.dtype, scale, weight_scale), config)
+                return quantize_and_decode(x, quantizer, weight, Epilogue(x.dtype, 1.0, weight_scale), config, *options)
+            codes, scale = quantize(x, quantizer, quantize_config, *options)
+            return matmul(codes, weight, Epilogue(x.dtype, scale, weight_scale), config, *options)
 
         self.op = torch.library.custom_op(f"tritonq_bench::plain_{config.variant}", run, mutates_args=())
 

@@ -12,11 +12,11 @@ import tritonq
 from bench import results
 from bench.shapes import MODELS, merged_shapes
 from tritonq.backends.triton.tiling import keys
-from tritonq.backends.triton.tiling.problem import LayerProblem, Problem
 from tritonq.cli.arguments import placement
 from tritonq.cli.loading import random_model
 from tritonq.tuner.autotune import tune
 from tritonq.tuner.survey import problems_of
+from tritonq.tuning_problems import LayerProblem, Problem
 
 _ROUNDS = ((16, 4096), (2048,), keys.BUCKETS["matmul"])
 

@@ -40,7 +40,7 @@ def _own_verdicts():
     stored = {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "tritonq.backends.triton.proof.cache",
+            "tritonq.backends.triton.selfcheck.cache",
             SimpleNamespace(digest=cache.digest, read=stored.get, write=stored.__setitem__),
         )
         yield

@@ -14,7 +14,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from tritonq.backends.triton import hopper, interpreter
+from tritonq.backends.triton import interpreter
+from tritonq.backends.triton.kernels import hopper
 
 _interpret = interpreter.run
 

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 from collections import defaultdict
 
 import torch
@@ -6,10 +7,11 @@ import torch
 from tests.support import ROOT
 
 #: Each may import only those before it.
-ORDER = ["core", "legacy", "backends", "ops", "introspect", "nn", "blocks", "calibration", "conversion", "checkpoint"]
-ORDER += ["plugins", "benchmark", "tuner", "cli"]
+ORDER = ["core", "legacy", "backends", "ops", "introspect", "nn", "tuning_problems", "blocks", "calibration"]
+ORDER += ["conversion", "checkpoint", "plugins", "benchmark", "tuner", "cli"]
 
-PATHS = [path for path in (ROOT / "tritonq").rglob("*.py") if path.parent.name != "tritonq" or path.stem[0] != "_"]
+EVERY_PATH = list((ROOT / "tritonq").rglob("*.py"))
+PATHS = [path for path in EVERY_PATH if path.parent.name != "tritonq" or path.stem[0] != "_"]
 
 
 def parts(path):
@@ -43,6 +45,24 @@ def test_imports_go_one_way_and_only_its_back_end_imports_triton():
             assert package != "triton" or parts(path)[:2] == ("backends", "triton"), path
             if package == "tritonq" and rest:
                 assert rank(rest) <= rank(parts(path)), (path, rest)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports within functions count too."""
+    paths = {".".join(("tritonq", *parts(path))).removesuffix(".__init__"): path for path in EVERY_PATH}
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)} & paths.keys()
+        for module, path in paths.items()
+    }
+    assert "tritonq.backends.triton.kernels.hopper" in graph["tritonq.backends.triton.kernels.matmul"]
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths)  # a circle raises, and is named
+
+
+def test_the_layers_and_the_launchers_do_not_choose_tiles():
+    for folder, banned in (("nn", "backends.triton"), ("backends/triton/kernels", "backends.triton.tiling.lookup")):
+        names = [name for path in (ROOT / "tritonq" / folder).rglob("*.py") for name in imports(path)]
+        assert names
+        assert [name for name in names if name.startswith(f"tritonq.{banned}")] == []
 
 
 def test_only_guarded_places_import_a_private_name():

@@ -1,4 +1,4 @@
-"""All that serves only to open what earlier releases stored: pickled models, state dicts and checkpoints.
+"""All that serves only to open what earlier releases stored: pickles, state dicts, checkpoints and tuning tables.
 
 Pickles name classes and functions by their modules. Those that have moved are found by name, and only when asked for.
 """
@@ -104,6 +104,15 @@ def without_fusion_remarks(remarks: Iterable[str], kept: str) -> list[str]:
 
 def note_fields(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in stored.items() if name != "folded"}
+
+
+#: In tuning tables, the op of a kernel for a group of layers. Its entries serve a matmul that has none.
+SHARED_OP = "shared"
+
+
+def without_parts(epilogue: str) -> str:
+    """The steps in the key of such an entry, less the number of layers."""
+    return "+".join(step for step in epilogue.split("+") if not step.startswith("parts="))
 
 
 # A BatchNorm used to be folded into the convolution before it, and then had the buffer `folded`.

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper as gluon_hopper
 from bench import audit, cases
 from bench.offline import compile_launches
 from tests.support import codes
-from tritonq.backends.triton import hopper, matmul
+from tritonq.backends.triton.kernels import hopper, matmul
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 from tritonq.core.config import Epilogue

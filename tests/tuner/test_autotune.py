@@ -18,6 +18,7 @@ from tritonq.backends.triton.tiling.configs import MatmulConfig, QuantizeConfig
 from tritonq.backends.triton.tiling.table import Entry
 from tritonq.benchmark import timing
 from tritonq.tuner import autotune, candidates, trial
+from tritonq.tuning_problems import problem_of
 
 FAST = MatmulConfig("decode", 16, 32, 64, 4, 3, split_k=2)
 SLOW = FAST._replace(split_k=1)
@@ -88,13 +89,13 @@ def test_a_second_process_searches_nothing(model, times, kernel_device, pytestco
 
 
 def test_candidates_compile_off_the_main_thread(model, times, monkeypatch):
-    compiled, real = [], launch.precompile
+    compiled, real = [], launch.Compiler.launch
 
-    def precompile(kernel, grid, *args, **options):
-        real(kernel, grid, *args, **options)
+    def precompile(runner, kernel, grid, *args, **options):
+        real(runner, kernel, grid, *args, **options)
         compiled.append((grid, threading.current_thread() is threading.main_thread()))
 
-    monkeypatch.setattr(launch, "precompile", precompile)
+    monkeypatch.setattr(launch.Compiler, "launch", precompile)
     tritonq.autotune(model, rows=[1])
     assert {((8,), False), ((4, 2), False), ((4, 1), False)} <= set(compiled)
 
@@ -109,14 +110,14 @@ def test_a_first_call_times_nothing_and_writes_nothing(model, kernel_device, mon
 def test_a_faulty_candidate_cannot_win(model, times, monkeypatch, recwarn, fault):
     real = trial.matmul
 
-    def faulty(x, weight, epilogue, config, runner=launch.RUNNER):
+    def faulty(x, weight, epilogue, config, runner, dependent):
         if config != FAST:
-            return real(x, weight, epilogue, config, runner)
+            return real(x, weight, epilogue, config, runner, dependent)
         if fault == "does not compile":
             raise triton.OutOfResources(2, 1, "shared memory")
         if fault == "writes nothing":
             return runner.empty((len(x), len(weight)), epilogue.out_dtype, x.device)
-        return real(x, weight, epilogue, config, runner) * 1.001
+        return real(x, weight, epilogue, config, runner, dependent) * 1.001
 
     monkeypatch.setattr(trial, "matmul", faulty)
     assert tritonq.autotune(model, rows=[1]).best_us.tolist() == [4, 5, 10]
@@ -157,9 +158,7 @@ def test_report_says_where_int8_loses(model, times):
 def test_an_entry_that_cannot_launch_gives_way_to_the_rule(model, kernel_device, monkeypatch):
     x = torch.randn(5, 128, device=kernel_device)
     expected, real = model(x), launch.launch
-    table.merge(
-        lookup.user_table(), [Entry(model[0].tuning_problem().matmul_key(launch.gpu_of(x.device), 5), FAST, 1, 2)]
-    )
+    table.merge(lookup.user_table(), [Entry(problem_of(model[0]).matmul_key(launch.gpu_of(x.device), 5), FAST, 1, 2)])
     lookup.reload()
 
     def refusing(kernel, grid, *args, **options):

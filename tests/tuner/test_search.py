@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tritonq import TritonqError
 from tritonq.backends.triton.tiling import keys, rules
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
-from tritonq.backends.triton.tiling.problem import LayerProblem
 from tritonq.tuner import candidates
 from tritonq.tuner.search import search
+from tritonq.tuning_problems import LayerProblem
 
 H100 = KNOWN_GPUS[90]
 LAYER = LayerProblem(torch.device("cpu"), torch.bfloat16, 4096, 4096)

@@ -53,12 +53,13 @@ def run(args: argparse.Namespace) -> None:
 
 def _verdicts(gpu: Gpu, device: torch.device) -> dict[str, str]:
     """Every check anew. On a GPU they run in a process of their own, so that a crash does not lose the report."""
-    from tritonq.backends.triton import probes, proof
+    from tritonq.backends.triton import probes, selfcheck
 
     with contextlib.closing(Sandbox()) as sandbox:
         for kind in tqdm(probes.kinds(gpu), desc="Checking", unit="kernel", disable=None, leave=False):
-            proof.verdicts[gpu, kind] = proof.prove(gpu, device, kind, sandbox if device.type == "cuda" else None)
-    return {kind: proof.verdicts[gpu, kind] for kind in probes.kinds(gpu)}
+            verdict = selfcheck.run_check(gpu, device, kind, sandbox if device.type == "cuda" else None)
+            selfcheck.verdicts[gpu, kind] = verdict
+    return {kind: selfcheck.verdicts[gpu, kind] for kind in probes.kinds(gpu)}
 
 
 def _driver() -> str:

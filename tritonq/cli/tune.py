@@ -12,13 +12,13 @@ from torch import nn
 
 import tritonq
 from tritonq.backends.triton.tiling import lookup
-from tritonq.backends.triton.tiling.problem import LayerProblem, Problem
 from tritonq.cli import arguments, loading
 from tritonq.conversion.analysis.example import dummy_inputs
 from tritonq.core.errors import InputError
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.tuner.autotune import gpu_for, tune
 from tritonq.tuner.survey import problems_of
+from tritonq.tuning_problems import LayerProblem, Problem
 
 #: The widest real layers are output heads, and this is several times the largest vocabulary.
 MAX_OUT_FEATURES = 2**21

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.backends.triton.tiling.problem import ConvProblem
 from tritonq.core import reference
 from tritonq.core.config import BLOCK, Window, group_width
 from tritonq.core.errors import InputError
@@ -181,13 +180,6 @@ class _Int8Conv(SingleLayer):
     def _dequantize(self) -> Tensor:
         filters = float_weight(self.quantized_weight(), self.is_rotated, self._window, self.in_channels)
         return filters.reshape(self.weight_shape()).to(self._like.dtype).contiguous()
-
-    def tuning_problem(self) -> ConvProblem:
-        layer = self._layer_problem(self.out_channels // self.groups, self.in_channels // self.groups)
-        return ConvProblem(layer, self._window, self._layout.stride(1) == 1 and len(self.kernel_size) == 2)
-
-    def tuning_problem_of_call(self, x: Tensor, out: Tensor) -> tuple[ConvProblem, int]:
-        return self.tuning_problem()._replace(channels_last=is_channels_last(out)), out.numel() // self.out_channels
 
     def extra_repr(self) -> str:
         return ", ".join([*(f"{name}={getattr(self, name)!r}" for name in _OPTIONS), self._options_repr()])

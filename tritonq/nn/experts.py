@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.backends.triton.tiling.problem import ExpertsProblem, LayerProblem
 from tritonq.core.config import BLOCK, round_up
 from tritonq.core.errors import InputError
 from tritonq.core.weight import QuantizedWeight
@@ -58,16 +57,8 @@ class ExpertsProjection(Int8Layer):
     def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
         return quantize_weight(weight, multiplier, rotate, round_up(self.in_features, BLOCK))
 
-    def tuning_problem_of_call(self, x: Tensor, out: Tensor) -> tuple[ExpertsProblem, int]:
-        return self.tuning_problem()._replace(top_k=(len(out) // len(x),)), len(x)
-
     def _multiplier_shapes(self) -> list[tuple[int, ...]]:
         return [(self.in_features,), (self.count, self.in_features)]
-
-    def tuning_problem(self) -> ExpertsProblem:
-        steps = (self.bias is not None, self.multiplier is not None, self.is_rotated)
-        layer = LayerProblem(self.device, self.dtype, self.out_features, self.in_features, *steps)
-        return ExpertsProblem(layer, self.count)
 
     def _dequantize(self) -> Tensor:
         rows = QuantizedWeight(self.codes.flatten(0, 1), self.weight_scale.flatten())

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from tritonq import legacy
-from tritonq.backends.triton.tiling.problem import Problem
 from tritonq.core.config import BLOCK, FLOAT_DTYPES, QuantParams, max_depth
 from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.core.weight import QuantizedWeight
@@ -210,15 +209,8 @@ class Int8Layer(nn.Module):
     def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
         raise InputError(f"{self._label} cannot take a float weight in this way")
 
-    def tuning_problem_of_call(self, x: Tensor, out: Tensor) -> tuple[Problem, int]:
-        """With the number of rows."""
-        return self.tuning_problem(), out.shape[:-1].numel()
-
     def weight_shape(self) -> tuple[int, ...]:
         """Of the float weight, with the outputs before the inputs."""
-        raise NotImplementedError
-
-    def tuning_problem(self) -> Problem:
         raise NotImplementedError
 
     def _dequantize(self) -> Tensor:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from tritonq import backends
-from tritonq.backends.triton.tiling.problem import LayerProblem
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import InputError
 from tritonq.core.spec import NO_NORMS
@@ -115,10 +114,6 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
 
     def _blocks(self) -> tuple[int, ...]:
         return (BLOCK,) if self._width() % WIDE_BLOCK else (BLOCK, WIDE_BLOCK)
-
-    def tuning_problem(self) -> LayerProblem:
-        problem = self._layer_problem(self.out_features, self.in_features)
-        return problem if problem.width == self._width() else problem._replace(multiple=16)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._options_repr()}"

@@ -5,7 +5,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tritonq.backends.triton.tiling.problem import Extras, LayerProblem
 from tritonq.core.config import QuantParams
 from tritonq.core.spec import LayerSpec
 from tritonq.nn.layer import Int8Layer
@@ -61,8 +60,3 @@ class SingleLayer(Int8Layer):
         """The scale and zero point with which another layer can hand this one its input as codes, if there are any."""
         self.follow_edits()
         return None if self.is_rotated or self._buffers["multiplier"] is not None else self._static_params
-
-    def _layer_problem(self, n: int, k: int) -> LayerProblem:
-        steps = (self.bias is not None, self.multiplier is not None, self.is_rotated, self.input_scale is not None)
-        extras = Extras(self.weight_sum is not None, self.weight_zero_point is not None)
-        return LayerProblem(self._like.device, self._like.dtype, n, k, *steps, extras, block=self.block)

@@ -17,13 +17,13 @@ from tritonq.backends.triton.tiling import keys, lookup, rules, table
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
 from tritonq.backends.triton.tiling.keys import Key
-from tritonq.backends.triton.tiling.problem import ConvProblem, Problem
 from tritonq.backends.triton.tiling.table import Entry
 from tritonq.core.errors import BackendError, InputError, TritonqWarning
 from tritonq.nn.layer import int8_layers
 from tritonq.ops.checks import check_module
 from tritonq.tuner.search import search
 from tritonq.tuner.survey import problems_of
+from tritonq.tuning_problems import ConvProblem, Problem
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -134,7 +134,7 @@ def _search(gpu: Gpu, key: Key, problem: Problem, exhaustive: bool, sandbox: San
     with torch.no_grad(), torch.autocast(problem.layer.device.type, enabled=False):
         race = Race(problem, key, sandbox)
         if key.op == "quantize":
-            return search(gpu, key, rules.quantize_config(gpu, key.m, race.trial.width), race, exhaustive)
+            return search(gpu, key, rules.quantize_config(gpu, key.m, problem.layer.width), race, exhaustive)
         entry = search(gpu, key, problem.by_rule(gpu, key), race, exhaustive)
         if key.op == "linear":
             return entry

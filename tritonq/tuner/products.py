@@ -2,24 +2,24 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.bmm import bmm
-from tritonq.backends.triton.conv import conv
-from tritonq.backends.triton.experts import experts
-from tritonq.backends.triton.pixels import pixels
+from tritonq.backends.triton.kernels.bmm import bmm
+from tritonq.backends.triton.kernels.conv import conv
+from tritonq.backends.triton.kernels.experts import experts
+from tritonq.backends.triton.kernels.pixels import pixels
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.keys import Key
-from tritonq.backends.triton.tiling.problem import BmmProblem, ConvProblem, ExpertsProblem, Problem
 from tritonq.benchmark import timing
 from tritonq.core import reference
 from tritonq.core.config import Quantizer, group_width
 from tritonq.tuner.trial import Trial
+from tritonq.tuning_problems import BmmProblem, ConvProblem, ExpertsProblem, Problem
 
 #: For all the copies of a layer of experts that keep L2 cold.
 _MOST_EXPERT_BYTES = 2 << 30
@@ -47,7 +47,7 @@ class ExpertsTrial(_Stacked):
         self._index = torch.randint(problem.experts, (slots,), device=self._device, generator=self._generator)
         self._stack(problem.experts, per_row=False)
 
-    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
+    def _product(self, config: MatmulConfig, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
         return experts(self._codes, weight, self._index, self._epilogue, config, runner)
 
     def _reference(self) -> Tensor:
@@ -65,7 +65,7 @@ class BmmTrial(_Stacked):
         self._codes = self._codes.repeat(problem.batch, 1, 1)
         self._stack(problem.batch, per_row=True)
 
-    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
+    def _product(self, config: MatmulConfig, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
         return bmm(self._codes, weight, self._epilogue, config, runner)
 
     def _reference(self) -> Tensor:
@@ -95,7 +95,7 @@ class ConvTrial(Trial):
         if layer.extras.residual:
             self._epilogue = self._epilogue._replace(residual=self._reference().to(layer.dtype))
 
-    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
+    def _product(self, config: MatmulConfig, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
         return conv(self._codes, weight, self._window, self._epilogue, self._channels_last, config, runner)
 
     def _reference(self) -> Tensor:
@@ -112,7 +112,7 @@ class ConvTrial(Trial):
         return [functools.partial(F.conv2d, self._x, copy, self._epilogue.bias, *options) for copy in copies]
 
 
-_TRIALS: dict[str, Any] = {"experts": ExpertsTrial, "bmm": BmmTrial, "conv": ConvTrial}
+_TRIALS: dict[str, Callable[..., Trial]] = {"experts": ExpertsTrial, "bmm": BmmTrial, "conv": ConvTrial}
 
 
 def trial_of(problem: Problem, key: Key) -> Trial:

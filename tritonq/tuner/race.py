@@ -6,30 +6,18 @@ import os
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from tritonq.backends.triton import launch, proof
+from tritonq.backends.triton import dispatch, launch, probes, selfcheck
 from tritonq.backends.triton.sandbox import Sandbox
 from tritonq.backends.triton.tiling.configs import RISKY, Config, MatmulConfig
 from tritonq.backends.triton.tiling.keys import Key
-from tritonq.backends.triton.tiling.problem import Problem
 from tritonq.benchmark import timing
 from tritonq.core.errors import BackendError, TritonqWarning
 from tritonq.tuner.products import trial_of
 from tritonq.tuner.trial import ROUNDS
-
-
-class _Compiler(launch.Runner):
-    """Compiles what would be launched."""
-
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return super().empty((16,), dtype, device).as_strided(shape, [0] * len(shape))  # it reads no memory
-
-    def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
-        launch.precompile(kernel, grid, device, *args, **options)
+from tritonq.tuning_problems import Problem
 
 
 class Race:
@@ -42,10 +30,10 @@ class Race:
 
     def __call__(self, configs: Sequence[Config]) -> dict[Config, float]:
         run, operands, _ = self._contest
-        new = [config for config in configs if config not in self._is_sound and self._is_proven(config)]
+        new = [config for config in configs if config not in self._is_sound and self._may_run(config)]
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))  # MLIR, LLVM and ptxas run outside the GIL
         try:
-            builds = [pool.submit(run, config, operands[0], _Compiler()) for config in new]
+            builds = [pool.submit(run, config, operands[0], launch.Compiler()) for config in new]
             pool.shutdown()
         finally:
             pool.shutdown(cancel_futures=True)
@@ -57,14 +45,13 @@ class Race:
         times = timing.measure(rivals, self._device, self._device.type == "cuda", ROUNDS) if rivals else {}
         return {config: time.median_us for config, time in times.items()}
 
-    def _is_proven(self, config: Config) -> bool:
-        kind = proof.kind_of(self._key.op, config) if isinstance(config, MatmulConfig) else "quantize"
-        return launch.is_proven(self._device, kind)
+    def _may_run(self, config: Config) -> bool:
+        return dispatch.may_run(self._device, probes.kind_of(self._key.op, config))
 
     def _check(self, config: Config) -> bool:
         run, operands, is_right = self._contest
         if self._device.type == "cuda" and isinstance(config, MatmulConfig) and config.variant in RISKY:
-            if not (self._is_proven(config) and self._survives(config)):
+            if not (self._may_run(config) and self._survives(config)):
                 return False
         try:
             out = run(config, operands[0], launch.Poisoner())
@@ -81,7 +68,8 @@ class Race:
         try:
             self._sandbox.call(_launch_once, self._problem, self._key, config)
         except BackendError as error:
-            proof.note(launch.gpu_of(self._device), proof.kind_of(self._key.op, config), f"with {config}, {error}")
+            kind = probes.kind_of(self._key.op, config)
+            selfcheck.record(launch.gpu_of(self._device), kind, f"with {config}, {error}")
             return False
         return True
 

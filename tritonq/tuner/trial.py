@@ -9,15 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.decode import quantize_and_decode
-from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton.dispatch import Dispatcher, is_dependent
+from tritonq.backends.triton.kernels.decode import quantize_and_decode
+from tritonq.backends.triton.kernels.matmul import matmul
+from tritonq.backends.triton.kernels.quantize import quantize
 from tritonq.backends.triton.probes import is_same
-from tritonq.backends.triton.quantize import quantize
-from tritonq.backends.triton.tiling.configs import MatmulConfig
-from tritonq.backends.triton.tiling.problem import LayerProblem
+from tritonq.backends.triton.tiling.configs import MatmulConfig, QuantizeConfig
 from tritonq.benchmark import timing
 from tritonq.core import reference
 from tritonq.core.config import Epilogue, Prologue, Quantizer
+from tritonq.tuning_problems import LayerProblem
 
 ROUNDS = 5
 
@@ -39,7 +40,7 @@ class Trial:
         self._x = self._normal(m, problem.k).to(problem.dtype)
         multiplier = self._normal(problem.k).mul(0.2).exp() if problem.smoothed else None
         scale = torch.full((1,), 0.05, dtype=torch.float32, device=problem.device) if problem.static else None
-        extras, self.width = problem.extras, problem.width
+        extras = problem.extras
         up = self._normal(m, problem.k).to(problem.dtype) if extras.gate else None
         gain = self._normal(problem.k).to(problem.dtype) if extras.norm else None
         prologue = Prologue(up, gain, None, extras.norm, 1e-5, 0.0, extras.gate) if extras.norm or extras.gate else None
@@ -69,8 +70,10 @@ class Trial:
             return Contest(self._layer, self._weights, self._is_right_layer)
         return Contest(self._product, self._weights, self._is_right_product)
 
-    def _codes_of(self, config: Any, x: Tensor, runner: launch.Runner = launch.RUNNER) -> tuple[Tensor, Tensor]:
-        return quantize(x, self._quantizer, config, runner)
+    def _codes_of(
+        self, config: QuantizeConfig, x: Tensor, runner: launch.Runner = launch.RUNNER
+    ) -> tuple[Tensor, Tensor]:
+        return quantize(x, self._quantizer, config, runner, is_dependent(x.device, len(x)))
 
     def _are_right_codes(self, out: tuple[Tensor, Tensor]) -> bool:
         same = torch.equal if self._quantizer.prologue is None else is_same
@@ -79,9 +82,10 @@ class Trial:
     def _layer(self, config: MatmulConfig, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
         """Any variant but "quantizing" stands for the two launches, each as it is tuned."""
         if config.variant == "quantizing":
-            return quantize_and_decode(self._x, self._quantizer, weight, self._epilogue, config, runner)
-        codes, scale = self._codes_of(None, self._x, runner)
-        return matmul(codes, weight, self._epilogue._replace(x_scale=scale), None, runner)
+            dependent = is_dependent(self._device, len(self._x))
+            return quantize_and_decode(self._x, self._quantizer, weight, self._epilogue, config, runner, dependent)
+        codes, scale = Dispatcher(runner).quantize(self._x, self._quantizer)
+        return Dispatcher(runner).matmul(codes, weight, self._epilogue._replace(x_scale=scale))
 
     def _is_right_layer(self, out: Tensor) -> bool:
         """A norm or a gate may move a code or two of a row by a step."""
@@ -109,10 +113,10 @@ class Trial:
         return times["int8"].median_us, times["float"].median_us
 
     def _quantize(self) -> None:
-        quantize(self._x, self._quantizer._replace(prologue=None))  # the float layer has no norm either
+        Dispatcher().quantize(self._x, self._quantizer._replace(prologue=None))  # the float layer has no norm either
 
-    def _product(self, config: Any, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
-        return matmul(self._codes, weight, self._epilogue, config, runner)
+    def _product(self, config: MatmulConfig, weight: Tensor, runner: launch.Runner = launch.RUNNER) -> Tensor:
+        return matmul(self._codes, weight, self._epilogue, config, runner, is_dependent(self._device, len(self._x)))
 
     def _reference(self) -> Tensor:
         return reference.matmul(self._codes, self._weight, self._epilogue)

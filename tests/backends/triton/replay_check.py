@@ -18,6 +18,7 @@ from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
 from tritonq.core.weight import join
 from tritonq.ops.fused import bind
+from tritonq.tuning_problems import problem_of
 
 binaries, seen = {}, []
 DEPENDENT_LAUNCH = 6  # the number of that launch attribute
@@ -36,7 +37,7 @@ class LaunchConfig(ctypes.Structure):
 def observe(config, function, parameters):
     name, widths = binaries[function]
     data = [ctypes.string_at(parameters[i], width) for i, width in enumerate(widths)]
-    values = [int.from_bytes(own[at : at + 8], "little") for own in data for at in range(0, len(own), 8)]
+    values = [int.from_bytes(raw[at : at + 8], "little") for raw in data for at in range(0, len(raw), 8)]
     attributes = [config[0].attributes[i][0] for i in range(config[0].count)]
     seen.append((name, function, list(config[0].sizes), attributes, config[0].stream, values))
 
@@ -134,7 +135,7 @@ def conv_layer(**options):
 
 
 def store(layer, m, config, kind="matmul_key"):
-    key = getattr(layer.bfloat16().tuning_problem(), kind)(launch.gpu_of(None), m)
+    key = getattr(problem_of(layer.bfloat16()), kind)(launch.gpu_of(None), m)
     table.merge(lookup.user_table(), [table.Entry(key, config, 1, 2)])
     lookup.reload()
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import codes
-from tritonq.backends.triton.activation import activation
+from tritonq.backends.triton.kernels.activation import activation
 from tritonq.backends.triton.tiling import rules
 from tritonq.core import reference
 from tritonq.core.config import ACTIVATIONS, QuantParams

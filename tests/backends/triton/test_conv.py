@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import codes
-from tritonq.backends.triton.conv import conv
+from tritonq.backends.triton.dispatch import Dispatcher
+from tritonq.backends.triton.kernels.conv import conv
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core import reference
 from tritonq.core.config import Epilogue, Window
@@ -46,7 +47,7 @@ def check_product(run, device, window, n, channels, channels_last, size=(13, 14)
     channels_last=st.booleans(),
 )
 def test_any_window(kernel_device, window, n, channels, channels_last):
-    for run in (conv, reference.conv):
+    for run in (Dispatcher().conv, reference.conv):
         check_product(run, kernel_device, window, n, channels, channels_last)
 
 

@@ -9,7 +9,7 @@ from tests.backends.layers import assert_matches_the_reference, linear_layers
 from tests.support import codes, exact_product, kernels, sqnr
 from tritonq import backends, convert
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton.kernels.matmul import matmul
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core.config import Epilogue
 

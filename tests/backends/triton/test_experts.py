@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import assert_same_output, codes, exact_product
-from tritonq.backends.triton import experts as kernel
-from tritonq.backends.triton.quantize import quantize
+from tritonq.backends.triton.dispatch import Dispatcher
+from tritonq.backends.triton.kernels import experts as kernel
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core import reference
 from tritonq.core.config import Epilogue, Quantizer
@@ -51,7 +51,7 @@ def test_each_slot_gets_its_own_expert(kernel_device, config, routing, monkeypat
 @given(tokens=st.integers(1, 40), fan_out=st.integers(1, 4), count=st.integers(1, 9), n=st.integers(1, 80))
 def test_any_shape(kernel_device, tokens, fan_out, count, n):
     index = torch.randint(count + 1, (tokens * fan_out,))
-    for run in (kernel.experts, reference.experts):
+    for run in (Dispatcher().experts, reference.experts):
         check(run, kernel_device, index, count, fan_out, n, 64)
 
 
@@ -59,5 +59,5 @@ def test_each_row_takes_its_experts_multiplier(kernel_device):
     x, multiplier, expert = torch.randn(9, 100), torch.rand(3, 100) + 0.5, torch.tensor([0, 2, 1, 1, 0, 2, 2, 3, -1])
     quantizer = Quantizer(128, True, multiplier.to(kernel_device), expert=expert.to(kernel_device))
     expected = reference.quantize(x * multiplier[expert.clamp(0, 2)], Quantizer(128, True))
-    for actual, wanted in zip(quantize(x.to(kernel_device), quantizer), expected, strict=True):
+    for actual, wanted in zip(Dispatcher().quantize(x.to(kernel_device), quantizer), expected, strict=True):
         assert_same_output(actual, wanted)

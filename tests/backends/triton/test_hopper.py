@@ -7,7 +7,7 @@ from triton.runtime.errors import InterpreterError
 from tests import gluon_model
 from tests.support import codes
 from tritonq.backends.triton import interpreter
-from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton.kernels.matmul import matmul
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core.config import Epilogue
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from tests import gluon_model
 from tests.support import assert_same_output, codes, exact_product
-from tritonq.backends.triton import interpreter, launch
-from tritonq.backends.triton.matmul import matmul
+from tritonq.backends.triton import dispatch, interpreter, launch
+from tritonq.backends.triton.kernels.matmul import matmul
 from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import RISKY, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, KNOWN_GPUS
@@ -37,9 +37,11 @@ def run(x, weight, epilogue, config, device):
     if config is not None and config.variant in RISKY and (gpu := launch.gpu_of(device)) != INTERPRETER:
         if not config.fits(gpu, len(x), x.shape[1]):
             pytest.skip(f"this GPU cannot run the {config.variant} kernel")
-        assert launch.is_proven(device, f"matmul {config.variant}")  # so that it cannot hang this process
+        assert dispatch.may_run(device, f"matmul {config.variant}")  # so that it cannot hang this process
     moved = Epilogue(*(value.to(device) if torch.is_tensor(value) else value for value in epilogue))
-    return matmul(x.to(device), weight.to(device), moved, config).cpu()
+    if config is None:
+        return dispatch.Dispatcher().matmul(x.to(device), weight.to(device), moved).cpu()
+    return matmul(x.to(device), weight.to(device), moved, config, dependent=dispatch.is_dependent(device, len(x))).cpu()
 
 
 def check_accumulators(m, n, k, config, device):

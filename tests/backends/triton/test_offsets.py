@@ -7,8 +7,8 @@ from triton.runtime.interpreter import interpreter_builder
 
 from tests.support import IS_PRETEND, codes, exact_product
 from tritonq.backends.triton import interpreter
-from tritonq.backends.triton.matmul import matmul
-from tritonq.backends.triton.quantize import quantize
+from tritonq.backends.triton.kernels.matmul import matmul
+from tritonq.backends.triton.kernels.quantize import quantize
 from tritonq.backends.triton.tiling.configs import MatmulConfig, QuantizeConfig
 from tritonq.core import reference
 from tritonq.core.config import Epilogue, Quantizer

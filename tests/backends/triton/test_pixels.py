@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from tests.support import assert_same_codes, codes
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.pixels import pixels
+from tritonq.backends.triton.kernels.pixels import pixels
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 from tritonq.core import reference
 from tritonq.core.config import Quantizer, Window, group_width

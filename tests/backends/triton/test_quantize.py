@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import assert_same_codes
-from tritonq.backends.triton.quantize import quantize
+from tritonq.backends.triton import dispatch
+from tritonq.backends.triton.kernels.quantize import quantize
 from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import QuantizeConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
@@ -23,7 +26,8 @@ CONFIGS = {
 
 def check(x, quantizer, device, config=None):
     moved = Quantizer(*(value.to(device) if torch.is_tensor(value) else value for value in quantizer))
-    actual, scale = quantize(x.to(device), moved, config)
+    forced = functools.partial(quantize, config=config, dependent=dispatch.is_dependent(device, len(x)))
+    actual, scale = (forced if config else dispatch.Dispatcher().quantize)(x.to(device), moved)
     expected, expected_scale = reference.quantize(x, quantizer)
     torch.testing.assert_close(scale.cpu(), expected_scale, rtol=0, atol=0, equal_nan=True)
     finite = expected_scale.isfinite()

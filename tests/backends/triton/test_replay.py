@@ -28,7 +28,7 @@ def test_a_replay_equals_a_plain_launch_and_keeps_nothing_alive(cuda, m, n, k):
     first, second = (Int8Linear.from_float(nn.Linear(k, n, device=cuda)) for _ in range(2))
     replay.replays.clear()
     first(torch.randn(m, k, device=cuda))
-    assert [type(own) for own in replay.replays.values()] == [replay.Replay]
+    assert [type(again) for again in replay.replays.values()] == [replay.Replay]
     codes = weakref.ref(first.codes)
     del first
     assert codes() is None

@@ -1,1 +1,1 @@
-"""The Triton back end: kernels and their launchers. The only package that imports Triton."""
+"""The Triton back end, and the only package that imports Triton. `dispatch` chooses what to launch from `kernels`."""

@@ -20,7 +20,7 @@ from tritonq.core.errors import BackendError
 _LOCK = threading.Lock()
 
 
-def run(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+def run(kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     # A GPU overflows and makes NaN in silence; NumPy would warn.
     with _LOCK, np.errstate(all="ignore"):
         if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1 is set

@@ -1,20 +1,15 @@
 """Run a kernel where its tensors are: compiled on their GPU and its current stream, or in the interpreter."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import triton
+from triton import JITFunction as Kernel
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tritonq.backends.triton import interpreter, proof
-from tritonq.backends.triton.tiling import lookup
-from tritonq.backends.triton.tiling.configs import DECODE_ROWS, PLAIN, Config, MatmulConfig
+from tritonq.backends.triton import interpreter
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, Gpu
-from tritonq.backends.triton.tiling.keys import Key
-
-Result = TypeVar("Result")
 
 #: A configuration cannot be compiled or loaded. A failed compiler pass raises a bare RuntimeError, and
 #: another Triton may have moved parts of Gluon.
@@ -48,17 +43,7 @@ def obstacle(device: torch.device) -> str | None:
     return None
 
 
-def is_proven(device: torch.device, kind: str) -> bool:
-    """Whether that kind of kernel may run. The test suite vouches for the interpreter."""
-    return device.type != "cuda" or proof.passes(gpu_of(device), device, kind)
-
-
-def is_dependent(device: torch.device, m: int) -> bool:
-    """Whether the launches for `m` rows are dependent ones."""
-    return m <= DECODE_ROWS and gpu_of(device).has_dependent_launch and is_proven(device, proof.DEPENDENT)
-
-
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
+def launch(kernel: Kernel, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
     """Returns the compiled kernel, or None from the interpreter."""
     if device.type != "cuda":
         return interpreter.run(kernel, grid, *args, **options)
@@ -68,19 +53,13 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
         return kernel[grid](*args, **options)
 
 
-def precompile(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            kernel.warmup(*args, grid=grid, **options)
-
-
 class Runner:
     """What a launcher allocates and launches through. Subclasses record, poison or only compile."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
+    def launch(self, kernel: Kernel, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
         return launch(kernel, grid, device, *args, **options)
 
 
@@ -91,28 +70,16 @@ class Poisoner(Runner):
         return super().empty(shape, dtype, device).fill_(float("nan") if dtype.is_floating_point else 99)
 
 
+class Compiler(Runner):
+    """Only compiles what would be launched."""
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return super().empty((16,), dtype, device).as_strided(shape, [0] * len(shape))  # it reads no memory
+
+    def launch(self, kernel: Kernel, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                kernel.warmup(*args, grid=grid, **options)
+
+
 RUNNER = Runner()
-
-
-def tuned(device: torch.device, key: Key, by_rule: Config | None, run: Callable[[Any], Result]) -> Result:
-    """`run` with the table's configuration for `key`, or the rule's, or a plainer one: the first that is proven.
-
-    A bad entry never stops inference.
-    """
-
-    def may_run(config: Config | None) -> bool:
-        return not isinstance(config, MatmulConfig) or is_proven(device, proof.kind_of(key.op, config))
-
-    entry = lookup.find(gpu_of(device), key)
-    if entry is not None and may_run(entry.config):
-        try:
-            return run(entry.config)
-        except torch.OutOfMemoryError:
-            raise
-        except BUILD_ERRORS as error:
-            lookup.discard(gpu_of(device), key, error)
-    plainer = (by_rule._replace(split_k=1), PLAIN) if isinstance(by_rule, MatmulConfig) else ()
-    for config in (by_rule, *plainer):
-        if may_run(config):
-            return run(config)
-    raise proof.NoKernelError(f"no {key.op} kernel passes its check on {key.gpu}")

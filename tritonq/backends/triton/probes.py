@@ -11,16 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonq.backends.triton import launch, proof, replay, steps
-from tritonq.backends.triton.decode import quantize_and_decode
+from tritonq.backends.triton import launch, replay
+from tritonq.backends.triton.kernels.activation import activation
+from tritonq.backends.triton.kernels.bmm import bmm
+from tritonq.backends.triton.kernels.conv import conv
+from tritonq.backends.triton.kernels.decode import quantize_and_decode
+from tritonq.backends.triton.kernels.experts import experts
+from tritonq.backends.triton.kernels.matmul import matmul
+from tritonq.backends.triton.kernels.pixels import pixels
+from tritonq.backends.triton.kernels.quantize import quantize
+from tritonq.backends.triton.kernels.softmax import softmax
+from tritonq.backends.triton.kernels.sums import sums
 from tritonq.backends.triton.tiling import rules
-from tritonq.backends.triton.tiling.configs import FEW_ROWS, ONE_TO_AN_SM, PLAIN, MatmulConfig
+from tritonq.backends.triton.tiling.configs import FEW_ROWS, GLUON, ONE_TO_AN_SM, PLAIN, Config, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, Gpu
 from tritonq.core import reference
 from tritonq.core.config import WIDE_BLOCK, Epilogue, Prologue, Quantizer, QuantParams, Window
 
+#: Two kinds that are ways to launch. The others are kernels, or the variants that `kind_of` names.
+DEPENDENT, REPLAY = "dependent launch", "cached launch"
+
 #: What a kernel gave, and what it should have.
-Pairs = Iterator[tuple[Any, Any]]
+Pairs = Iterator[tuple[Tensor, Tensor]]
 
 _WIDE = MatmulConfig("grouped", 128, 128, 64, 8, 3)
 _NARROW = MatmulConfig("decode", 16, 64, 128, 4, 3)
@@ -30,52 +42,63 @@ _N, _K = 296, 832
 _WINDOW = Window((3, 2), (2, 1), (1, 2), (1, 1), (1, 1))
 
 
+def kind_of(op: str, config: Config) -> str:
+    """Such as "matmul split". Products other than the matmul have fewer variants."""
+    if not isinstance(config, MatmulConfig):
+        return op
+    if config == PLAIN:
+        return f"{op} plain"
+    if op in ("matmul", "linear"):
+        return "matmul split" if config.variant == "decode" and config.split_k > 1 else f"matmul {config.variant}"
+    return "experts decode" if (op, config.variant) == ("experts", "decode") else f"{op} grouped"
+
+
 class _Probes:
     def __init__(self, device: torch.device) -> None:
-        self._device, self._generator = device, torch.Generator().manual_seed(0)
-        self._runs = 1 if launch.gpu_of(device) == INTERPRETER else 4  # a race may not show at once
+        self._device, self._gpu, self._generator = device, launch.gpu_of(device), torch.Generator().manual_seed(0)
+        self._runs = 1 if self._gpu == INTERPRETER else 4  # a race may not show at once
 
     def quantize(self) -> Pairs:
         x, plain = self._floats(70, 1000), Quantizer(1024, True, self._powers(1000))
         normed = plain._replace(prologue=Prologue(None, self._floats(1000), norm="rms", eps=1e-5))
-        yield from self._both("quantize", x, normed)
+        yield from self._both(quantize, x, normed, config=rules.quantize_config(self._gpu, 70, 1024))
         gated = plain._replace(prologue=Prologue(x[3:6], gate="silu"), block=WIDE_BLOCK)
-        yield from self._both("quantize", x[:3], gated)
+        yield from self._both(quantize, x[:3], gated, config=rules.quantize_config(self._gpu, 3, 1024))
 
     def pixels(self) -> Pairs:
         for window in (_WINDOW, Window((1, 1))):
-            yield from self._both("pixels", self._floats(2, 70, 9, 11), Quantizer(128, True, self._powers(70)), window)
+            yield from self._both(pixels, self._floats(2, 70, 9, 11), Quantizer(128, True, self._powers(70)), window)
 
     def sums(self) -> Pairs:
-        yield from self._both("sums", self._codes(2, 1, 9, 11, 80), -3, _WINDOW)
+        yield from self._both(sums, self._codes(2, 1, 9, 11, 80), -3, _WINDOW)
 
     def activation(self) -> Pairs:
-        yield from self._both("activation", self._codes(70, 99), QuantParams(0.125, 3), QuantParams(0.25), "relu", 0.0)
+        yield from self._both(activation, self._codes(70, 99), QuantParams(0.125, 3), QuantParams(0.25), "relu", 0.0)
 
     def softmax(self) -> Pairs:
-        yield from self._both("softmax", self._codes(70, 99), QuantParams(0.125, 3), QuantParams(2**-8, -128))
+        yield from self._both(softmax, self._codes(70, 99), QuantParams(0.125, 3), QuantParams(2**-8, -128))
 
     def matmul(self, config: MatmulConfig) -> Pairs:
         m = 13 if config.variant in FEW_ROWS else 150
         if config.variant in ONE_TO_AN_SM:  # more tiles than programs
-            m += config.block_m * (launch.gpu_of(self._device).sm_count // 2)
+            m += config.block_m * (self._gpu.sm_count // 2)
         epilogue = self._epilogue((m,), (_N,))._replace(residual=self._floats(m, _N))
-        yield from self._both("matmul", self._codes(m, _K), self._codes(_N, _K), epilogue, config=config)
+        yield from self._both(matmul, self._codes(m, _K), self._codes(_N, _K), epilogue, config=config)
 
     def experts(self, config: MatmulConfig) -> Pairs:
         slots = 12 if config.variant == "decode" else 150
         x, weight, index = self._codes(slots // 2, _K), self._codes(3, 72, _K), self._codes(slots).long() % 4
-        yield from self._both("experts", x, weight, index, self._epilogue((len(x),), (3, 72)), config=config)
+        yield from self._both(experts, x, weight, index, self._epilogue((len(x),), (3, 72)), config=config)
 
     def bmm(self, config: MatmulConfig) -> Pairs:
         x, weight = self._codes(2, 70, _K), self._codes(2, 72, _K)
-        yield from self._both("bmm", x, weight, self._epilogue((2, 70), (2, 72)), config=config)
+        yield from self._both(bmm, x, weight, self._epilogue((2, 70), (2, 72)), config=config)
 
     def conv(self, config: MatmulConfig) -> Pairs:
         x, weight = self._codes(2, 1, 11, 13, 80), self._codes(72, _WINDOW.taps * 80)
-        yield from self._both("conv", x, weight, _WINDOW, self._epilogue((2, 1), (72,)), True, config=config)
+        yield from self._both(conv, x, weight, _WINDOW, self._epilogue((2, 1), (72,)), True, config=config)
 
-    def chain(self, config: MatmulConfig, replayed: bool = False) -> Pairs:
+    def chain(self, config: MatmulConfig, dependent: bool = False, replayed: bool = False) -> Pairs:
         """Layers back to back, each of which reads the output of the one before and reuses its scratch memory."""
         x, quantizer, weight = self._floats(13, _K), Quantizer(_K, True), self._codes(_K, _K)
         epilogue = Epilogue(torch.float16, 1.0, self._powers(_K) / 4096)
@@ -84,24 +107,24 @@ class _Probes:
         def layer(x: Tensor, runner: launch.Runner) -> Tensor:
             if config.variant == "quantizing":
                 return quantize_and_decode(x, quantizer, on_weight, on_epilogue, config, runner)
-            codes, scale = steps.LAUNCHERS["quantize"](x, quantizer, runner=runner)
-            return steps.LAUNCHERS["matmul"](codes, on_weight, on_epilogue._replace(x_scale=scale), config, runner)
+            codes, scale = quantize(x, quantizer, rules.quantize_config(self._gpu, 13, _K), runner, dependent)
+            return matmul(codes, on_weight, on_epilogue._replace(x_scale=scale), config, runner, dependent)
 
         fixed, again = (on_weight, on_epilogue.weight_scale), None
         if replayed:
             recorder = replay.Recorder((out.clone(), *fixed))
             again = recorder.replay(layer(recorder.inputs[0], recorder))  # type: ignore[arg-type]
         for _ in range(1 + self._runs):  # nothing waits for the GPU in between
-            out = layer(out, launch.RUNNER) if again is None else again([own.data_ptr() for own in (out, *fixed)])
+            out = layer(out, launch.RUNNER) if again is None else again([part.data_ptr() for part in (out, *fixed)])
         for _ in range(1 + self._runs):
             codes, scale = reference.quantize(x, quantizer)
             x = reference.matmul(codes, weight, epilogue._replace(x_scale=scale))
         yield out, x
 
-    def _both(self, name: str, *args: Any, **options: Any) -> Pairs:
-        expected, moved = getattr(reference, name)(*args), self._moved(args)
+    def _both(self, launcher: Callable[..., Any], *args: Any, **options: Any) -> Pairs:
+        expected, moved = getattr(reference, launcher.__name__)(*args), self._moved(args)
         for _ in range(self._runs):
-            actual = steps.LAUNCHERS[name](*moved, **options, runner=launch.Poisoner())
+            actual = launcher(*moved, **options, runner=launch.Poisoner())
             yield from zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
 
     def _moved(self, value: Any) -> Any:
@@ -123,27 +146,23 @@ class _Probes:
 
 
 def _table(gpu: Gpu) -> dict[str, list[Callable[[_Probes], Pairs]]]:
-    table: dict[str, list[Any]] = {name: [getattr(_Probes, name)] for name in steps.WITHOUT_VARIANTS}
+    table = {name: [getattr(_Probes, name)] for name in ("quantize", "pixels", "sums", "activation", "softmax")}
     large = _WIDE._replace(block_n=256, block_k=128, num_stages=4)
     large = rules.deepest_pipeline(large._replace(variant="persistent"), gpu, gpu.shared_memory) or _WIDE
     for op, probe, configs in (
         ("matmul", _Probes.matmul, (PLAIN, _WIDE, _NARROW, _NARROW._replace(block_m=64), _SPLIT)),
-        (
-            "matmul",
-            _Probes.matmul,
-            [large._replace(variant=own) for own in ("persistent", "overlapped", "specialized")],
-        ),
-        ("matmul", _Probes.chain, [own._replace(variant="quantizing") for own in (_NARROW, _SPLIT)]),
+        ("matmul", _Probes.matmul, [large._replace(variant=variant) for variant in ("persistent", *GLUON)]),
+        ("matmul", _Probes.chain, [tile._replace(variant="quantizing") for tile in (_NARROW, _SPLIT)]),
         ("experts", _Probes.experts, (*_BATCHED, _NARROW)),
         ("bmm", _Probes.bmm, _BATCHED),
         ("conv", _Probes.conv, _BATCHED),
     ):
         for config in configs:
             if config.fits(gpu, 1, _K):
-                table.setdefault(proof.kind_of(op, config), []).append(functools.partial(probe, config=config))
+                table.setdefault(kind_of(op, config), []).append(functools.partial(probe, config=config))
     if gpu.has_dependent_launch:
-        table[proof.DEPENDENT] = [functools.partial(_Probes.chain, config=_NARROW)]
-    table[proof.REPLAY] = [functools.partial(_Probes.chain, config=PLAIN, replayed=True)]
+        table[DEPENDENT] = [functools.partial(_Probes.chain, config=_NARROW, dependent=True)]
+    table[REPLAY] = [functools.partial(_Probes.chain, config=PLAIN, replayed=True)]
     return table
 
 

@@ -7,7 +7,7 @@ on a version not listed here every call takes the plain launch.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
@@ -16,8 +16,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tritonq.backends.triton import launch, proof
-from tritonq.backends.triton.tiling import lookup
+from tritonq.backends.triton import launch
 from tritonq.core.config import round_up
 
 KNOWN_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
@@ -25,33 +24,24 @@ KNOWN_VERSIONS = ((3, 6), (3, 7), (3, 8), (3, 9))
 _MAX_REPLAYS = 4096
 
 #: By everything that a call's launches are specialised on. None marks a call that cannot be replayed.
-replays: dict[Any, "Replay | None"] = {}
-lookup.on_reload.append(replays.clear)
+replays: dict[Hashable, "Replay | None"] = {}
 
-_kinds: dict[Any, int] = {}
+_kinds: dict[Hashable, int] = {}
 _numbers = itertools.count()
 
 
-def kind_of(settings: Any, tensors: Sequence[Tensor | None]) -> int:
+def kind_of(settings: Hashable, tensors: Sequence[Tensor | None]) -> int:
     """A number that is the same for layers that can share their replays. It is quick to hash."""
     if len(_kinds) >= _MAX_REPLAYS:
         _kinds.clear()
-    facts = (own if own is None else (own.shape, own.dtype, own.device, own.data_ptr() & 15) for own in tensors)
+    facts = (None if x is None else (x.shape, x.dtype, x.device, x.data_ptr() & 15) for x in tensors)
     return _kinds.setdefault((settings, *facts), next(_numbers))
 
 
-def first_time(
-    key: Any, device: torch.device, inputs: Sequence[Tensor | None], call: Callable[[launch.Runner], Tensor]
-) -> Tensor:
-    """`call`, for a `key` that has no replay. It gets one if it can."""
-    if key in replays:
-        return call(launch.RUNNER)
-    result = call(recorder := Recorder(inputs))
+def remember(key: Hashable, replay: "Replay | None") -> None:
     if len(replays) >= _MAX_REPLAYS:
         replays.clear()
-    again = recorder.replay(result)
-    replays[key] = again if again is not None and launch.is_proven(device, proof.REPLAY) else None
-    return result
+    replays[key] = replay
 
 
 class Recorder(launch.Runner):
@@ -66,7 +56,9 @@ class Recorder(launch.Runner):
         self.allocated.append(super().empty(shape, dtype, device))
         return self.allocated[-1]
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
+    def launch(
+        self, kernel: triton.JITFunction, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any
+    ) -> Any:
         self.launches.append((super().launch(kernel, grid, device, *args, **options), grid, args))
 
     def replay(self, result: Tensor) -> "Replay | None":
@@ -98,7 +90,7 @@ class Replay:
     """
 
     def __init__(self, recorder: Recorder, result: Tensor) -> None:
-        out = next((own for own in recorder.allocated if own.data_ptr() == result.data_ptr()), None)
+        out = next((tensor for tensor in recorder.allocated if tensor.data_ptr() == result.data_ptr()), None)
         if out is None:
             raise _UnknownArgumentError
         self._layout, self._dtype, self._device = (tuple(result.shape), result.stride()), out.dtype, out.device

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor, nn
 
 from tritonq import backends
-from tritonq.backends.triton.tiling import keys, lookup
 from tritonq.blocks import int8_cache
 from tritonq.conversion.notes import UNFUSED, get_note, get_remarks
 from tritonq.conversion.report import plot
@@ -19,6 +18,7 @@ from tritonq.core.config import BLOCK
 from tritonq.core.errors import InputError
 from tritonq.nn.layer import Int8Layer
 from tritonq.ops.checks import check_module
+from tritonq.tuning_problems import slower_than_float_at
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -182,7 +182,7 @@ def _row(layer: Layer) -> Row:
             rotation=module.block * module.is_rotated,
             alpha=note.alpha,
             group=note.group,
-            slower_at="" if layer.is_table else _slower_at(module),
+            slower_at="" if layer.is_table else ", ".join(map(str, slower_than_float_at(module))),
             activations="" if layer.is_table else activations,
             sqnr=note.sqnr,
         )
@@ -196,14 +196,6 @@ def _row(layer: Layer) -> Row:
         bytes=sum(matrix.nbytes for matrix in matrices),
         sqnr=note.sqnr,
     )
-
-
-def _slower_at(layer: Int8Layer) -> str:
-    gpu = backends.select(layer.compute_device).gpu
-    if gpu is None:
-        return ""
-    entries = (lookup.find(gpu, layer.tuning_problem().launches(gpu, m)[-1]) for m in keys.BUCKETS["matmul"])
-    return ", ".join(str(entry.key.m) for entry in entries if entry is not None and entry.loses_to_float)
 
 
 def _describe(row: Row) -> str:

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.backends.triton.tiling.problem import BmmProblem, Extras, LayerProblem
 from tritonq.core.errors import InputError
 from tritonq.nn.compat.requantizing import Requantizing, check_sizes, checked_bias, observed_weight, stored_weight
 from tritonq.nn.layer import Int8Layer
@@ -14,7 +13,7 @@ from tritonq.nn.qtensor import QTensor, as_qtensor
 from tritonq.nn.scaling import Stored
 from tritonq.ops.bmm import bmm
 
-_MODES = {"identity": None, "relu": "relu", "sigmoid": "sigmoid", "h_swish": "hardswish"}
+MODES = {"identity": None, "relu": "relu", "sigmoid": "sigmoid", "h_swish": "hardswish"}
 
 
 class BatchMatMulActivation(Requantizing, Int8Layer):
@@ -29,8 +28,8 @@ class BatchMatMulActivation(Requantizing, Int8Layer):
         self, batch: int, in_features: int, out_features: int, bias: bool = True, nonlinear_mode: str = "identity"
     ) -> None:
         check_sizes(batch=batch, in_features=in_features, out_features=out_features)
-        if str(nonlinear_mode).lower() not in _MODES:
-            raise InputError(f"unknown nonlinear_mode {nonlinear_mode!r}; choose from {', '.join(_MODES)}")
+        if str(nonlinear_mode).lower() not in MODES:
+            raise InputError(f"unknown nonlinear_mode {nonlinear_mode!r}; choose from {', '.join(MODES)}")
         super().__init__()
         self.batch, self.in_features, self.out_features = batch, in_features, out_features
         self.nonlinear_mode = nonlinear_mode.lower()
@@ -87,7 +86,7 @@ class BatchMatMulActivation(Requantizing, Int8Layer):
             bias,
             x_zero_point=x._grid.zero_point,
             weight_zero_point=self.weight_zero_point,
-            activation=_MODES[self.nonlinear_mode],
+            activation=MODES[self.nonlinear_mode],
             out_dtype=torch.int8,
             out_scale=target.scale,
             out_zero_point=target.zero_point,
@@ -111,16 +110,6 @@ class BatchMatMulActivation(Requantizing, Int8Layer):
         steps = self.codes[..., : self.in_features].float()
         steps = steps if self.weight_zero_point is None else steps - self.weight_zero_point[..., None]
         return (steps * self.weight_scale[..., None]).to(self._like.dtype)
-
-    def tuning_problem(self) -> BmmProblem:
-        extras = Extras(True, self.weight_zero_point is not None, _MODES[self.nonlinear_mode], True, True)
-        shape = (self.out_features, self.in_features, self.bias is not None)
-        return BmmProblem(
-            LayerProblem(self._like.device, torch.float32, *shape, rotate=False, extras=extras), self.batch
-        )
-
-    def tuning_problem_of_call(self, x: Any, out: Any) -> tuple[BmmProblem, int]:
-        return self.tuning_problem(), out.shape[2]
 
     def extra_repr(self) -> str:
         sizes = f"batch={self.batch}, in_features={self.in_features}, out_features={self.out_features}"

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from tritonq.backends.triton.tiling.problem import LayerProblem
 from tritonq.core.config import round_up
 from tritonq.core.errors import InputError
 from tritonq.core.spec import LayerSpec
@@ -20,7 +19,7 @@ class CodesLinear(Requantizing, Int8Linear):
     """It has zero weights until `set_weight_bias`, and a `scale` of 1 until that is set."""
 
     _FLOAT: ClassVar[type[nn.Module]] = nn.Identity
-    _ACTIVATION: ClassVar[str | None] = None
+    ACTIVATION: ClassVar[str | None] = None
     takes_codes = True
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True, dtype: torch.dtype = torch.int8) -> None:
@@ -55,14 +54,8 @@ class CodesLinear(Requantizing, Int8Linear):
         self._check_features(x._signed)
         self._check_device(x._signed, self.codes)
         target, dtype = self._target(x)
-        spec = LayerSpec(self.in_features, torch.int8, False, *x._grid, self._ACTIVATION, self._param(), *target)
+        spec = LayerSpec(self.in_features, torch.int8, False, *x._grid, self.ACTIVATION, self._param(), *target)
         return QTensor._of(int8_linear(x._signed, spec, self.quantized_weight()), target, dtype)
-
-    def tuning_problem(self) -> LayerProblem:
-        problem = super().tuning_problem()
-        return problem._replace(
-            extras=problem.extras._replace(activation=self._ACTIVATION, codes_in=True, codes_out=True)
-        )
 
     @classmethod
     def _like_pair(cls, linear: Any, activation: Any) -> Self:
@@ -77,7 +70,7 @@ class CodesLinear(Requantizing, Int8Linear):
         steps = [child for name, child in module.named_children() if name != "activation_post_process"]
         is_pair = isinstance(module, nn.Sequential) and not isinstance(module, nn.Linear) and len(steps) == 2
         linear, activation = steps if is_pair else (module, None)
-        lone_ok = cls._ACTIVATION is None or type(module).__name__ == cls.__name__
+        lone_ok = cls.ACTIVATION is None or type(module).__name__ == cls.__name__
         if not isinstance(linear, nn.Linear) or not (lone_ok if activation is None else type(activation) is cls._FLOAT):
             wanted = f"Sequential(Linear, {cls._FLOAT.__name__})"
             raise InputError(
@@ -98,15 +91,15 @@ class CodesLinear(Requantizing, Int8Linear):
 
 
 class LinearReLU(CodesLinear):
-    _FLOAT, _ACTIVATION = nn.ReLU, "relu"
+    _FLOAT, ACTIVATION = nn.ReLU, "relu"
 
 
 class LinearTanh(CodesLinear):
-    _FLOAT, _ACTIVATION = nn.Tanh, "tanh"
+    _FLOAT, ACTIVATION = nn.Tanh, "tanh"
 
 
 class LinearLeakyReLU(CodesLinear):
-    _FLOAT, _ACTIVATION = nn.LeakyReLU, "leaky_relu"
+    _FLOAT, ACTIVATION = nn.LeakyReLU, "leaky_relu"
 
     def __init__(
         self,

@@ -14,8 +14,8 @@ from tritonq import TritonqError, TritonqWarning
 from tritonq.backends.triton.tiling import lookup, table
 from tritonq.backends.triton.tiling.configs import MatmulConfig, QuantizeConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
-from tritonq.backends.triton.tiling.problem import LayerProblem
 from tritonq.backends.triton.tiling.table import Entry
+from tritonq.tuning_problems import LayerProblem
 
 VERSION_1 = (Path(__file__).parent / "table-v1.json").read_text()  # its times are made up
 GPU = KNOWN_GPUS[90]._replace(name="Test GPU")

@@ -5,6 +5,7 @@ Tuning tables store these fields by name, so a new field needs a default and an 
 
 from typing import Literal, NamedTuple, get_args
 
+from tritonq import legacy
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, REGISTER_FILE, Gpu
 from tritonq.core.config import BLOCK, cdiv
 
@@ -14,7 +15,7 @@ DECODE_ROWS = 64
 #: Shared memory left for barriers and the compiler's own use.
 RESERVED_MEMORY = 1024
 
-#: The largest count that programs can meet at.
+#: The largest count that a kernel's atomic counters can hold.
 MOST_COUNTED = 0xFFFF
 
 Variant = Literal["grouped", "persistent", "overlapped", "specialized", "decode", "quantizing"]
@@ -102,7 +103,7 @@ Config = QuantizeConfig | MatmulConfig
 PLAIN = MatmulConfig("grouped", 32, 32, 64, 4, 2)
 
 CONFIG_TYPES: dict[str, type[Config]] = {"quantize": QuantizeConfig}
-CONFIG_TYPES |= dict.fromkeys(("matmul", "linear", "shared", "experts", "bmm", "conv"), MatmulConfig)
+CONFIG_TYPES |= dict.fromkeys(("matmul", "linear", "experts", "bmm", "conv", legacy.SHARED_OP), MatmulConfig)
 
 
 def _powers_of_2(*sizes: tuple[int, int, int]) -> bool:

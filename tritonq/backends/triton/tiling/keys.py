@@ -18,7 +18,6 @@ BUCKETS = {
     "bmm": (16, 64, 256, 1024, 4096),
     "conv": (256, 1024, 2048, 4096, 8192, 16384, 65536, 262144),  # output pixels of the whole batch
 }
-BUCKETS["shared"] = BUCKETS["matmul"]  # only in tables of earlier releases
 
 
 class Key(NamedTuple):

@@ -3,9 +3,9 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
+from tritonq import legacy
 from tritonq.backends.cache import cache_folder
 from tritonq.backends.triton.tiling import table
 from tritonq.backends.triton.tiling.gpu import Gpu
@@ -15,8 +15,8 @@ from tritonq.core.errors import TritonqWarning
 
 SHIPPED = Path(__file__).parent / "tables"
 
-#: Called when the tables change, by those who cache what they looked up.
-on_reload: list[Callable[[], None]] = []
+#: It goes up with each reload. Whoever caches what they looked up puts it in the cache's key.
+generation = 0
 
 
 def user_table() -> Path:
@@ -27,9 +27,9 @@ def user_table() -> Path:
 
 def reload() -> None:
     """Read the tables again at the next launch."""
+    global generation
     _entries.cache_clear()
-    for forget in on_reload:
-        forget()
+    generation += 1
 
 
 def find(gpu: Gpu, key: Key) -> Entry | None:
@@ -55,13 +55,11 @@ def _entries(gpu: Gpu) -> dict[Key, Entry]:
         for key, entry in table.read(path).items():
             if (key.gpu, key.triton) != (gpu.name, gpu.triton_version):
                 continue
-            if key.op == "shared" and entry.config.fits(gpu, key.m, key.k):
-                # Earlier releases had a kernel of its own for a group of layers. Its tiles suit the plain matmul.
-                steps = "+".join(step for step in key.epilogue.split("+") if not step.startswith("parts="))
-                plain = key._replace(op="matmul", epilogue=steps)
-                found.setdefault(plain, entry._replace(key=plain))
-            elif entry.config.fits(gpu, key.m, key.k):
-                found[key] = entry
-            else:
+            if not entry.config.fits(gpu, key.m, key.k):
                 warnings.warn(f"ignoring {entry.config} in {path}: it does not fit {key}", TritonqWarning, stacklevel=2)
+            elif key.op == legacy.SHARED_OP:
+                key = key._replace(op="matmul", epilogue=legacy.without_parts(key.epilogue))
+                found.setdefault(key, entry._replace(key=key))
+            else:
+                found[key] = entry
     return found

@@ -14,9 +14,17 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.epilogue import Pointers, Rows, arguments, store_tile
-from tritonq.backends.triton.tiles import aligned, dot, launch_options, rolled, tile_corner, upright, weight_rows, zeros
-from tritonq.backends.triton.tiling import keys, rules
+from tritonq.backends.triton.kernels.epilogue import Pointers, Rows, arguments, store_tile
+from tritonq.backends.triton.kernels.tiles import (
+    aligned,
+    dot,
+    launch_options,
+    rolled,
+    tile_corner,
+    upright,
+    weight_rows,
+    zeros,
+)
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core.config import Epilogue, Window, cdiv
 
@@ -100,21 +108,14 @@ def conv(
     window: Window,
     epilogue: Epilogue,
     channels_last: bool,
-    config: MatmulConfig | None = None,
+    config: MatmulConfig,
     runner: launch.Runner = launch.RUNNER,
 ) -> Tensor:
     """`reference.conv`, for operands that are not empty."""
     x, weight = aligned(x), aligned(weight)
     (batch, groups, height, width, channels), device = x.shape, x.device
     rows, columns = window.output((height, width))
-    m, n, k = batch * rows * columns, len(weight) // groups, weight.shape[1]
-    gpu = launch.gpu_of(device)
-    if config is None:
-        key = keys.conv_key(gpu, m, n, k, window, channels_last, epilogue)
-        by_rule = rules.conv_config(gpu, groups, m, n, k, channels_last, epilogue.residual is not None)
-        return launch.tuned(
-            device, key, by_rule, lambda own: conv(x, weight, window, epilogue, channels_last, own, runner)
-        )
+    m, n = batch * rows * columns, len(weight) // groups
     shape = (batch, rows, columns, groups * n) if channels_last else (batch, groups * n, rows, columns)
     out = runner.empty(shape, epilogue.out_dtype, device)
     runner.launch(
@@ -124,6 +125,6 @@ def conv(
         *(x, weight, m, height, width, columns, rows * columns, *arguments(out, epilogue), n, channels, groups),
         *(*window.kernel, *window.stride, *window.dilation, channels_last),
         *(config.block_m, config.block_n, config.block_k, config.group_m),
-        **launch_options(config, gpu),
+        **launch_options(config, launch.gpu_of(device)),
     )
     return out

@@ -1,4 +1,4 @@
-"""Prove before use: the first time that a kind of kernel is wanted on a GPU, it must match the reference.
+"""The self-check: the first time that a kind of kernel is wanted on a GPU, it must match the reference.
 
 A verdict is kept on disk for that GPU, that Triton, that torch and these kernels. An error, such as a full GPU or disk,
 may not last, so it counts for this process only. `probes` has the inputs.
@@ -15,51 +15,35 @@ import torch
 import triton
 
 from tritonq.backends import cache
+from tritonq.backends.triton import probes
 from tritonq.backends.triton.sandbox import HungError, Sandbox, described
-from tritonq.backends.triton.tiling.configs import PLAIN, RISKY, MatmulConfig
+from tritonq.backends.triton.tiling.configs import RISKY
 from tritonq.backends.triton.tiling.gpu import Gpu
 from tritonq.core import reference
-from tritonq.core.errors import BackendError, TritonqWarning
+from tritonq.core.errors import TritonqWarning
 
 PASSED = "passed"
-DEPENDENT, REPLAY = "dependent launch", "cached launch"
 
 #: PASSED, or the cause of the failure.
 verdicts: dict[tuple[Gpu, str], str] = {}
 
 _lock = threading.Lock()
-_probing = threading.local()
-
-
-class NoKernelError(BackendError):
-    """Every variant of a kernel has failed its check."""
-
-
-def kind_of(op: str, config: MatmulConfig) -> str:
-    """Such as "matmul split". Products other than the matmul have fewer variants."""
-    if config == PLAIN:
-        return f"{op} plain"
-    if op in ("matmul", "linear"):
-        return "matmul split" if config.variant == "decode" and config.split_k > 1 else f"matmul {config.variant}"
-    return "experts decode" if (op, config.variant) == ("experts", "decode") else f"{op} grouped"
 
 
 def passes(gpu: Gpu, device: torch.device, kind: str) -> bool:
     """Whether `kind` may run. A check would break a graph capture, so during one it runs in another process."""
-    if (probed := getattr(_probing, "kind", None)) is not None:
-        return kind != DEPENDENT or probed == DEPENDENT
     if (gpu, kind) not in verdicts:
         with _lock:
             verdict = verdicts.get((gpu, kind)) or _stored(gpu, kind)
             if verdict is None:
                 needs_sandbox = _is_risky(kind) or torch.cuda.is_current_stream_capturing()
                 with contextlib.closing(Sandbox()) as sandbox:
-                    verdict = prove(gpu, device, kind, sandbox if needs_sandbox else None)
-            note(gpu, kind, verdict)
+                    verdict = run_check(gpu, device, kind, sandbox if needs_sandbox else None)
+            record(gpu, kind, verdict)
     return verdicts[gpu, kind] == PASSED
 
 
-def note(gpu: Gpu, kind: str, verdict: str) -> None:
+def record(gpu: Gpu, kind: str, verdict: str) -> None:
     is_new, verdicts[gpu, kind] = verdicts.get((gpu, kind)) != verdict, verdict
     if is_new and verdict != PASSED:
         warnings.warn(
@@ -71,33 +55,23 @@ def note(gpu: Gpu, kind: str, verdict: str) -> None:
 
 
 def failures(gpu: Gpu) -> list[str]:
-    return [f"{kind} failed its check" for (own, kind), verdict in verdicts.items() if own == gpu and verdict != PASSED]
+    return [f"{kind} failed its check" for (on, kind), verdict in verdicts.items() if on == gpu and verdict != PASSED]
 
 
-def prove(gpu: Gpu, device: torch.device, kind: str, sandbox: Sandbox | None) -> str:
+def run_check(gpu: Gpu, device: torch.device, kind: str, sandbox: Sandbox | None) -> str:
     """Run the check now, and keep its verdict on disk."""
     try:
         if sandbox is not None:
-            verdict = sandbox.call(probe, kind, device)
+            verdict = sandbox.call(probes.fault, kind, device) or PASSED
         else:
             with ThreadPoolExecutor(1) as thread:  # free of the caller's autocast, dispatch modes and graph pools
-                verdict = thread.submit(probe, kind, device).result()
+                verdict = thread.submit(probes.fault, kind, device).result() or PASSED
     except Exception as error:
         verdict = str(error) if sandbox is not None else described(error)
         if not (isinstance(error, HungError) and _is_risky(kind)):  # other kinds time out only on a busy machine
             return verdict
     cache.write(_entry(gpu, kind), verdict.encode())
     return verdict
-
-
-def probe(kind: str, device: torch.device) -> str:
-    from tritonq.backends.triton import probes  # which imports the kernels, which import this module
-
-    _probing.kind = kind
-    try:
-        return probes.fault(kind, device) or PASSED
-    finally:
-        _probing.kind = None
 
 
 def _is_risky(kind: str) -> bool:

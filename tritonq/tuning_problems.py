@@ -1,14 +1,21 @@
-"""Layers as the tuner sees them. Each lists the launches that it makes for a number of rows."""
+"""Layers as the tuner and the report see them. Each lists the launches that it makes for a number of rows."""
 
 from typing import NamedTuple
 
 import torch
 
-from tritonq.backends.triton.tiling import keys, rules
+from tritonq import backends
+from tritonq.backends.triton.tiling import keys, lookup, rules
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
 from tritonq.backends.triton.tiling.keys import Key
 from tritonq.core.config import BLOCK, Epilogue, Prologue, Quantizer, Window, group_width, round_up
+from tritonq.core.spec import LayerSpec
+from tritonq.nn.compat.bmm import MODES, BatchMatMulActivation
+from tritonq.nn.compat.linear import CodesLinear
+from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
+from tritonq.nn.experts import ExpertsProjection
+from tritonq.nn.layer import Int8Layer
 
 _PRESENT = torch.empty(0, device="meta")  # a key records only whether a step has its tensor
 
@@ -77,8 +84,9 @@ class LayerProblem(NamedTuple):
         """The product's comes last."""
         if self.extras.codes_in:
             return [self.matmul_key(gpu, m)]
-        can_be_one = m <= keys.BUCKETS["linear"][-1] and not self.extras.weight_zero_point
-        return [self.quantize_key(gpu, m), *[self.linear_key(gpu, m)] * can_be_one, self.matmul_key(gpu, m)]
+        if m > keys.BUCKETS["linear"][-1] or self.extras.weight_zero_point:
+            return [self.quantize_key(gpu, m), self.matmul_key(gpu, m)]
+        return [self.quantize_key(gpu, m), self.linear_key(gpu, m), self.matmul_key(gpu, m)]
 
     def by_rule(self, gpu: Gpu, key: Key) -> MatmulConfig:
         return rules.matmul_config(gpu, key.m, key.n, key.k)
@@ -124,3 +132,35 @@ class ConvProblem(NamedTuple):
 
 
 Problem = LayerProblem | ExpertsProblem | BmmProblem | ConvProblem
+
+
+def problem_of(layer: Int8Layer) -> Problem:
+    """For any int8 layer but an embedding table, which only looks its rows up."""
+    device, dtype, shape = layer.compute_device, layer.float_dtype, layer.weight_shape()
+    steps = layer.bias is not None, layer.multiplier is not None, layer.is_rotated
+    extras = Extras(layer.weight_sum is not None, layer.weight_zero_point is not None)
+    if isinstance(layer, ExpertsProjection):
+        return ExpertsProblem(LayerProblem(device, dtype, shape[1], shape[2], *steps), layer.count)
+    if isinstance(layer, BatchMatMulActivation):
+        extras = extras._replace(activation=MODES[layer.nonlinear_mode], codes_in=True, codes_out=True)
+        return BmmProblem(LayerProblem(device, torch.float32, shape[1], shape[2], *steps, extras=extras), layer.batch)
+    if isinstance(layer, CodesLinear):
+        extras = extras._replace(activation=layer.ACTIVATION, codes_in=True, codes_out=True)
+    is_static = layer.input_scale is not None
+    problem = LayerProblem(device, dtype, shape[0], shape[1], *steps, is_static, extras, block=layer.block)
+    if isinstance(layer, Int8Conv1d | Int8Conv2d):
+        contiguous_batch = torch.empty([1] * len(shape), device="meta")
+        spec = layer.spec_for(contiguous_batch, LayerSpec(layer.in_channels, dtype, layer.is_rotated))
+        assert spec.window is not None
+        return ConvProblem(problem._replace(n=shape[0] // layer.groups), spec.window, spec.channels_last)
+    return problem if problem.width == layer.codes.shape[1] else problem._replace(multiple=16)
+
+
+def slower_than_float_at(layer: Int8Layer) -> list[int]:
+    """The buckets of M at which tuning found the float layer faster."""
+    gpu = backends.select(layer.compute_device).gpu
+    if gpu is None:
+        return []
+    problem = problem_of(layer)
+    entries = (lookup.find(gpu, problem.launches(gpu, m)[-1]) for m in keys.BUCKETS["matmul"])
+    return [entry.key.m for entry in entries if entry is not None and entry.loses_to_float]

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.rounding import saturate_to_int8
+from tritonq.backends.triton.kernels.rounding import saturate_to_int8
 from tritonq.backends.triton.tiling import rules
 from tritonq.core.config import QuantParams, cdiv, next_power_of_2
 

@@ -8,9 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.epilogue import Pointers, Rows, arguments, store_tile
-from tritonq.backends.triton.tiles import aligned, dot, launch_options, row_pointers, tile_corner, upright, zeros
-from tritonq.backends.triton.tiling import keys, rules
+from tritonq.backends.triton.kernels.epilogue import Pointers, Rows, arguments, store_tile
+from tritonq.backends.triton.kernels.tiles import (
+    aligned,
+    dot,
+    launch_options,
+    row_pointers,
+    tile_corner,
+    upright,
+    zeros,
+)
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core.config import Epilogue, cdiv
 
@@ -50,17 +57,12 @@ def bmm(
     x: Tensor,
     weight: Tensor,
     epilogue: Epilogue,
-    config: MatmulConfig | None = None,
+    config: MatmulConfig,
     runner: launch.Runner = launch.RUNNER,
 ) -> Tensor:
     """`reference.bmm`, for operands that are not empty."""
     x, weight = aligned(x), aligned(weight)
     (batch, m, k), n, device = x.shape, weight.shape[1], x.device
-    gpu = launch.gpu_of(device)
-    if config is None:
-        key = keys.bmm_key(gpu, batch, m, n, k, epilogue)
-        by_rule = rules.batched_config(gpu, key.detail("batch"), key.m, key.n, key.k)
-        return launch.tuned(device, key, by_rule, lambda chosen: bmm(x, weight, epilogue, chosen, runner))
     out = runner.empty((batch, m, n), epilogue.out_dtype, device)
     runner.launch(
         bmm_kernel,
@@ -68,6 +70,6 @@ def bmm(
         device,
         *(x, weight, m, n, k, *arguments(out, epilogue)),
         *(config.block_m, config.block_n, config.block_k, config.group_m),
-        **launch_options(config, gpu),
+        **launch_options(config, launch.gpu_of(device)),
     )
     return out

@@ -14,9 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.epilogue import Pointers, Rows, arguments, store_tile
-from tritonq.backends.triton.tiles import accumulate, aligned, launch_options, tile_corner, weight_rows
-from tritonq.backends.triton.tiling import keys, rules
+from tritonq.backends.triton.kernels.epilogue import Pointers, Rows, arguments, store_tile
+from tritonq.backends.triton.kernels.tiles import accumulate, aligned, launch_options, tile_corner, weight_rows
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import REGISTER_FILE
 from tritonq.core.config import Epilogue, cdiv, next_power_of_2
@@ -43,9 +42,9 @@ def sort_kernel(
     end = tl.sum(earlier)
     for start in range(0, S, BLOCK):
         slots = start + tl.arange(0, BLOCK)
-        own = (_groups(index_ptr, slots, S, E) == group).to(tl.int32)
-        tl.store(order_ptr + end + tl.cumsum(own) - 1, slots, mask=own != 0)
-        end += tl.sum(own)
+        in_group = (_groups(index_ptr, slots, S, E) == group).to(tl.int32)
+        tl.store(order_ptr + end + tl.cumsum(in_group) - 1, slots, mask=in_group != 0)
+        end += tl.sum(in_group)
     tl.store(ends_ptr + group, end)
 
 
@@ -127,17 +126,13 @@ def experts(
     weight: Tensor,
     index: Tensor,
     epilogue: Epilogue,
-    config: MatmulConfig | None = None,
+    config: MatmulConfig,
     runner: launch.Runner = launch.RUNNER,
 ) -> Tensor:
     """`reference.experts`, for operands that are not empty."""
     x, weight, index = aligned(x), aligned(weight), index.contiguous()
     slots, (count, n, k), device = len(index), weight.shape, x.device
     gpu = launch.gpu_of(device)
-    if config is None:
-        key = keys.experts_key(gpu, slots, count, n, k, epilogue)
-        by_rule = rules.experts_config(gpu, slots, count, n, k)
-        return launch.tuned(device, key, by_rule, lambda chosen: experts(x, weight, index, epilogue, chosen, runner))
     groups = count + 1
     out = runner.empty((slots, n), epilogue.out_dtype, device)
     if config.variant == "decode":

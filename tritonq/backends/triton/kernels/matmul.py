@@ -13,10 +13,16 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.decode import decode
-from tritonq.backends.triton.epilogue import Pointers, arguments, packed_rows, store_tile
-from tritonq.backends.triton.tiles import accumulate, aligned, launch_options, row_pointers, tile_corner, weight_rows
-from tritonq.backends.triton.tiling import keys, rules
+from tritonq.backends.triton.kernels.decode import decode
+from tritonq.backends.triton.kernels.epilogue import Pointers, arguments, packed_rows, store_tile
+from tritonq.backends.triton.kernels.tiles import (
+    accumulate,
+    aligned,
+    launch_options,
+    row_pointers,
+    tile_corner,
+    weight_rows,
+)
 from tritonq.backends.triton.tiling.configs import FEW_ROWS, GLUON, MatmulConfig
 from tritonq.core.config import Epilogue, cdiv
 
@@ -75,23 +81,20 @@ def matmul(
     x: Tensor,
     weight: Tensor,
     epilogue: Epilogue,
-    config: MatmulConfig | None = None,
+    config: MatmulConfig,
     runner: launch.Runner = launch.RUNNER,
+    dependent: bool = False,
 ) -> Tensor:
-    """`reference.matmul`, for operands that are not empty."""
+    """`reference.matmul`, for operands that are not empty. Only the variants for few rows can be `dependent`."""
     x, weight = aligned(x), aligned(weight)
-    (m, k), n = x.shape, weight.shape[0]
-    device = x.device
-    gpu = launch.gpu_of(device)
-    if config is None:
-        key, by_rule = keys.matmul_key(gpu, m, n, k, epilogue), rules.matmul_config(gpu, m, n, k)
-        return launch.tuned(device, key, by_rule, lambda chosen: matmul(x, weight, epilogue, chosen, runner))
     if config.variant in FEW_ROWS:
-        return decode(x, weight, epilogue, config, runner)
+        return decode(x, weight, epilogue, config, runner, dependent)
     if config.variant in GLUON:
-        from tritonq.backends.triton import hopper  # Gluon is experimental, so only what needs it depends on it
+        from tritonq.backends.triton.kernels import hopper  # Gluon is experimental, so it is imported only here
 
         return hopper.matmul(x, weight, epilogue, config, runner)
+    (m, k), n, device = x.shape, len(weight), x.device
+    gpu = launch.gpu_of(device)
     _, block_m, block_n, block_k, *_ = config
     out = runner.empty((m, n), epilogue.out_dtype, device)
     rest = (m, *arguments(out, epilogue), n, k, block_m, block_n, block_k, config.group_m)

@@ -13,20 +13,21 @@ from torch import nn
 import tritonq
 from tests.support import kernels, launches
 from tritonq.backends import cache
-from tritonq.backends.triton import launch, probes, proof, sandbox
-from tritonq.backends.triton.epilogue import Pointers
+from tritonq.backends.triton import launch, probes, sandbox, selfcheck
+from tritonq.backends.triton.kernels.epilogue import Pointers
 from tritonq.backends.triton.tiling import lookup, table
 from tritonq.backends.triton.tiling.configs import PLAIN, MatmulConfig
 from tritonq.benchmark import timing
 from tritonq.cli import main
 from tritonq.tuner import candidates
+from tritonq.tuning_problems import problem_of
 
 
 @pytest.fixture
 def no_verdicts(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(proof, "cache", cache)
-    monkeypatch.setattr(proof, "verdicts", {})
+    monkeypatch.setattr(selfcheck, "cache", cache)
+    monkeypatch.setattr(selfcheck, "verdicts", {})
     return tmp_path / "tritonq" / "checks"
 
 
@@ -37,7 +38,7 @@ def unchecked(cuda, no_verdicts, monkeypatch):
     with torch.no_grad():
         with tritonq.use_backend("reference"):
             expected = layer(x)
-        monkeypatch.setattr(proof, "probe", mock.Mock(wraps=proof.probe))
+        monkeypatch.setattr(probes, "fault", mock.Mock(wraps=probes.fault))
         lookup.reload()
         yield layer, x, expected
     lookup.reload()
@@ -50,7 +51,7 @@ def spoil(monkeypatch, *names):
     def spoilt(kernel, grid, device, *args, **options):
         binary = real(kernel, grid, device, *args, **options)
         if kernel.fn.__name__.removesuffix("_kernel") in names:
-            out = next((own.out for own in args if isinstance(own, Pointers)), args[2])
+            out = next((arg.out for arg in args if isinstance(arg, Pointers)), args[2])
             out.view(-1)[-1] += 64
         return binary
 
@@ -58,15 +59,15 @@ def spoil(monkeypatch, *names):
 
 
 def probed():
-    return [call.args[0] for call in proof.probe.call_args_list]
+    return [call.args[0] for call in probes.fault.call_args_list]
 
 
 def test_each_kind_is_checked_once_and_remembered_on_disk(unchecked):
     layer, x, expected = unchecked
     torch.testing.assert_close(layer(x), expected)
     first = probed()
-    assert sorted(set(first) - {proof.DEPENDENT}) == [proof.REPLAY, "matmul decode", "quantize"]
-    proof.verdicts.clear()
+    assert sorted(set(first) - {probes.DEPENDENT}) == [probes.REPLAY, "matmul decode", "quantize"]
+    selfcheck.verdicts.clear()
     assert kernels(lambda: layer(x)) == ["quantize", "decode"]
     assert probed() == first
 
@@ -89,7 +90,7 @@ def test_a_wrong_kernel_gives_way_to_a_plainer_one(unchecked, monkeypatch, broke
     assert kernels(lambda: layer(x)) == left
     assert f"{kind} failed its check" in tritonq.report(layer).backend
 
-    proof.verdicts.clear(), proof.probe.reset_mock(), lookup.reload()  # as in a later process
+    selfcheck.verdicts.clear(), probes.fault.reset_mock(), lookup.reload()  # as in a later process
     with pytest.warns(tritonq.TritonqWarning, match=kind):
         layer(x)
     assert probed() == []
@@ -98,11 +99,11 @@ def test_a_wrong_kernel_gives_way_to_a_plainer_one(unchecked, monkeypatch, broke
 @pytest.mark.parametrize("change", ["cut short", "overwritten", "torch", "triton"])
 def test_a_verdict_that_is_damaged_or_out_of_date_is_checked_again(no_verdicts, monkeypatch, change):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(proof, "probe", mock.Mock(return_value=proof.PASSED))
+    monkeypatch.setattr(probes, "fault", mock.Mock(return_value=None))
 
     def passes_in_a_later_process():
-        proof.verdicts.clear()
-        return proof.passes(launch.INTERPRETER, torch.device("cpu"), "quantize"), proof.probe.call_count
+        selfcheck.verdicts.clear()
+        return selfcheck.passes(launch.INTERPRETER, torch.device("cpu"), "quantize"), probes.fault.call_count
 
     assert [passes_in_a_later_process() for _ in range(2)] == [(True, 1)] * 2
     (stored,) = no_verdicts.iterdir()
@@ -118,14 +119,14 @@ def test_an_error_counts_for_this_process_only(unchecked):
     with mock.patch.object(probes, "fault", side_effect=OSError("no space left")):
         with pytest.warns(tritonq.TritonqWarning, match="OSError: no space left"):
             torch.testing.assert_close(layer(x), expected)
-    proof.verdicts.clear()
+    selfcheck.verdicts.clear()
     assert kernels(lambda: layer(x)) == ["quantize", "decode"]
 
 
 @pytest.mark.parametrize(("kind", "is_kept"), [("quantize", False), ("matmul persistent", True)])
 def test_only_a_risky_variants_timeout_is_remembered(no_verdicts, kind, is_kept):
     box = mock.Mock(**{"call.side_effect": sandbox.HungError("it did not finish")})
-    assert proof.prove(launch.INTERPRETER, torch.device("cpu"), kind, box) == "it did not finish"
+    assert selfcheck.run_check(launch.INTERPRETER, torch.device("cpu"), kind, box) == "it did not finish"
     assert no_verdicts.exists() == is_kept
 
 
@@ -133,7 +134,7 @@ def test_a_wrong_kernel_never_gets_into_a_graph(unchecked, monkeypatch):
     layer, x, expected = unchecked
     spoil(monkeypatch, "decode")
     monkeypatch.setattr(
-        sandbox.Sandbox, "call", lambda box, probe, kind, device: "wrong" if kind == "matmul decode" else proof.PASSED
+        sandbox.Sandbox, "call", lambda box, probe, kind, device: "wrong" if kind == "matmul decode" else None
     )
     with mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True):
         with pytest.warns(tritonq.TritonqWarning, match="'matmul decode' failed its check"):
@@ -143,7 +144,7 @@ def test_a_wrong_kernel_never_gets_into_a_graph(unchecked, monkeypatch):
 
 def test_a_risky_variant_is_checked_in_another_process(unchecked):
     layer, x, expected = unchecked
-    key = layer.tuning_problem().linear_key(launch.gpu_of(x.device), 3)
+    key = problem_of(layer).linear_key(launch.gpu_of(x.device), 3)
     table.merge(lookup.user_table(), [table.Entry(key, MatmulConfig("quantizing", 16, 64, 64, 4, 3), 1, 1)])
     lookup.reload()
     with mock.patch.object(sandbox.Sandbox, "call", side_effect=sandbox.HungError("it did not finish")) as call:
@@ -158,13 +159,13 @@ def test_the_tuner_tries_a_risky_candidate_in_another_process_first(cuda, monkey
     monkeypatch.setattr(candidates, "first_round", lambda gpu, key, _: [risky] * (key.op == "linear"))
     monkeypatch.setattr(candidates, "neighbours", lambda *_: [])
     monkeypatch.setattr(
-        timing, "measure", lambda rivals, *_: {own: timing.Timing(*[2 - (own == risky)] * 3) for own in rivals}
+        timing, "measure", lambda rivals, *_: {name: timing.Timing(*[2 - (name == risky)] * 3) for name in rivals}
     )
     with mock.patch.object(sandbox.Sandbox, "call", autospec=True, side_effect=sandbox.Sandbox.call) as call:
         assert "quantizing" in tritonq.autotune(layer, rows=[1]).config.iloc[-1]
     assert call.call_args.args[-1] == risky
 
-    monkeypatch.setattr(proof, "verdicts", dict(proof.verdicts))
+    monkeypatch.setattr(selfcheck, "verdicts", dict(selfcheck.verdicts))
     with mock.patch.object(sandbox.Sandbox, "call", side_effect=sandbox.HungError("it did not finish")):
         with pytest.warns(tritonq.TritonqWarning, match="did not finish"):
             assert "quantizing" not in tritonq.autotune(layer, rows=[1], retune=True).config.iloc[-1]
@@ -191,7 +192,7 @@ def test_the_sandbox_outlives_an_error_a_crash_and_a_hang(monkeypatch, tmp_path)
 
 
 def test_doctor_names_the_kernel_that_is_wrong(no_verdicts, monkeypatch, capsys):
-    monkeypatch.setattr(probes, "kinds", lambda gpu: ["sums", proof.kind_of("conv", PLAIN)])
+    monkeypatch.setattr(probes, "kinds", lambda gpu: ["sums", probes.kind_of("conv", PLAIN)])
     spoil(monkeypatch, "conv")
     assert main(["doctor", "--device", "cpu", "--backend", "triton"]) == 1
     assert [line.split()[:5] for line in capsys.readouterr().out.splitlines()[-2:]] == [

@@ -8,34 +8,34 @@
 A pointer that is None removes its step at compile time.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonq.backends.triton.rounding import load_zero_point, saturate_to_int8
+from tritonq.backends.triton.kernels.rounding import load_zero_point, saturate_to_int8
 from tritonq.core.config import Epilogue
 
 
 class Pointers(NamedTuple):
     """The output and the tensors of an `Epilogue`, as one kernel argument; then the numbers given in place of some."""
 
-    out: Any
-    x_scale: Any
-    weight_scale: Any
-    bias: Any
-    x_zero_point: Any
-    weight_sum: Any
-    weight_zero_point: Any
-    x_sum: Any
-    out_scale: Any
-    out_zero_point: Any
-    residual: Any
-    batch_mean: Any
-    batch_variance: Any
-    batch_weight: Any
-    batch_bias: Any
+    out: tl.tensor
+    x_scale: tl.tensor
+    weight_scale: tl.tensor
+    bias: tl.tensor
+    x_zero_point: tl.tensor
+    weight_sum: tl.tensor
+    weight_zero_point: tl.tensor
+    x_sum: tl.tensor
+    out_scale: tl.tensor
+    out_zero_point: tl.tensor
+    residual: tl.tensor
+    batch_mean: tl.tensor
+    batch_variance: tl.tensor
+    batch_weight: tl.tensor
+    batch_bias: tl.tensor
     batch_eps: float | None
     x_step: float | None
     x_zero: float | None  # floats, as Triton would compile anew for an integer that is 1 or a multiple of 16
@@ -109,10 +109,10 @@ def activate(y: tl.tensor, ACTIVATION: tl.constexpr, PARAM: tl.constexpr) -> tl.
 class Rows(NamedTuple):
     """Where the rows of a tile belong. Each field has a value for each row."""
 
-    out: Any  # the int64 offset of the row's first element in the output
-    x: Any  # its index into x_scale and x_zero_point
-    number: Any  # its index into x_sum
-    valid: Any
+    out: tl.tensor  # the int64 offset of the row's first element in the output
+    x: tl.tensor  # its index into x_scale and x_zero_point
+    number: tl.tensor  # its index into x_sum
+    valid: tl.tensor
 
 
 @triton.jit

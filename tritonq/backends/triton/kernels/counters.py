@@ -1,4 +1,4 @@
-"""Counters by which the programs of one launch meet. They lie in scratch memory that nobody has cleared.
+"""Atomic counters by which the programs of one launch synchronise. They lie in scratch memory that nobody has cleared.
 
 Clearing would be a launch of its own, and counters kept between launches would be shared by streams and CUDA graphs. So
 a counter in use carries a tag in its high 48 bits. Whoever finds no tag sets it, with a count of 0, and whoever counts

@@ -8,7 +8,7 @@ static      one pass, in which a value that is not finite spoils its plane's sca
 int8 input  only moved
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,8 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.rotation import magnitude, rotate, scale_of
-from tritonq.backends.triton.rounding import load_zero_point, round_to_int8, saturate_to_int8
+from tritonq.backends.triton.kernels.rotation import magnitude, rotate, scale_of
+from tritonq.backends.triton.kernels.rounding import load_zero_point, round_to_int8, saturate_to_int8
 from tritonq.backends.triton.tiling import rules
 from tritonq.core.config import BLOCK, Quantizer, Window, cdiv, next_power_of_2
 
@@ -27,8 +27,8 @@ _SIZES = ["H", "W", "PADDED_H", "PADDED_W"]
 class _Plane(NamedTuple):
     """Where one starts. The kernels' `images` are x and its four strides."""
 
-    x_ptr: Any
-    first_channel: Any
+    x_ptr: tl.tensor
+    first_channel: tl.tensor
 
 
 @triton.jit
@@ -145,13 +145,13 @@ def pixels_kernel(
     BLOCK_C: tl.constexpr,
 ) -> None:
     CHUNKS: tl.constexpr = (WIDTH + BLOCK_C - 1) // BLOCK_C
-    OWN: tl.constexpr = CHUNKS if PER_PIXEL else 1  # the chunks that one program takes
+    TAKEN: tl.constexpr = CHUNKS if PER_PIXEL else 1  # the chunks that one program takes
     area = PADDED_H * PADDED_W
-    tiles = tl.cdiv(area, BLOCK_P) * (CHUNKS // OWN)
+    tiles = tl.cdiv(area, BLOCK_P) * (CHUNKS // TAKEN)
     number, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     plane = _plane(images, number, C, GROUPS)
-    offs_p = tile // (CHUNKS // OWN) * BLOCK_P + tl.arange(0, BLOCK_P)
-    first_c = tile % (CHUNKS // OWN) * BLOCK_C + tl.arange(0, BLOCK_C)
+    offs_p = tile // (CHUNKS // TAKEN) * BLOCK_P + tl.arange(0, BLOCK_P)
+    first_c = tile % (CHUNKS // TAKEN) * BLOCK_C + tl.arange(0, BLOCK_C)
     rows, columns = _source(offs_p // PADDED_W - TOP, H, MODE), _source(offs_p % PADDED_W - LEFT, W, MODE)
     real = (offs_p < area) & (rows >= 0) & (rows < H) & (columns >= 0) & (columns < W)
     places = number.to(tl.int64) * area + offs_p
@@ -170,7 +170,7 @@ def pixels_kernel(
         if tile == 0:
             tl.store(scales_ptr + number + tl.arange(0, 1), scale)
 
-    for i in range(OWN):
+    for i in range(TAKEN):
         offs_c = first_c + i * BLOCK_C
         if scales_ptr is None:
             codes = _load(images, plane, multiplier_ptr, rows, columns, real, offs_c, fill, C, ROTATE, PLANAR)
@@ -181,8 +181,8 @@ def pixels_kernel(
             elif PER_PIXEL:
                 codes = saturate_to_int8(v * inverse[:, None], load_zero_point(zero_point_ptr))
             else:
-                own, factor = scale_of(tl.max(magnitude(v), axis=1), static_scale_ptr, ROTATE)
-                tl.store(scales_ptr + number + 0 * offs_p, own, own != own)  # all that race here write NaN
+                checked, factor = scale_of(tl.max(magnitude(v), axis=1), static_scale_ptr, ROTATE)
+                tl.store(scales_ptr + number + 0 * offs_p, checked, checked != checked)  # all that race here write NaN
                 codes = saturate_to_int8(v * factor[:, None], load_zero_point(zero_point_ptr))
         in_tile = (offs_p < area)[:, None] & (offs_c < WIDTH)[None, :]
         tl.store(codes_ptr + places[:, None] * WIDTH + offs_c[None, :], codes, in_tile)

@@ -12,12 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonq.backends.triton import counters, launch, quantize
-from tritonq.backends.triton.dependent import prefetch, wait_for_inputs
-from tritonq.backends.triton.epilogue import Pointers, arguments, packed_rows, store_tile
-from tritonq.backends.triton.quantize import Recipe, Source, quantize_rows
-from tritonq.backends.triton.tiles import accumulate, aligned, launch_options, row_pointers, weight_rows
-from tritonq.backends.triton.tiling import keys, rules
+from tritonq.backends.triton import launch
+from tritonq.backends.triton.kernels import counters, quantize
+from tritonq.backends.triton.kernels.dependent import prefetch, wait_for_inputs
+from tritonq.backends.triton.kernels.epilogue import Pointers, arguments, packed_rows, store_tile
+from tritonq.backends.triton.kernels.quantize import Recipe, Source, quantize_rows
+from tritonq.backends.triton.kernels.tiles import accumulate, aligned, launch_options, row_pointers, weight_rows
+from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import MOST_COUNTED, MatmulConfig
 from tritonq.core.config import Epilogue, Quantizer, cdiv
 from tritonq.core.errors import BackendError
@@ -92,26 +93,27 @@ def decode(
     epilogue: Epilogue,
     config: MatmulConfig,
     runner: launch.Runner,
+    dependent: bool,
     source: Source = _NO_SOURCE,
     recipe: Recipe | None = None,
 ) -> Tensor:
     """For aligned operands. With a `source`, the launch itself fills `x` and the epilogue's `x_scale`."""
     (m, k), n, device = x.shape, len(weight), x.device
-    tiles, split_k, dependent = cdiv(n, config.block_n), config.split_k, launch.is_dependent(device, m)
+    tiles, split_k = cdiv(n, config.block_n), config.split_k
     assert m <= config.block_m, "the decode kernel holds all rows in one tile"
     if recipe is not None and m + tiles * split_k > MOST_COUNTED:
         raise BackendError(f"{tiles * split_k} programs are too many to count")
     out = runner.empty((m, n), epilogue.out_dtype, device)
-    partials = meeting = None
+    partials = counts = None
     if split_k > 1:
         partials = runner.empty((tiles, split_k, config.block_m, config.block_n), torch.int32, device)
     if split_k > 1 or recipe is not None:
-        meeting = runner.empty((tiles + 2,), torch.int64, device)
+        counts = runner.empty((tiles + 2,), torch.int64, device)
     runner.launch(
         decode_kernel,
         (tiles, split_k),
         device,
-        *(x, weight, partials, meeting, source, recipe, m, *arguments(out, epilogue), n, k),
+        *(x, weight, partials, counts, source, recipe, m, *arguments(out, epilogue), n, k),
         *(config.block_m, config.block_n, config.block_k, split_k, dependent),
         # A fused multiply-add would move codes, as in the quantize kernel.
         **launch_options(config, launch.gpu_of(device)) | {"enable_fp_fusion": recipe is None},
@@ -127,25 +129,10 @@ def quantize_and_decode(
     epilogue: Epilogue,
     config: MatmulConfig,
     runner: launch.Runner = launch.RUNNER,
+    dependent: bool = False,
 ) -> Tensor:
     """`quantize` and `matmul` in one launch. The epilogue's `x_scale` is not read."""
     codes = runner.empty((len(x), quantizer.width), torch.int8, x.device)
     epilogue = epilogue._replace(x_scale=runner.empty((len(x),), torch.float32, x.device))
     source = quantize.arguments(x, quantizer, rules.one_row_config(quantizer.width, config.num_warps))
-    return decode(codes, aligned(weight), epilogue, config, runner, *source)
-
-
-def in_one_launch(
-    x: Tensor, quantizer: Quantizer, weight: Tensor, epilogue: Epilogue, runner: launch.Runner
-) -> Tensor | None:
-    """`quantize_and_decode` where a tuning table has chosen it, else None."""
-    if len(x) > keys.BUCKETS["linear"][-1]:
-        return None
-
-    def run(config: MatmulConfig | None) -> Tensor | None:
-        if config is None or config.variant != "quantizing":
-            return None
-        return quantize_and_decode(x, quantizer, weight, epilogue, config, runner)
-
-    key = keys.linear_key(launch.gpu_of(x.device), len(x), x.shape[1], x.dtype, quantizer, len(weight), epilogue)
-    return launch.tuned(x.device, key, None, run)
+    return decode(codes, aligned(weight), epilogue, config, runner, dependent, *source)

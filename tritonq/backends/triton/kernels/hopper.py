@@ -18,8 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.epilogue import Pointers, Rows, arguments, finish
-from tritonq.backends.triton.tiles import launch_options, rolled, tile_corner
+from tritonq.backends.triton.kernels.epilogue import Pointers, Rows, arguments, finish
+from tritonq.backends.triton.kernels.tiles import launch_options, rolled, tile_corner
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core.config import Epilogue, cdiv
 

@@ -9,7 +9,7 @@ A program keeps its rows in registers between finding the maximum and rounding, 
 step is the reference's fp32 operation in the reference's order, so the codes are equal bit for bit.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,11 +17,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.dependent import wait_for_inputs
-from tritonq.backends.triton.epilogue import activate
-from tritonq.backends.triton.rotation import magnitude, rotate, scale_of
-from tritonq.backends.triton.rounding import load_zero_point, round_to_int8, saturate_to_int8
-from tritonq.backends.triton.tiling import keys, rules
+from tritonq.backends.triton.kernels.dependent import wait_for_inputs
+from tritonq.backends.triton.kernels.epilogue import activate
+from tritonq.backends.triton.kernels.rotation import magnitude, rotate, scale_of
+from tritonq.backends.triton.kernels.rounding import load_zero_point, round_to_int8, saturate_to_int8
 from tritonq.backends.triton.tiling.configs import QuantizeConfig
 from tritonq.core.config import Prologue, Quantizer, cdiv
 
@@ -32,14 +31,14 @@ _WIDE_ROW_REGISTERS = 128
 class Source(NamedTuple):
     """The floats and all that goes with them, as one kernel argument."""
 
-    x: Any
-    up: Any
-    multiplier: Any
-    static_scale: Any
-    zero_point: Any
-    expert: Any
-    norm_weight: Any
-    norm_bias: Any
+    x: tl.tensor
+    up: tl.tensor
+    multiplier: tl.tensor
+    static_scale: tl.tensor
+    zero_point: tl.tensor
+    expert: tl.tensor
+    norm_weight: tl.tensor
+    norm_bias: tl.tensor
     stride_x: int
     stride_up: int
 
@@ -64,9 +63,9 @@ class Recipe(NamedTuple):
 class _Vectors(NamedTuple):
     """What holds a value for each channel."""
 
-    multiplier: Any
-    norm_weight: Any
-    norm_bias: Any
+    multiplier: tl.tensor
+    norm_weight: tl.tensor
+    norm_bias: tl.tensor
 
 
 @triton.jit
@@ -219,32 +218,23 @@ def arguments(x: Tensor, quantizer: Quantizer, config: QuantizeConfig) -> tuple[
     up = up if up is None or up.stride(1) == 1 else up.contiguous()
     vectors = quantizer.multiplier, quantizer.scale, quantizer.zero_point, quantizer.expert, before.weight, before.bias
     experts = 1 if quantizer.multiplier is None else quantizer.multiplier.numel() // k
-    return Source(x, up, *vectors, x.stride(0), 0 if up is None else up.stride(0)), Recipe(
-        *(before.norm, before.eps, before.offset, before.gate, before.gate_param, experts),
-        *(
-            k,
-            quantizer.width,
-            quantizer.stages,
-            config.block_m,
-            max(config.block_k, 1 << quantizer.stages),
-            config.resident,
-        ),
-    )
+    source = Source(x, up, *vectors, x.stride(0), 0 if up is None else up.stride(0))
+    prologue = before.norm, before.eps, before.offset, before.gate, before.gate_param
+    tile = config.block_m, max(config.block_k, 1 << quantizer.stages), config.resident
+    return source, Recipe(*prologue, experts, k, quantizer.width, quantizer.stages, *tile)
 
 
 def quantize(
-    x: Tensor, quantizer: Quantizer, config: QuantizeConfig | None = None, runner: launch.Runner = launch.RUNNER
+    x: Tensor,
+    quantizer: Quantizer,
+    config: QuantizeConfig,
+    runner: launch.Runner = launch.RUNNER,
+    dependent: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`reference.quantize`, for an `x` that is not empty."""
-    m, k = x.shape
-    device = x.device
-    if config is None:
-        gpu = launch.gpu_of(device)
-        key, by_rule = keys.quantize_key(gpu, m, k, x.dtype, quantizer), rules.quantize_config(gpu, m, quantizer.width)
-        return launch.tuned(device, key, by_rule, lambda chosen: quantize(x, quantizer, chosen, runner))
+    m, device = len(x), x.device
     codes = runner.empty((m, quantizer.width), torch.int8, device)
     scales = runner.empty((m,), torch.float32, device)
-    dependent = launch.is_dependent(device, m)
     is_wide = config.resident and config.block_m * quantizer.width > 32 * 32 * config.num_warps
     runner.launch(
         quantize_kernel,

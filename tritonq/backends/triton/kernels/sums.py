@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.conv import locate
+from tritonq.backends.triton.kernels.conv import locate
 from tritonq.backends.triton.tiling import rules
 from tritonq.core.config import Window, cdiv, next_power_of_2
 

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.epilogue import activate
-from tritonq.backends.triton.rounding import saturate_to_int8
+from tritonq.backends.triton.kernels.epilogue import activate
+from tritonq.backends.triton.kernels.rounding import saturate_to_int8
 from tritonq.backends.triton.tiling import rules
 from tritonq.core.config import QuantParams, cdiv
 
@@ -53,10 +53,8 @@ def activation(
     runner: launch.Runner = launch.RUNNER,
 ) -> Tensor:
     """`reference.activation`, for a contiguous `x` that is not empty."""
-    out, block = (
-        runner.empty(x.shape, torch.int8, x.device),
-        rules.elements_in_a_tile(launch.gpu_of(x.device), x.numel()),
-    )
+    out = runner.empty(x.shape, torch.int8, x.device)
+    block = rules.elements_in_a_tile(launch.gpu_of(x.device), x.numel())
     channels, stride_c = (1, 1) if slopes is None else (len(slopes), math.prod(x.shape[2:]))
     runner.launch(
         activation_kernel,
