@@ -88,7 +88,7 @@ def test_prompt_lookup_takes_one_native_call_for_each_step(kind, kv_cache):
     options = {"do_sample": False, "max_new_tokens": 20, "min_new_tokens": 20, "pad_token_id": 0}
     with native_calls() as counts:
         looked_up = model.generate(ids, prompt_lookup_num_tokens=3, **options)
-    assert set(counts) == {5}
+    assert set(counts) == {4}
     assert torch.equal(looked_up, model.generate(ids, **options))
 
 
@@ -112,7 +112,7 @@ def test_an_int8_cache_gives_nearly_the_same_on_the_kernels_and_in_pytorch(kind,
     options = options | padded(ids) | {"min_new_tokens": 2}
     with native_calls() as counts:
         actual = logits(int8, ids, **options)
-    assert 5 in counts
+    assert 4 in counts
     assert 25 < sweep.worst_sqnr(actual, logits(usual, ids, **options)) < 80
     with tritonq.use_backend("reference"):
         assert_same(logits(int8, ids, **options), actual, least=27)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -62,7 +63,7 @@ def test_a_decoder_is_known_and_computes_the_same(kind):
         assert "all 2 blocks are one native call" in tritonq.report(fused).fusions[0]
         with native_calls() as counts:
             logits(fused, ids[:, :4], cache_implementation="dynamic")
-        assert counts == [5] * 6
+        assert counts == [4] * 6
     assert_same(fused(ids).logits, plain(ids).logits)
     assert_same(logits(fused, ids), logits(plain, ids))
     assert_same(logits(fused, ids, **padded(ids)), logits(plain, ids, **padded(ids)))
@@ -84,13 +85,23 @@ def test_a_block_with_its_own_mixer_fuses_the_rest(kind):
 
 
 @needs_newer
+def test_a_routers_settings_take_effect_whatever_their_type():
+    (fused, plain), ids = both(build("qwen3_moe")), models.tokens(2, 8)
+    before = [fused(ids).logits for _ in range(3)][-1]
+    for block in (*fused.model.layers, *plain.model.layers):
+        block.mlp.gate.top_k = np.int64(5)
+    assert_same(fused(ids).logits, plain(ids).logits)
+    assert not torch.equal(fused(ids).logits, before)
+
+
+@needs_newer
 def test_the_text_model_of_qwen3_vl_is_one_call_except_where_it_adds_the_features_of_an_image():
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 96}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
     config = transformers.Qwen3VLTextConfig(num_attention_heads=4, num_key_value_heads=2, rope_parameters=rope, **sizes)
     (fused, plain), ids = both(transformers.Qwen3VLTextModel(config).eval()), models.tokens(1, 6)
     image = {"visual_pos_masks": torch.arange(6)[None] < 2, "deepstack_visual_embeds": [torch.randn(2, 64)]}
-    for options, expected in (({}, [5]), (image, [2, 2])):
+    for options, expected in (({}, [4]), (image, [2, 2])):
         with native_calls() as counts:
             assert_same(fused(ids, **options)[0], plain(ids, **options)[0])
         assert counts == expected
@@ -180,7 +191,6 @@ def test_a_stack_in_one_call_is_its_blocks_bit_for_bit_on_any_number_of_threads(
         tritonq.convert(build("qwen3", hidden_size=320, intermediate_size=700, head_dim=64)),
         models.tokens(65, 12),
     )
-    model.model.norm = torch.nn.Identity()  # outside the stack it is PyTorch's
     usual = torch.get_num_threads()  # 65 sequences are too many for one call
     torch.set_num_threads(threads)
     try:
@@ -218,20 +228,25 @@ def test_a_patched_rotary_embedding_or_attention_function_is_called(monkeypatch)
     assert_same(logits(fused, ids), logits(plain, ids))
 
 
-def test_continuous_batching():
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mistral", "gpt_oss"])
+def test_continuous_batching_runs_the_whole_stack_on_the_paged_cache(kind):
     pytest.importorskip("psutil")
     if not hasattr(transformers, "ContinuousBatchingConfig"):
         pytest.skip("this transformers batches continuously only on a GPU")
-    prompts, config = [[5, 6, 7, 8], [9, 10], [11] * 7], transformers.GenerationConfig(**GREEDY, eos_token_id=-1)
-    batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
-    fused, plain = both(build("llama"))
-    results = fused.generate_batch(
-        prompts, generation_config=config, continuous_batching_config=batching, progress_bar=False
-    )
-    expected = [
-        plain.generate(torch.tensor([own]), generation_config=config)[0, len(own) :].tolist() for own in prompts
-    ]
-    assert [result.generated_tokens for result in results.values()] == expected
+    prompts = [[5, 6, 7, 8], [9, 10], [11, 12, 13] * 2, [14, 15, 16] * 2]
+    config = transformers.GenerationConfig(**GREEDY | {"max_new_tokens": 12, "min_new_tokens": 0}, eos_token_id=-1)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=8)  # so prompts meet decoding
+    mixed = {"layer_types": ["sliding_attention", "full_attention"]} if kind == "gemma3_text" else {}
+    model = tritonq.convert(build(kind, sliding_window=None if kind == "llama" else 8, **mixed))
+    with native_calls() as counts:
+        results = model.generate_batch(
+            prompts, generation_config=config, continuous_batching_config=batching, progress_bar=False
+        )
+    alone = [model.generate(torch.tensor([ids]), generation_config=config)[0, len(ids) :].tolist() for ids in prompts]
+    assert [result.generated_tokens for result in results.values()] == alone
+    if transformers.__version__.startswith("5.27"):  # a prompt's chunk that outruns its window is left to PyTorch
+        assert counts.count(4) >= 12
+        assert counts[-10:] == [4] * 10
 
 
 def test_gpt2():

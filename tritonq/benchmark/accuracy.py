@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 @torch.no_grad()
-def compare(model: Any, original: Any, windows: Sequence[Tensor]) -> dict[str, float]:
-    """Over all positions: KL(float || int8), agreement on the top token, and each model's perplexity.
+def compare(model: "PreTrainedModel", original: "PreTrainedModel", windows: Sequence[Tensor]) -> dict[str, float]:
+    """KL(float || int8), agreement on the top token and each model's perplexity, over all positions.
 
     `kl` is the mean, and `kl_p999` the 99.9th percentile, which shows the few tokens that go badly wrong.
     """
     sums, divergences = torch.zeros(3, dtype=torch.float64), []
     for window in tqdm(windows, desc="Scoring", unit="window", leave=False, disable=None):
         ids = window.to(model.device)
-        ours, theirs = (out.logits[0].float().log_softmax(-1) for out in (model(ids, use_cache=True), original(ids)))
+        ours, theirs = (out.logits[0].float().log_softmax(-1) for out in (model(ids), original(ids)))
         losses = [torch.nn.functional.nll_loss(log_p[:-1], ids[0, 1:], reduction="sum") for log_p in (ours, theirs)]
         divergences.append(divergence(ours, theirs).cpu())
         sums += torch.stack([(ours.argmax(-1) == theirs.argmax(-1)).float().sum(), *losses]).cpu()

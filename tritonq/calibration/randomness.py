@@ -1,15 +1,17 @@
-"""Random numbers for trial runs of a model that samples in its forward pass, as a VAE does."""
+"""Random numbers for a model that we build, and for trial runs of one that samples, as a VAE does."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _FUNCTIONS = "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial normal poisson"
 _METHODS = "bernoulli multinomial bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_"
 _SAMPLERS = {getattr(torch, name) for name in _FUNCTIONS.split()} | {getattr(Tensor, name) for name in _METHODS.split()}
+_SAMPLERS |= {nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_}
 
 
 class PrivateGenerators(TorchFunctionMode):
@@ -23,7 +25,9 @@ class PrivateGenerators(TorchFunctionMode):
         super().__init__()
         self._generators: dict[torch.device, torch.Generator] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
             x, kept = args[0], 1 - kwargs["p"]

@@ -9,12 +9,18 @@ import signal
 import socket
 import sys
 from contextlib import redirect_stdout, suppress
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tritonq.blocks import int8_cache
 from tritonq.cli import arguments, loading
 from tritonq.core.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 _PACKAGES = ("transformers", "fastapi", "openai", "pydantic", "uvicorn")
 
@@ -22,6 +28,8 @@ _PACKAGES = ("transformers", "fastapi", "openai", "pydantic", "uvicorn")
 _CPU_CACHE_TOKENS = 16384
 _CPU_BATCH_TOKENS = 512
 _PAGE_TOKENS = 256
+
+_NO_INT8_PAGES = "--kv-cache int8 needs --sequential, since the paged cache of a batch holds floats"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +68,8 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = loading.load_tokenizer(args.model, **source)
     if not args.sequential and (obstacle := server.batching_obstacle(config)) is not None:
         raise InputError(f"transformers cannot batch a {config.model_type} model ({obstacle}); pass --sequential")
+    if args.kv_cache and not args.sequential:
+        raise InputError(_NO_INT8_PAGES)
     options = engine_options(device, args.max_model_len or context, args.cache_tokens, args.sequential)
 
     with _listen(args.host, args.port) as listener, suppress(KeyboardInterrupt):
@@ -79,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
 def engine_options(
     device: torch.device, context: int | None, cache_tokens: int | None = None, sequential: bool = False
 ) -> dict[str, Any]:
-    """For transformers' server, by the names of its flags."""
+    """The options of transformers' server, by the names of its flags."""
     options = {"continuous_batching": not sequential, "max_model_len": context}
     if sequential:
         return options
@@ -96,7 +106,7 @@ def engine_environment(device: torch.device) -> dict[str, str]:
     return {"TRANSFORMERS_SDPA_FORCE_GQA": "1"} if device.type == "cpu" else {}
 
 
-def _server() -> Any:
+def _server() -> ModuleType:
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise InputError(f"this command needs {', '.join(missing)}: install tritonq's `serve` extra")
     from transformers import __version__ as version
@@ -109,7 +119,7 @@ def _server() -> Any:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is known at once."""
+    """Bind the port before the model loads, so that a port in use is reported at once."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -118,9 +128,11 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _load(args: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> Any:
-    """It runs in the model's process."""
+def _load(args: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> "PreTrainedModel":
+    """Load and convert the model. This runs in the model's process."""
     os.environ.update(engine_environment(device) | ({"TRITONQ_BACKEND": args.backend} if args.backend else {}))
     model = loading.load_model(args.model, device, dtype, **arguments.source(args))
+    if int8_cache.is_used_in(model) and not args.sequential:
+        raise InputError(_NO_INT8_PAGES)
     print(f"{arguments.ensure_int8(model, args)}\n{args.model}: {arguments.describe_int8(model)}", file=sys.stderr)
     return model

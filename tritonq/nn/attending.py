@@ -13,9 +13,9 @@ from tritonq.ops import bmm, quantize
 class Call(NamedTuple):
     """The arguments of nn.MultiheadAttention's forward."""
 
-    query: Any
-    key: Any
-    value: Any
+    query: Tensor
+    key: Tensor
+    value: Tensor
     key_padding_mask: Tensor | None = None
     need_weights: bool = True
     attn_mask: Tensor | None = None
@@ -61,9 +61,8 @@ def _mask(call: Call, q: Tensor, keys: int, extra_keys: int) -> Tensor | None:
 
     def additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
         if mask.shape not in shapes:
-            raise InputError(
-                f"{name} has shape {list(mask.shape)}; it must be {' or '.join(map(str, map(list, shapes)))}"
-            )
+            allowed = " or ".join(str(list(shape)) for shape in shapes)
+            raise InputError(f"{name} has shape {list(mask.shape)}; it must be {allowed}")
         if mask.dtype != torch.bool and not mask.is_floating_point():
             raise InputError(f"{name} is {mask.dtype}; it must be bool or float")
         return q.new_zeros(mask.shape).masked_fill(mask, -torch.inf) if mask.dtype == torch.bool else mask.to(q.dtype)
