@@ -53,7 +53,7 @@ class Backend(NamedTuple):
 
     gpu: Gpu | None = None  # the key of its tuning results
     sums: Callable[..., Tensor] = reference.sums  # of codes, for zero points
-    setbacks: Callable[[], list[str]] = list  # what has been found not to work since it was chosen
+    failed_checks: Callable[[], list[str]] = list  # what has been found not to work since it was chosen
 
     def __str__(self) -> str:
-        return f"{self.name} ({'; '.join([self.detail, *self.setbacks()])})"
+        return f"{self.name} ({'; '.join([self.detail, *self.failed_checks()])})"

@@ -21,7 +21,7 @@ def backend(device: torch.device) -> Backend:
     if device.type == "cuda" and launch.TRITON not in replay.KNOWN_VERSIONS:
         detail += f"; slower plain launches, as Triton {gpu.triton_version} is new to this tritonq"
     made = stepwise.backend("triton", detail, Dispatcher(), _bind)
-    return made._replace(gpu=gpu, setbacks=functools.partial(selfcheck.failures, gpu))
+    return made._replace(gpu=gpu, failed_checks=functools.partial(selfcheck.failures, gpu))
 
 
 def _bind(layer: Callable[..., Tensor], spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights) -> Call:
