@@ -48,7 +48,7 @@ class _Loop(NamedTuple):
 @functools.cache
 def _loop_in(forward: object) -> _Loop | None:
     forward = fingerprints.unwrapped(forward)
-    if not (inspect.isfunction(forward) and forward.__module__.startswith("transformers.")):
+    if not (inspect.isfunction(forward) and str(forward.__module__).startswith("transformers.")):
         return None
     try:
         source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(forward.__code__))))
