@@ -135,6 +135,8 @@ class _Plan(_Transient):
         self._owner_names = _watched_attributes(modules[0])  # holding its dict would make a reference cycle
         self._owner_values = list(map(vars(modules[0]).get, self._owner_names))
         self._owner_size = len(vars(modules[0]))
+        for module in self._others:  # so that a plan of its own, later, does not count as a new attribute
+            vars(module).setdefault(_KEY, None)
         entries = _entries(modules)
         entries += [
             (vars(module)[name], key) for module in modules for name in _SIZED_DICTS for key in vars(module)[name]
