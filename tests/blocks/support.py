@@ -64,3 +64,10 @@ def assert_same(actual, expected, least=30):
     assert (type(actual), actual.shape, actual.dtype) == (type(expected), expected.shape, expected.dtype)
     assert actual.isfinite().all()
     assert (found := worst_sqnr(actual.cpu(), expected.cpu())) > least, found
+
+
+def assert_mostly_same(actual, expected):
+    """For a mixture, in which a rounding can tip the router for a token. A wrong router would change most tokens."""
+    errors = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()
+    kept = errors.argsort()[: len(errors) * 3 // 4]
+    assert_same(actual.flatten(0, -2)[kept], expected.flatten(0, -2)[kept])

@@ -102,7 +102,7 @@ def test_prompt_lookup_takes_one_native_call_for_each_step(kind, kv_cache):
         ("mistral", {"sliding_window": 4}, {}),
         ("mistral", {"sliding_window": 4}, {"cache_implementation": "static"}),
         ("qwen2", {}, {}),
-        ("gpt_oss", {}, {}),
+        ("gpt_oss", {"num_experts_per_tok": 4}, {}),  # with all its experts, no rounding can tip the router
         ("gpt2", {}, {}),
     ],
 )

@@ -14,6 +14,7 @@ from tests import models
 from tests.blocks.support import (
     GREEDY,
     IS_EARLY,
+    assert_mostly_same,
     assert_same,
     both,
     build,
@@ -55,8 +56,8 @@ def assert_nothing_is_unknown(model, but=()):
 
 @pytest.mark.parametrize("kind", [*DECODERS, *(pytest.param(kind, marks=needs_newer) for kind in NEWER)])
 def test_a_decoder_is_known_and_computes_the_same(kind):
-    fused, plain = both(build(kind))
-    ids = models.tokens(3, 8 if "experts" in repr(plain) else 20)  # a longer prompt's roundings may tip a router
+    (fused, plain), ids = both(build(kind)), models.tokens(3, 20)
+    check = assert_mostly_same if "experts" in repr(plain) else assert_same
     assert_nothing_is_unknown(fused)
     assert ("norm" in kinds(fused)["qkv_proj" if kind == "phi3" else "v_proj"]) == (kind != "olmo2")
     if not IS_EARLY:
@@ -64,9 +65,9 @@ def test_a_decoder_is_known_and_computes_the_same(kind):
         with native_calls() as counts:
             logits(fused, ids[:, :4], cache_implementation="dynamic")
         assert counts == [4] * 6
-    assert_same(fused(ids).logits, plain(ids).logits)
-    assert_same(logits(fused, ids), logits(plain, ids))
-    assert_same(logits(fused, ids, **padded(ids)), logits(plain, ids, **padded(ids)))
+    check(fused(ids).logits, plain(ids).logits)
+    check(logits(fused, ids), logits(plain, ids))
+    check(logits(fused, ids, **padded(ids)), logits(plain, ids, **padded(ids)))
     assert fused.state_dict().keys() == plain.state_dict().keys()
     assert repr(fused) == repr(plain)
     assert not tritonq.report(plain).fusions
@@ -81,7 +82,7 @@ def test_a_block_with_its_own_mixer_fuses_the_rest(kind):
     with native_calls() as counts:
         fused(ids)
     assert counts == [1] * 8  # a norm and a feed-forward half for each block
-    assert_same(logits(fused, ids), logits(plain, ids), least=30)
+    assert_mostly_same(logits(fused, ids), logits(plain, ids))
 
 
 @needs_newer
@@ -90,7 +91,7 @@ def test_a_routers_settings_take_effect_whatever_their_type():
     before = [fused(ids).logits for _ in range(3)][-1]
     for block in (*fused.model.layers, *plain.model.layers):
         block.mlp.gate.top_k = np.int64(3)
-    assert_same(fused(ids).logits, plain(ids).logits)
+    assert_mostly_same(fused(ids).logits, plain(ids).logits)
     assert not torch.equal(fused(ids).logits, before)
 
 
