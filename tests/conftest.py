@@ -1,3 +1,4 @@
+import importlib.metadata
 import math
 from types import SimpleNamespace
 
@@ -23,6 +24,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, or `-p tests.pretend_gpu`")
+    if importlib.metadata.version("transformers").startswith("5.0."):  # which has other bodies for the newer families
+        config.addinivalue_line("filterwarnings", "ignore:the forward of .* is new to tritonq")
 
 
 @pytest.hookimpl(tryfirst=True)

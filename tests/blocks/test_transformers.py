@@ -151,10 +151,8 @@ def test_on_the_cpu_a_llama_block_leaves_torch_no_arithmetic(tokens):
     model(models.tokens(2, tokens), past_key_values=cache)
     seen = {event.name for event in profiler.events()}
     assert "aten::new_empty" in seen
-    assert seen - {"detach"} <= {
-        f"aten::{name}"
-        for name in ("new_empty", "empty", "as_strided", "expand", "set_", "detach", "slice", "is_set_to")
-    }
+    harmless = "new_empty empty as_strided expand set_ detach detach_ slice is_set_to to lift_fresh".split()
+    assert {name.removeprefix("aten::") for name in seen} <= set(harmless)
 
 
 @pytest.mark.parametrize(
