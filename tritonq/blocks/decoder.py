@@ -54,7 +54,7 @@ class FusedHalf:
         if is_mixture or (self._steps and (self.attention is None or self.attention.native is not None)):
             self.native = planner.attempt(lambda: self._plan_native(planner, layer, backend))
         if self.native is None and not self._steps and branch.before is not None:
-            self._norm = _lone_norm(branch.before, layer, planner)
+            self._norm = _lone_norm(branch.before, layer, planner, backend)
 
     def _plan_steps(self, planner: Planner, cache_name: str | None) -> None:
         module, before = self._branch.module, self._branch.before
@@ -101,12 +101,11 @@ class FusedHalf:
         return x + (y if self._scale == 1 else y * self._scale)
 
 
-def _lone_norm(module: nn.Module, layer: Int8Layer, planner: Planner) -> Native | None:
+def _lone_norm(module: nn.Module, layer: Int8Layer, planner: Planner, backend: Backend) -> Native | None:
     """A separate native call for a norm, whose input has the dtype and device of `layer`."""
     weight = getattr(module, "weight", None)
     width = weight.shape[0] if isinstance(weight, Tensor) and weight.dim() else 0
-    norm, backend = planner.attempt(lambda: planner.norm(module, width, layer)), planner.backend(layer)
-    if norm is None or backend is None:
+    if (norm := planner.attempt(lambda: planner.norm(module, width, layer))) is None:
         return None
     return Native(backend, Shape(width, layer.float_dtype, layer.compute_device), [Half(before=norm)])
 

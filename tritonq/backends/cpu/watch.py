@@ -33,7 +33,7 @@ def watch(
     """
     if _describe() is None:
         return bool
-    tensors = [*tensors, *small]
+    tensors = list({id(tensor): tensor for tensor in (*tensors, *small)}.values())  # some are in both
     copies = b"".join(ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in small)
     job = Job("Watch", dict_count=len(dicts), tensor_count=len(tensors), region_count=len(small))
     functions = ctypes.pythonapi.PyDict_Next, ctypes.pythonapi.PyErr_Clear
