@@ -304,3 +304,9 @@ def test_the_sweep_passes_sound_blocks_and_fails_a_wrong_one(monkeypatch, capsys
     monkeypatch.setitem(tritonq.blocks.parts._ACTIVATIONS, "SiLUActivation", "relu")
     monkeypatch.setitem(tritonq.blocks.parts._ACTIVATIONS, "SiLU", "relu")
     assert sweep.main(["llama"]) == 1
+
+
+def test_a_plan_that_is_registered_for_a_whole_model_comes_before_ours(monkeypatch):
+    monkeypatch.setattr(tritonq.blocks.block, "_registered", [])
+    tritonq.register_block(transformers.LlamaModel)(lambda model, step: lambda *args, **kwargs: "registered")
+    assert tritonq.convert(build("llama"), smooth=False).model(models.tokens()) == "registered"

@@ -62,12 +62,18 @@ def register_block(block_class: type[nn.Module]) -> Callable[[Plan], Plan]:
     return register
 
 
-def _plan_of(block: nn.Module) -> _PlanFunction | None:
-    if not torch.compiler.is_compiling() and stack.has_loop(fingerprints.own_class(block)):
-        return stack.plan if stack.has_known_blocks(block) else None
+def _registered_plan(base: type) -> _PlanFunction | None:
     for forward, plan in _registered:
-        if getattr(fingerprints.own_class(block), "forward", None) is forward:
+        if getattr(base, "forward", None) is forward:
             return plan
+    return None
+
+
+def _plan_of(block: nn.Module) -> _PlanFunction | None:
+    if (plan := _registered_plan(base := fingerprints.own_class(block))) is not None:
+        return plan
+    if not torch.compiler.is_compiling() and stack.has_loop(base):
+        return stack.plan if stack.has_known_blocks(block) else None
     return _PLANS.get(fingerprints.name_of(block)) or _PLANS_BY_KIND.get(layouts.kind_of(block))
 
 
@@ -100,7 +106,7 @@ def fused_class(base: Any) -> type[nn.Module]:
     @functools.wraps(base.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not (hooks.watches_every_call() or is_transformed()):
-            if has_loop:
+            if has_loop and _registered_plan(base) is None:
                 out = stack.forward(self, _current_plan, args, kwargs)
             else:
                 out = NotImplemented if (fused := _current_plan(self)) is None else fused(self, *args, **kwargs)
