@@ -19,9 +19,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonq
-from bench import results, stub_driver
-from bench.offline import chosen
+from bench import results
 from bench.shapes import MODELS
+from tests.tools import stub_driver
+from tests.tools.offline import chosen
 from tritonq.backends.triton import launch, replay
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS

@@ -16,7 +16,8 @@ import torch
 import transformers
 
 import tritonq
-from bench import engines, results, sweep
+from bench import engines, results
+from tests.tools import sweep
 from tritonq.backends.cpu import library
 from tritonq.cli.arguments import DEFAULT_MODEL, placement
 from tritonq.cli.loading import load_model

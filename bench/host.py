@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 import tritonq
-from bench import results, stub_driver
-from bench.offline import chosen
+from bench import results
+from tests.tools import stub_driver
+from tests.tools.offline import chosen
 from tritonq.backends.triton import dispatch, launch
 from tritonq.backends.triton.kernels.decode import quantize_and_decode
 from tritonq.backends.triton.kernels.matmul import matmul

@@ -63,8 +63,8 @@ def _compiled_too(request, monkeypatch):
     """A rehearsal of the GPU tests: that GPU's tiles, and every launch must compile and fit its shared memory."""
     if (arch := request.config.getoption("--compile-for")) is None or not request.node.get_closest_marker("gpu"):
         return
-    from bench.offline import compile_kernel
     from tests import gluon_model
+    from tests.tools.offline import compile_kernel
     from tritonq.backends.triton import interpreter, launch
 
     gpu = KNOWN_GPUS[arch]._replace(triton=launch.TRITON)

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import tritonq
-from bench.sweep import worst_sqnr
 from tests import models
+from tests.tools.sweep import worst_sqnr
 from tritonq.backends.cpu import decoder
 
 IS_EARLY = transformers.__version__.startswith("5.0.")

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import tritonq
-from bench.sweep import worst_sqnr
 from tests import models
 from tests.blocks.support import assert_same, both, kinds
+from tests.tools.sweep import worst_sqnr
 from tritonq.core.weight import concatenated
 
 

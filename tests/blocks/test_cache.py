@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tritonq
-from bench import sweep
 from tests import models
 from tests.blocks.support import assert_same, both, build, logits, native_calls, needs_newer, padded
 from tests.support import sqnr
+from tests.tools import sweep
 
 
 def step(model, cache, ids):

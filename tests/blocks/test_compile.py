@@ -6,10 +6,10 @@ import transformers
 from torch import nn
 
 import tritonq
-from bench import sweep
 from tests import models
 from tests.blocks.test_block import Gated
 from tests.support import IS_PRETEND, sqnr
+from tests.tools import sweep
 
 ONE_BLOCK = {"num_hidden_layers": 1, "max_position_embeddings": 512}
 

@@ -9,7 +9,6 @@ import torch
 import transformers
 
 import tritonq
-from bench import sweep
 from tests import models
 from tests.blocks.support import (
     GREEDY,
@@ -25,6 +24,7 @@ from tests.blocks.support import (
     padded,
 )
 from tests.support import kernels
+from tests.tools import sweep
 from tritonq.blocks import layouts
 from tritonq.introspect import fingerprints
 

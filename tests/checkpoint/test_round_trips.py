@@ -1,4 +1,4 @@
-"""What `save` and `save_pretrained` write, `load` and `from_pretrained` read. See also bench/sweep.py."""
+"""What `save` and `save_pretrained` write, `load` and `from_pretrained` read. See also tests/tools/sweep.py."""
 
 import threading
 
@@ -9,8 +9,8 @@ import transformers
 from torch import nn
 
 import tritonq
-from bench import sweep
 from tests import models
+from tests.tools import sweep
 from tritonq.checkpoint import shards
 
 pytestmark = pytest.mark.usefixtures("no_grad")

@@ -11,7 +11,7 @@ import triton
 from torch import nn
 
 import tritonq
-from bench import stub_driver
+from tests.tools import stub_driver
 from tritonq.backends.triton import launch, replay
 from tritonq.backends.triton.tiling import lookup, table
 from tritonq.backends.triton.tiling.configs import MatmulConfig

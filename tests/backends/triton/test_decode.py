@@ -3,10 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.offline import chosen
 from tests import models
 from tests.backends.layers import assert_matches_the_reference, linear_layers
 from tests.support import codes, exact_product, kernels, sqnr
+from tests.tools.offline import chosen
 from tritonq import backends, convert
 from tritonq.backends.triton import launch
 from tritonq.backends.triton.kernels.matmul import matmul

@@ -1,4 +1,4 @@
-"""Save a converted model in every way and load it in every way. `python -m bench.sweep --round-trips` runs it."""
+"""Save a converted model in every way and load it in every way. `python -m tests.tools.sweep --round-trips` runs it."""
 
 import copy
 import json

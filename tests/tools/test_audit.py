@@ -1,4 +1,4 @@
-"""The audit's checks must be able to fail. `python -m bench.audit` applies them to every launch."""
+"""The audit's checks must be able to fail. `python -m tests.tools.audit` applies them to every launch."""
 
 import dataclasses
 
@@ -7,9 +7,9 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper as gluon_hopper
 
-from bench import audit, cases
-from bench.offline import compile_launches
 from tests.support import codes
+from tests.tools import audit, cases
+from tests.tools.offline import compile_launches
 from tritonq.backends.triton.kernels import hopper, matmul
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from bench.offline import chosen
 from bench.shapes import CONVOLUTIONS, Convolution, distinct_shapes
+from tests.tools.offline import chosen
 from tritonq.backends.triton.dispatch import Dispatcher
 from tritonq.backends.triton.kernels.matmul import matmul
 from tritonq.backends.triton.kernels.sums import sums

@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 import tritonq
-from bench.round_trips import round_trip
+from tests.tools.round_trips import round_trip
 from tritonq.blocks import fusions_in
 from tritonq.core.errors import first_line
 

@@ -8,8 +8,8 @@ import pandas as pd
 import triton
 from tqdm.auto import tqdm
 
-from bench.cases import Case, cases
-from bench.offline import Compiled, compile_launches
+from tests.tools.cases import Case, cases
+from tests.tools.offline import Compiled, compile_launches
 from tritonq.backends.triton.launch import TRITON
 from tritonq.backends.triton.tiling.configs import DECODE_ROWS, GLUON, ONE_TO_AN_SM
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS, REGISTER_FILE, Gpu
