@@ -49,7 +49,7 @@ def recipes(data: list[Tensor], model_type: str) -> dict[str, list[dict[str, Any
     }
 
 
-def twin_of(model: Any) -> Any:
+def scratch_copy(model: Any) -> Any:
     """A copy to convert, which shares the float weights."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
@@ -92,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for recipe, calls in recipes(data, original.config.model_type).items():
             if args.recipes and recipe not in args.recipes:
                 continue
-            model = twin_of(original) if calls else _with_torchao(twin_of(original))
+            model = scratch_copy(original) if calls else _with_torchao(scratch_copy(original))
             for options in calls:
                 tritonq.convert(model, **options)
             size = {"share_of_bf16_bytes": _share_of_bf16_bytes(model, original) if calls else None}

@@ -9,10 +9,9 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from bench import results
+from bench import results, rivals
+from bench.layer_timing import measure_layer, measure_roofline
 from bench.shapes import MODELS, distinct_shapes, merged_shapes
-from tritonq.benchmark import rivals
-from tritonq.benchmark.linear import measure_layer, measure_roofline
 from tritonq.cli.arguments import placement
 
 #: The ends come first, so that a run which meets its deadline has the targets' shapes.

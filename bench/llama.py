@@ -15,9 +15,9 @@ import transformers
 from torch import Tensor, nn
 
 import tritonq
-from bench import results
+from bench import results, rivals
 from bench.shapes import MODELS
-from tritonq.benchmark import rivals, timing
+from tritonq.benchmark import timing
 from tritonq.benchmark.checking import checked_sqnr
 from tritonq.cli.arguments import placement
 from tritonq.cli.loading import random_model

@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         expected = {text: _outputs(original, kind, tokenizer, ids) for text, ids in texts.items()}
         rows = []
         for smooth in (False, True):
-            model = tritonq.convert(accuracy.twin_of(original), smooth=smooth)
+            model = tritonq.convert(accuracy.scratch_copy(original), smooth=smooth)
             for text, ids in texts.items():
                 actual = _outputs(model, kind, tokenizer, ids)
                 errors = divergence(actual, expected[text]) if kind else 1 - (actual * expected[text]).sum(dim=1)

@@ -67,7 +67,7 @@ def test_the_layers_and_the_launchers_do_not_choose_tiles():
 
 def test_only_guarded_places_import_a_private_name():
     importers = {path.name for path in PATHS if any(any(map(is_private, name.split("."))) for name in imports(path))}
-    assert importers == {"interpreter.py", "twin.py"}
+    assert importers == {"interpreter.py", "scratch.py"}
 
 
 def test_no_package_reads_anothers_private_attributes():

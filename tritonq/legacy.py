@@ -9,7 +9,7 @@ import importlib.machinery
 import pkgutil
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ _PICKLED_NAMES = {
     ),
     "conversion.migration": _moved("legacy", "", _absorb_entries="unfold_entries")
     | _moved("conversion.float_layers", "", _dequantize_entries="dequantize_entries"),
+    "conversion.reverse": _moved("nn.embedding", "ScaledEmbedding"),
     "fusion": {},
     "fusion.kinds": _moved("legacy", "", Fusion="_Fusion"),
     "fusion.owner": _moved("blocks.block", "", _blank="blank"),
@@ -166,3 +167,11 @@ def unfold_entries(eps: float, state_dict: dict[str, Tensor], prefix: str, *_: o
     if weight is not None:
         new_weight = weight / gain * ((new_variance.float() + eps) / spread).sqrt()
         state_dict[prefix + "weight"] = new_weight.to(weight.dtype)
+
+
+def unpickle_adapter(wrapper: nn.Module, set_state: Callable[..., None], state: dict[str, Any]) -> None:
+    """PEFT's wrappers in older pickles take GPT-2's transposed int8 layers for plain ones."""
+    set_state(wrapper, state)
+    if "_has_adapter" in vars(wrapper.base_layer):
+        for module in (wrapper, *getattr(wrapper, "lora_magnitude_vector", {}).values()):
+            module.fan_in_fan_out = True

@@ -37,11 +37,11 @@ def compiled(model, graphs):
 @pytest.mark.parametrize(
     ("build", "block"),
     [
-        (lambda: models.causal("llama", **ONE_BLOCK), ["fused"] * 4),
+        (lambda: models.causal("llama", **ONE_BLOCK), ["linear"] * 4),
         (lambda: models.causal("opt", **ONE_BLOCK), ["linear"] * 6),
-        (lambda: models.causal("mixtral", **ONE_BLOCK), ["fused", "fused", "experts", "experts"]),
-        (lambda: models.causal("qwen3", **ONE_BLOCK), ["fused"] * 4),
-        (lambda: models.gpt2(), ["fused"] * 8),
+        (lambda: models.causal("mixtral", **ONE_BLOCK), ["linear", "linear", "experts", "experts"]),
+        (lambda: models.causal("qwen3", **ONE_BLOCK), ["linear"] * 4),
+        (lambda: models.gpt2(), ["linear"] * 8),
     ],
 )
 def test_one_fused_graph_serves_every_length(build, block):
@@ -67,7 +67,7 @@ def test_encoders_compile_whole(kind):
         config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[1])
         model, x = models.with_statistics(transformers.ResNetModel(config)), torch.randn(2, 3, 16, 16)
     out = compiled(tritonq.convert(model), graphs := [])(x).last_hidden_state
-    assert set(ours(graphs[0])) == {"fused"}
+    assert set(ours(graphs[0])) == {"linear" if kind == "bert" else "conv"}
     assert sqnr(out, model(x).last_hidden_state) > 45
 
 

@@ -11,7 +11,7 @@ from torch import nn
 import tritonq
 from tests import models
 from tests.support import sqnr
-from tritonq.calibration.own_text import own_text
+from tritonq.calibration.generated_text import generated_text
 
 
 class Branches(nn.Module):
@@ -153,7 +153,7 @@ def test_sampled_text_follows_the_models_distribution():
     model.lm_head = nn.Linear(64, models.VOCABULARY)
     model.lm_head.weight.data.zero_()
     model.lm_head.bias.data.fill_(-99)[10:13] = torch.tensor([0.6, 0.3, 0.1]).log()
-    text = torch.cat([batch["input_ids"][:, 1:] for batch in own_text(model)])
+    text = torch.cat([batch["input_ids"][:, 1:] for batch in generated_text(model)])
     assert (text.flatten().bincount()[10:] / text.numel()).tolist() == pytest.approx([0.6, 0.3, 0.1], abs=0.04)
 
 

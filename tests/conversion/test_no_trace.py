@@ -15,7 +15,7 @@ from torch import nn
 import tritonq
 from tests import models
 from tests.support import sqnr
-from tritonq.conversion.analysis.twin import twin_of
+from tritonq.calibration.scratch import scratch_copy
 
 
 def rwkv():
@@ -70,7 +70,7 @@ WRITES = {
 def test_what_a_trial_writes_is_undone(writes):
     model = nn.Sequential(nn.Linear(4, 4), models.with_statistics(nn.BatchNorm1d(4)))
     before = copy.deepcopy(model.state_dict())
-    with twin_of(model) as twin:
+    with scratch_copy(model) as twin:
         tensors = [own for own in twin.state_dict(keep_vars=True).values() if own.is_floating_point()]
         for kind, at in writes:
             WRITES[kind](tensors[at])
@@ -159,7 +159,7 @@ def test_a_model_that_samples_draws_from_generators_of_our_own():
 
 
 def test_a_trial_silences_only_its_own_threads_warnings():
-    with warnings.catch_warnings(record=True, action="always") as caught, twin_of(models.mlp()):
+    with warnings.catch_warnings(record=True, action="always") as caught, scratch_copy(models.mlp()):
         warnings.warn("the trial's", stacklevel=1)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(warnings.warn, "another thread's").result()

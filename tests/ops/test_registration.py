@@ -12,7 +12,7 @@ from tritonq import QTensor, ops
 from tritonq import nn as qnn
 from tritonq.core.spec import NO_NORMS, LayerSpec
 from tritonq.nn import Int8Linear
-from tritonq.ops.fused import fused
+from tritonq.ops.layer import apply
 
 
 @pytest.mark.parametrize("op", ["quantize", "matmul", "experts"])
@@ -36,7 +36,7 @@ def test_opcheck_with_the_arguments_that_modules_pass(device, op):
     def passed(call):
         class Catcher(TorchDispatchMode):
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                found.extend([args] if func.name() == f"tritonq::{op}" else [])
+                found.extend([args] if func.name() == f"tritonq::{name}" else [])
                 return func(*args, **kwargs or {})
 
         found = []
@@ -44,20 +44,21 @@ def test_opcheck_with_the_arguments_that_modules_pass(device, op):
             call()
         return found[0]
 
+    name = "linear" if op == "fused" else op
     x, q = torch.randn(2, 16, 5, 16, device=device), QTensor(codes(2, 16, 16, device=device), 0.1, 3)
     members = [Int8Linear.from_float(nn.Linear(16, n, bias=n > 8).to(device)).quantized_weight() for n in (8, 24)]
     calls = {
         "bmm": lambda: ops.bmm(q.codes, q.codes, 0.1, 0.1, x_zero_point=3),
         "conv": lambda: qnn.Int8Conv2d.from_float(nn.Conv2d(16, 8, 3, padding=1, padding_mode="reflect").to(device))(x),
         "linear": lambda: qnn.LinearTanh(16, 8).to(device)(q),
-        "fused": torch.no_grad()(lambda: fused(x, None, LayerSpec(16, x.dtype, True, norm="rms"), members, NO_NORMS)),
+        "fused": torch.no_grad()(lambda: apply(LayerSpec(16, x.dtype, True, norm="rms"), members, NO_NORMS, x)),
         "activation": lambda: qnn.ELU(0.1, 0)(q),
         "softmax": lambda: qnn.Softmax(1)(q),
     }
     arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, passed(calls[op]))
     if op == "conv":
         arguments[0].requires_grad_()
-    assert set(torch.library.opcheck(getattr(torch.ops.tritonq, op), arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(getattr(torch.ops.tritonq, name), arguments).values()) == {"SUCCESS"}
 
 
 def test_public_ops_compile_whole():
@@ -82,3 +83,9 @@ def test_meta_tensors_give_shapes():
     layer = Int8Linear.from_float(nn.Linear(64, 8)).to("meta")
     with torch.no_grad():
         assert layer(torch.empty(2, 3, 64, device="meta")).shape == (2, 3, 8)
+
+
+def test_a_fused_op_refuses_to_pass_a_gradient():
+    weight, x = Int8Linear.from_float(nn.Linear(16, 8)).quantized_weight(), torch.randn(2, 16, requires_grad=True)
+    with pytest.raises(RuntimeError, match="traced without gradients"):
+        apply(LayerSpec(16, x.dtype, True, activation="relu"), [weight], NO_NORMS, x).sum().backward()

@@ -20,7 +20,7 @@ from tritonq.core.weight import QuantizedWeight
 from tritonq.ops import bmm
 from tritonq.ops.activation import activation
 from tritonq.ops.experts import experts
-from tritonq.ops.fused import bind
+from tritonq.ops.layer import bind
 from tritonq.ops.softmax import softmax
 from tritonq.tuner import candidates
 from tritonq.tuning_problems import LayerProblem
@@ -102,7 +102,9 @@ def experts_case(tokens: int, top_k: int, count: int, n: int, k: int, down: bool
     def call() -> None:
         x, index = _halves(tokens * top_k if down else tokens, k), torch.empty(tokens * top_k, dtype=torch.int64)
         multiplier = _floats(count, k) if down else None
-        experts(x, _codes(count, n, k), _floats(count, n), None, multiplier, index, True, torch.bfloat16)
+        experts(
+            x, index, QuantizedWeight(_codes(count, n, k), _floats(count, n), None, multiplier), True, torch.bfloat16
+        )
 
     return Case(f"{count} experts", tokens * top_k // count, n, k, call)
 

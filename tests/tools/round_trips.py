@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 import tritonq
-from tritonq.calibration.batches import call, tensors_in
-from tritonq.conversion.analysis.example import dummy_inputs
+from tritonq.calibration.batches import tensors_in
+from tritonq.calibration.dummy import dummy_inputs
+from tritonq.calibration.trial import trial_of
 from tritonq.core.errors import first_line
 
 
@@ -19,7 +20,8 @@ def _outputs(model: Any) -> list[Any]:
     example = dummy_inputs(model)
     torch.manual_seed(0)
     try:
-        return tensors_in(call(model, example.batches[0], example.label)) if example else []
+        with trial_of(model) as trial:
+            return tensors_in(trial.run(example.batches[0])) if example else []
     except tritonq.TritonqError:
         return []
 

@@ -1,1 +1,1 @@
-"""Benchmarks of layers and whole models, as rows of a table. `tritonq bench` and the scripts in bench/ run them."""
+"""The timers and accuracy measures that the commands, the tuner and the scripts in bench/ share."""

@@ -70,7 +70,7 @@ def _registered_plan(base: type) -> _PlanFunction | None:
 
 
 def _plan_of(block: nn.Module) -> _PlanFunction | None:
-    if (plan := _registered_plan(base := fingerprints.own_class(block))) is not None:
+    if (plan := _registered_plan(base := fingerprints.original_class(block))) is not None:
         return plan
     if not torch.compiler.is_compiling() and stack.has_loop(base):
         return stack.plan if stack.has_known_blocks(block) else None
@@ -154,7 +154,7 @@ def fuse(model: nn.Module, wanted: bool) -> None:
     """Install a fused forward on every module in `model` that can use one. If not `wanted`, remove them all."""
     for module in model.modules():
         plans.forget(module)
-        base = fingerprints.own_class(module)
+        base = fingerprints.original_class(module)
         if not wanted:
             int8_cache.forget(module)
         is_block = wanted and _plan_of(module) is not None
@@ -168,7 +168,7 @@ def fuse(model: nn.Module, wanted: bool) -> None:
 
 
 def is_fused(module: nn.Module) -> bool:
-    return fingerprints.own_class(module) is not type(module)
+    return fingerprints.original_class(module) is not type(module)
 
 
 class Fusions(NamedTuple):
@@ -203,6 +203,6 @@ def fusions_in(model: nn.Module) -> Iterator[Fusions]:
 
 def changed_classes(model: nn.Module) -> list[str]:
     """The names of transformers' classes in `model` that belong to a known family but have an unknown forward."""
-    kinds = {fingerprints.own_class(module) for module in model.modules() if not fingerprints.name_of(module)}
+    kinds = {fingerprints.original_class(module) for module in model.modules() if not fingerprints.name_of(module)}
     names = (kind.__name__ for kind in kinds if kind.__module__.startswith("transformers.models."))
     return sorted(layouts.EXPECTED.intersection(names))

@@ -52,7 +52,7 @@ def _is_known(module: nn.Module) -> bool:
         return False
 
 
-def ask_for_it(model: nn.Module) -> None:
+def enable(model: nn.Module) -> None:
     for module in attentions_of(model):
         vars(module)[_SETTING] = "int8"
 

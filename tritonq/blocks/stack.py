@@ -72,7 +72,7 @@ def has_loop(kind: type) -> bool:
 
 
 def has_known_blocks(model: nn.Module) -> bool:
-    loop: Any = _loop_in(fingerprints.own_class(model).forward)
+    loop: Any = _loop_in(fingerprints.original_class(model).forward)
     blocks = getattr(model, loop.blocks, None)
     return type(blocks) is nn.ModuleList and {kind_of(block) for block in blocks} == {Block}
 
@@ -88,7 +88,7 @@ def forward(
     model: nn.Module, current_plan: Callable[[nn.Module], Any], args: tuple[Any, ...], kwargs: Arguments
 ) -> Any:
     """Run the model on a proxy. The plan is checked just before the blocks run, as transformers may hook them first."""
-    base, calls = fingerprints.own_class(model), []
+    base, calls = fingerprints.original_class(model), []
     if torch.compiler.is_compiling() or (loop := _loop_in(base.forward)) is None:
         return NotImplemented
     if loop.unless is not None and (len(args) > 1 or kwargs.get(loop.unless) is not None):
@@ -139,7 +139,7 @@ class _Stack:
 def plan(model: nn.Module, body: str, planner: Planner) -> Callable[..., Any] | None:
     if planner.ignores_hooks:
         return None
-    loop: Any = _loop_in(fingerprints.own_class(model).forward)
+    loop: Any = _loop_in(fingerprints.original_class(model).forward)
     blocks, decoders = getattr(model, loop.blocks), []
     planner.inspected.append(blocks)
     planners = [Planner() for _ in blocks]

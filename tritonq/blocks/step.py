@@ -10,8 +10,8 @@ from tritonq import backends
 from tritonq.core.decoder import Projection
 from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight, concatenated
-from tritonq.ops import fused
 from tritonq.ops.checks import needs_dispatcher
+from tritonq.ops.layer import apply, bind
 
 
 class Members(NamedTuple):
@@ -67,9 +67,9 @@ class Step:
             return None, None
         spec = spec if self._conv is None else self._conv.spec_for(x, spec)
         if is_traced:
-            call: backends.Call = functools.partial(fused.fused, spec=spec, weights=self._weights(), norms=self._norms)
+            call: backends.Call = functools.partial(apply, spec, self._weights(), self._norms)
         else:
-            call = self._calls[spec] = self._calls.get(spec) or fused.bind(spec, self._weights(), self._norms)
+            call = self._calls[spec] = self._calls.get(spec) or bind(spec, self._weights(), self._norms)
         return functools.partial(_on_one_row, call) if isinstance(self._conv, nn.Conv1d) else call, out_shape
 
     def as_one_layer(self) -> Projection | None:

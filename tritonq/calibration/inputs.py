@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.calibration import text
-from tritonq.calibration.batches import batches_of, map_tensors, temporary_eval_mode, tensors_in
-from tritonq.calibration.own_text import own_text
-from tritonq.calibration.randomness import PrivateGenerators
+from tritonq.calibration.batches import batches_of, tensors_in
+from tritonq.calibration.generated_text import GREEDY, generated_text
 from tritonq.calibration.records import is_message
+from tritonq.calibration.trial import trial_of
 from tritonq.core.errors import InputError
 from tritonq.introspect import tokens
 
@@ -36,7 +36,7 @@ _DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
 def model_inputs(model: nn.Module, data: Any, tokenizer: Any = None, fields: Sequence[str] = ()) -> Iterable[Any]:
     """Data that is ready for `forward` passes as it is. Any data is read once, as it is needed."""
     if isinstance(data, str) and data == "self":
-        return own_text(model, _Tokenizer(model, tokenizer))
+        return generated_text(model, _Tokenizer(model, tokenizer))
     library = type(data).__module__.partition(".")[0]
     is_table = library == "datasets"
     if library == "pandas" and hasattr(data, "columns"):  # iterating it would give the names of its columns
@@ -157,16 +157,9 @@ def _with_decoder_inputs(model: "PreTrainedModel", batch: Any, number: int) -> A
         return batch
     positions = getattr(model.config, "max_target_positions", None) or tokens.longest_input(model, 2 * _NEW_TOKENS)
     options = {} if "max_length" in batch else {"max_new_tokens": min(_NEW_TOKENS, positions // 2)}
-    options |= {**batch, "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
-    if model.device.type != "meta":
-        options = map_tensors(lambda tensor: tensor.to(model.device), options)
-    try:
-        with temporary_eval_mode(model), PrivateGenerators():
-            ids = model.generate(**options)["sequences"]
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise InputError(f"the float model's `generate` fails on calibration batch {number}: {error}") from error
+    options |= {**batch, **GREEDY}
+    with trial_of(model) as trial:
+        ids = trial.run(options, f"calibration batch {number}", "generate")["sequences"]
     # The first token may be the one that ends a text, and the last is never read.
     ends = torch.tensor(model.generation_config.eos_token_id or -1, device=ids.device)
     mask = nn.functional.pad(torch.isin(ids[:, 1:-1], ends).cumsum(dim=1) == 0, (1, 0), value=True)

@@ -1,22 +1,19 @@
 """The first pass: run the calibration data through the float model, and record what each projection reads."""
 
-import functools
+import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from tritonq.calibration.batches import call, temporary_eval_mode
 from tritonq.calibration.channels import Channels
 from tritonq.calibration.heap import trim
-from tritonq.calibration.padding import Padding
-from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.calibration.sample import Sample
 from tritonq.calibration.source import Input, Source
+from tritonq.calibration.trial import Trial
 from tritonq.core.errors import InputError
 from tritonq.core.reference import slots_by_expert
 
@@ -43,52 +40,36 @@ class Group:
         return self.channels.peaks.shape[1]
 
 
-@contextmanager
-def tapped(
-    model: nn.Module, sources: Mapping[str, Source], tap: Callable[[Site, Input], None]
-) -> Iterator[Callable[[Any, str], None]]:
-    """Yield a function `run(batch, label)` that runs the model and passes each projection's input to `tap`."""
-    padding: Padding | None = None  # between batches, when making the next one may run the model too
-    generators = PrivateGenerators()
+def tap_inputs(trial: Trial, sources: Mapping[str, Source], tap: Callable[[Site, Input], None]) -> None:
+    """Pass the input of each projection that the trial runs to `tap`."""
 
-    def hook(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if padding is None:
-            return
+    def hook(name: str, source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         trim()
-        for read in sources[name].inputs(args, kwargs, padding):
+        for read in source.inputs(args, kwargs, trial.padding):
             if read.rows.numel():
                 tap(Site(name, read.part), read)
 
-    def run(batch: Any, label: str) -> None:
-        nonlocal padding
-        padding = Padding(batch)
-        call(model, batch, label, generators)
-        padding = None
-
-    with ExitStack() as stack:
-        stack.enter_context(temporary_eval_mode(model))
-        for name, source in sources.items():
-            layer_hook = functools.partial(hook, name)
-            stack.enter_context(source.module.register_forward_pre_hook(layer_hook, with_kwargs=True))
-        yield run
+    for name, source in sources.items():
+        if source.module in trial.modules:
+            running = copy.copy(source)
+            running.module = trial.modules[source.module]
+            trial.before(source.module, hook, name, running)
 
 
 def observe(
-    model: nn.Module, sources: Mapping[str, Source], data: Iterable[Any], label: str = ""
+    trial: Trial, sources: Mapping[str, Source], data: Iterable[Any], label: str = ""
 ) -> tuple[list[Group], Sample]:
     """Statistics for the projections that `data` reaches. Memory does not grow with the data.
 
     `label` names, for errors, data that is not the user's. Such data has no progress bar.
     """
     recorder, sample = _Recorder(), Sample()
-    with (
-        tapped(model, sources, recorder) as run,
-        tqdm(data, desc="Calibrating", unit="batch", disable=bool(label)) as batches,
-    ):
+    tap_inputs(trial, sources, recorder)
+    with tqdm(data, desc="Calibrating", unit="batch", disable=bool(label)) as batches:
         for batch in batches:
             reached = len(recorder.groups)
             recorder.start_batch(label or f"calibration batch {recorder.batches + 1}")
-            run(batch, recorder.label)
+            trial.run(batch, recorder.label)
             sample.offer(batch, len(recorder.groups) > reached)
     if recorder.batches == 0:
         raise InputError("calibration is empty; if it is an iterator, it may be used up already")

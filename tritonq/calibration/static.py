@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from tritonq.calibration.channels import Channels
-from tritonq.calibration.observe import Group, Site, tapped
+from tritonq.calibration.observe import Group, Site, tap_inputs
 from tritonq.calibration.smoothing import Columns, Smoothing
 from tritonq.calibration.source import Input, Source
+from tritonq.calibration.trial import trial_of
 from tritonq.core.config import QuantParams
 from tritonq.core.reference import absmax
 
@@ -77,9 +78,10 @@ def choose(
         for smoothing, histogram in zip(candidates[group][1], peaks[group], strict=True):
             histogram.add(sources[site.layer].transform(read.rows, smoothing.multiplier[0], *rotation(group)))
 
-    with tapped(model, sources, tap) as run:
+    with trial_of(model) as trial:
+        tap_inputs(trial, sources, tap)
         for batch in tqdm(batches, desc="Choosing scales", unit="batch", delay=2):
-            run(batch, "a calibration batch")
+            trial.run(batch)
     chosen = {group: _best(*candidates[group], peaks[group]) for group in candidates}
     return {group: pair for group, pair in chosen.items() if pair is not None}
 

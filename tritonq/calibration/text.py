@@ -5,7 +5,6 @@ import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from tritonq.calibration import files
 from tritonq.calibration.records import Chat, Documents, documents_in
-from tritonq.core.errors import InputError, first_line
+from tritonq.core.errors import InputError, reraised
 
 #: Enough text for a token, in any tokenizer. It keeps a huge file from being read whole.
 _CHARACTERS_PER_TOKEN = 64
@@ -50,7 +49,7 @@ def windows(
 
 def start_tokens(tokenizer: Any) -> list[int]:
     """The tokens that the tokenizer puts before every text."""
-    with _tokenizing("a word"):
+    with reraised(InputError, "the tokenizer cannot take a word"):
         full = list(tokenizer("a", add_special_tokens=True, verbose=False)["input_ids"])
         bare = list(tokenizer("a", add_special_tokens=False, verbose=False)["input_ids"])
     return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
@@ -101,18 +100,8 @@ def _windows(tokenizer: Any, documents: Documents, left: int, length: int) -> It
             return
 
 
-@contextmanager
-def _tokenizing(label: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # a template raises whatever its author chose
-        raise InputError(f"the tokenizer cannot take {label}: {first_line(error)}") from error
-
-
 def _token_ids(tokenizer: Any, document: str | Chat, label: str, most: int) -> list[int]:
-    with _tokenizing(label):
+    with reraised(InputError, f"the tokenizer cannot take {label}"):
         text = document if isinstance(document, str) else _rendered(tokenizer, document, label)
         if not (text := text[: _CHARACTERS_PER_TOKEN * most]).strip():
             return []

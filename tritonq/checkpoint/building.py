@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from tritonq.calibration.randomness import PrivateGenerators
-from tritonq.checkpoint.structure import meta_like
 from tritonq.core.errors import CheckpointError
+from tritonq.introspect.copies import meta_like
 
 #: Limits, by how a config's key ends. Configs make lists of these lengths before there is any module to count.
 _MOST = dict.fromkeys(("layers", "n_layer", "depth", "depths", "attention_types"), 4096) | {"num_labels": 1 << 20}

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.checkpoint import files, tokenizer, transformers_models
-from tritonq.checkpoint.structure import on_meta
 from tritonq.core.errors import CheckpointError
 from tritonq.introspect import libraries, origin
+from tritonq.introspect.copies import on_meta
 from tritonq.nn.layer import int8_layers
 
 #: sentence-transformers' list of the steps from text to an embedding. Each step but the first has a subfolder.

@@ -137,9 +137,16 @@ def verify(folder: Path) -> None:
             raise CheckpointError(f"{folder / files.INDEX} is left from an earlier checkpoint; delete it")
         files.check_tensors(stored.paths)
         if is_edited(stored) and transformers_models.can_build(stored.configs[files.CONFIG]):
-            names = stored_names(stored.paths, stored.description)
-            model = transformers_models.skeleton(stored.configs, len(names))
+            model = transformers_models.skeleton(stored.configs, len(stored_names(stored.paths, stored.description)))
             with torch.device("meta"):
-                adapters.add(model, stored.description.get("adapters"))
-            structure.rebuild(model, stored.description["structure"])
-            heads.check_complete(model, names)
+                make_empty_layers(model, stored.paths, stored.description)
+
+
+def make_empty_layers(model: nn.Module, paths: Sequence[Path], description: Mapping[str, Any]) -> dict[str, Any]:
+    """Prepare a model for another library's loader to fill. Returns the description, under the model's names."""
+    adapters.add(model, description.get("adapters"))
+    renamed, aliases = heads.for_head_of(model, description["structure"], description["aliases"])
+    structure.rebuild(model, renamed)
+    if paths:
+        heads.check_complete(model, stored_names(paths, description))
+    return {"structure": renamed, "aliases": aliases}

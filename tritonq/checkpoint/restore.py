@@ -1,6 +1,6 @@
 """Load a checkpoint into a model. If it does not fit, the model is left unchanged."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from tritonq import legacy
 from tritonq.checkpoint import structure as structures
 from tritonq.core.errors import CheckpointError
+from tritonq.introspect.copies import on_meta
+from tritonq.introspect.heads import check_fit
 from tritonq.nn.layer import Int8Layer
 
 #: The prefix of the stored names of buffers that a state dict leaves out, and that a model on the meta device lacks.
@@ -50,7 +52,7 @@ def named(path: Path) -> Iterator[None]:
 
 def dry_run_load(model: nn.Module, contents: Contents) -> nn.Module:
     """Load into a copy on the meta device, which raises whatever loading into `model` would."""
-    meta_model = structures.on_meta(model)
+    meta_model = on_meta(model)
     _fill(meta_model, contents, None)
     return meta_model
 
@@ -70,14 +72,7 @@ def restore(model: nn.Module, contents: Contents, device: torch.device | None) -
 
 @torch.no_grad()
 def _fill(model: nn.Module, contents: Contents, device: torch.device | None) -> None:
-    names = _float_layers(model, contents.structure)
-    weights = {name: next(model.get_submodule(name).parameters(), None) for name in names}
-    places = {
-        name: (weight.device, weight.dtype)
-        for name, weight in weights.items()
-        if weight is not None and not weight.is_meta
-    }
-    del weights
+    places = _places(model, contents.structure["layers"])
     structures.rebuild(model, contents.structure)
     state = _checked(model, contents.tensors)
 
@@ -105,9 +100,13 @@ def _fill(model: nn.Module, contents: Contents, device: torch.device | None) -> 
     structures.finish(model, contents.structure)
 
 
-def _float_layers(model: nn.Module, structure: Mapping[str, Any]) -> list[str]:
-    modules = dict(model.named_modules())
-    return [name for name in structure["layers"] if name in modules and not isinstance(modules[name], Int8Layer)]
+def _places(model: nn.Module, names: Container[str]) -> dict[str, tuple[torch.device, torch.dtype]]:
+    """The device and dtype of each named layer that is float and has values."""
+    floats = (
+        (name, layer) for name, layer in model.named_modules() if name in names and not isinstance(layer, Int8Layer)
+    )
+    weights = ((name, next(layer.parameters(), None)) for name, layer in floats)
+    return {name: (weight.device, weight.dtype) for name, weight in weights if not (weight is None or weight.is_meta)}
 
 
 def _checked(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -140,11 +139,5 @@ def _checked(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
         for name, buffer in layer.named_buffers():
             if (key := f"{path}.{name}".lstrip(".")) in state and state[key].dtype != buffer.dtype:
                 misfits.append(f"{key} is {state[key].dtype}, not {buffer.dtype}")
-    faults = [
-        f"{what} {', '.join(keys[:3])}" + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
-        for what, keys in (("it lacks", missing), ("the model lacks", unexpected), ("sizes or types differ:", misfits))
-        if keys
-    ]
-    if faults:
-        raise CheckpointError(f"it is not a checkpoint of this {type(model).__name__}: {'; '.join(faults)}")
+    check_fit(model, missing, unexpected, misfits)
     return state

@@ -10,7 +10,7 @@ from typing import Any
 
 from tritonq.checkpoint import files
 from tritonq.checkpoint.draft import Draft
-from tritonq.core.errors import CheckpointError, InputError, first_line
+from tritonq.core.errors import CheckpointError, InputError, reraised
 from tritonq.introspect import origin, tokens
 
 #: Keys of its JSON files that tell how it was loaded or last called.
@@ -21,12 +21,10 @@ def load(folder: Path, trust_remote_code: bool = False) -> Any:
     """The folder's tokenizer or processor, or None if it has none."""
     if not origin.tokenizer_files(folder):
         return None
-    try:
+    with reraised(CheckpointError, f"cannot load the tokenizer in {folder}"):
         import transformers
 
         processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # the tokenizers have error types of their own, and may need a library
-        raise CheckpointError(f"cannot load the tokenizer in {folder}: {first_line(error)}") from error
     if tokens.is_blank(getattr(processor, "tokenizer", processor)):
         raise CheckpointError(f"the tokenizer in {folder} lacks its vocabulary")
     return processor

@@ -15,10 +15,10 @@ from tritonq.checkpoint import diffusers_models, files, shards
 from tritonq.checkpoint.building import check_sizes, without_weights
 from tritonq.checkpoint.header import FORMAT, NOTE
 from tritonq.checkpoint.restore import TRANSIENT, Contents, dry_run_load, named, transient_buffers
-from tritonq.checkpoint.structure import meta_like
-from tritonq.core.errors import CheckpointError
+from tritonq.core.errors import CheckpointError, reraised
 from tritonq.core.quiet import no_warnings
 from tritonq.introspect import adapters, libraries
+from tritonq.introspect.copies import meta_like
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -95,13 +95,11 @@ def skeleton(configs: Mapping[str, Any], tensor_count: int, real_buffers: bool =
     data = settings_in(configs[files.CONFIG])
     build = diffusers_models.builder(data) if diffusers_models.describes(data) else _builder(data)
     check_sizes(data)
-    try:
+    with reraised(CheckpointError, "its config does not make a model"):
         with without_weights(tensor_count), torch.device("cpu" if real_buffers else "meta"):
             model = build().eval()
         if libraries.is_transformers_model(model):
             model.tie_weights()  # early 5.x skips that on the meta device
-    except Exception as error:  # configs validate themselves, with error types of their own
-        raise CheckpointError(f"its config does not make a model ({type(error).__name__}: {error})") from error
     if GENERATION in configs and libraries.is_transformers_model(model) and model.can_generate():
         config_class = sys.modules["transformers"].GenerationConfig
         model.generation_config = config_class.from_dict(copy.deepcopy(configs[GENERATION]))

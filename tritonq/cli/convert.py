@@ -11,7 +11,6 @@ import torch
 import tritonq
 from tritonq.checkpoint import commit, ownership
 from tritonq.cli import arguments, loading
-from tritonq.cli.blockwise import convert_blockwise
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import InputError
 
@@ -46,10 +45,13 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(facts) if args.json else f"{summary}\n\nsaved in {args.out}")
 
 
+def _nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
 def _check_writable(out: Path) -> None:
     """Refuse a folder that cannot be saved into, before the conversion starts."""
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not nearest.is_dir():
+    if not (nearest := _nearest_existing(out)).is_dir():
         raise InputError(f"{nearest} is a file; name a folder to write")
     try:
         tempfile.TemporaryFile(dir=nearest).close()
@@ -68,11 +70,11 @@ def _converted(
             raise InputError(f"{args.model} is converted already; to calibrate or choose layers, name the float model")
         return loading.load_int8(args.model, config, dtype, **source)
     options = selection | {"format": args.format, "smooth": args.smooth}
-    if not (calibrates or loading.is_fp8(config)):  # FP8 weights are unpacked in memory
-        skeleton = loading.random_model(config, torch.device("meta"), torch.float32, causal=False, **source)
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=args.out if args.out.exists() else args.out.parent) as scratch:
-            return convert_blockwise(args.model, skeleton, dtype, device, Path(scratch), source=source, **options)
-    options |= arguments.calibration_options(args, config)
-    model = loading.load_float(loading.model_class(config, **source), args.model, config, dtype=dtype, **source)
-    return tritonq.convert(model.to(device), **options)
+    kind = loading.model_class(config, **source)
+    if calibrates or loading.is_fp8(config):  # FP8 weights are unpacked in memory
+        options |= arguments.calibration_options(args, config)
+        return tritonq.convert(
+            loading.load_float(kind, args.model, config, dtype=dtype, **source).to(device), **options
+        )
+    blockwise = tritonq.TritonqConfig(device=device, temp_dir=_nearest_existing(args.out), **options)
+    return loading.load_float(kind, args.model, config, dtype=dtype, quantization_config=blockwise, **source)

@@ -1,7 +1,6 @@
 """Compare an int8 language model with its float original on some text: perplexity, KL and top-1 agreement."""
 
 import argparse
-import copy
 import json
 import math
 import sys
@@ -16,6 +15,7 @@ from tritonq.calibration.inputs import model_inputs
 from tritonq.cli import arguments, loading
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import InputError
+from tritonq.introspect.copies import sharing_tensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -110,5 +110,4 @@ def _pair(
         return model, loading.load_model(args.reference, device, dtype, trust_remote_code=args.trust_remote_code)
     options = arguments.calibration_options(args, config) | arguments.selection(args)
     original = loading.load_model(args.model, device, dtype, **arguments.source(args))
-    model = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})  # no second float copy
-    return tritonq.convert(model, **options), original
+    return tritonq.convert(sharing_tensors(original), **options), original

@@ -144,14 +144,14 @@ def load_int8(name: str, config: "PreTrainedConfig", dtype: Any, **source: Any) 
 
 
 def random_model(
-    config: "PreTrainedConfig", device: torch.device, dtype: torch.dtype, causal: bool = True, **source: Any
+    config: "PreTrainedConfig", device: torch.device, dtype: torch.dtype, **source: Any
 ) -> "PreTrainedModel":
-    """A model with random weights: the causal one if `causal` is set and there is one, else of `model_class`.
+    """A model with random weights: the causal one if there is one, else of `model_class`.
 
     On the meta device it takes no memory.
     """
     with loading(config.name_or_path or config.model_type) as transformers, device:
-        is_usual = causal and is_causal(config) and _remote_class(config, **source) is None
+        is_usual = is_causal(config) and _remote_class(config, **source) is None
         kind = transformers.AutoModelForCausalLM if is_usual else model_class(config, **source)
         return transformers_models.from_config(kind, copy.deepcopy(config), dtype=dtype).eval()
 

@@ -12,8 +12,8 @@ from torch import nn
 
 import tritonq
 from tritonq.backends.triton.tiling import lookup
+from tritonq.calibration.dummy import dummy_inputs
 from tritonq.cli import arguments, loading
-from tritonq.conversion.analysis.example import dummy_inputs
 from tritonq.core.errors import InputError
 from tritonq.nn.layer import MAX_IN_FEATURES
 from tritonq.tuner.autotune import gpu_for, tune

@@ -5,17 +5,18 @@ from typing import NamedTuple
 from torch import nn
 
 from tritonq.blocks import chained_layers
+from tritonq.calibration.dummy import dummy_inputs, observe_random_tokens
 from tritonq.calibration.inputs import model_inputs
 from tritonq.calibration.maxima import as_maxima, groups_of
 from tritonq.calibration.observe import observe
-from tritonq.conversion.analysis import portable
-from tritonq.conversion.analysis.dataflow import Flow
-from tritonq.conversion.analysis.example import Example, dummy_inputs
-from tritonq.conversion.analysis.random_tokens import observe_random_tokens
+from tritonq.calibration.source import Source
+from tritonq.calibration.trial import Example, trial_of
+from tritonq.conversion.dataflow import Flow, trace
+from tritonq.conversion.folding import foldable
 from tritonq.conversion.options import Options
 from tritonq.conversion.recipes import Calibrator, Recipes
 from tritonq.conversion.selection import Layer
-from tritonq.conversion.sources import Convertible, ConvSource, LinearSource
+from tritonq.conversion.sources import ConvSource, LinearSource
 from tritonq.core.errors import InputError
 from tritonq.introspect.tensor_parallel import is_shard
 
@@ -29,7 +30,7 @@ class Calibration(NamedTuple):
         return any(recipe.scaling.multiplier is not None for recipe in self.recipes.values())
 
 
-def sources_of(layers: list[Layer]) -> dict[str, Convertible]:
+def sources_of(layers: list[Layer]) -> dict[str, Source]:
     return {layer.name: layer.source for layer in layers if layer.source is not None}
 
 
@@ -48,9 +49,11 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
         widths = {name: source.weights()[""].shape[2] for name, source in linears.items()}
         groups = groups_of(maxima, widths)
     elif sources and data is not None:
-        groups, sample = observe(model, sources, model_inputs(model, data, options.tokenizer, options.field_names))
+        batches = model_inputs(model, data, options.tokenizer, options.field_names)
+        with trial_of(model) as trial:
+            groups, sample = observe(trial, sources, batches)
     if example is None:
-        example = dummy_inputs(model) if sample is None else Example(sample.firsts, "a calibration batch")
+        example = dummy_inputs(model) if sample is None else Example(sample.firsts)
         flow = None if example is None else _traced(model, layers, example)
 
     unreached = f"not smoothed{', with dynamic scales' if options.static else ''}: calibration never reached it"
@@ -62,7 +65,7 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
     alpha = 0.5 if maxima is not None and options.strength is None else options.strength
     smoothed: set[frozenset[str]] | None = None if options.smooth else set()
     if options.for_compressed_tensors and options.smooth:
-        movable = [] if flow is None else portable.foldable(model, flow)
+        movable = [] if flow is None else foldable(model, flow)
         smoothed = {frozenset(fold.layers) for fold in movable if set(fold.layers) <= set(sources_of(layers))}
     calibrator = Calibrator(model, sources, groups, alpha, options.rotates, smoothed, options.for_compressed_tensors)
     if sample is not None and not any(is_shard(source.module) for source in sources.values()):  # ranks might disagree
@@ -86,7 +89,7 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
 
 
 def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:
-    flow = example.trace(model, [layer.paths[0] for layer in layers if layer.source is not None])
+    flow = trace(model, [layer.paths[0] for layer in layers if layer.source is not None], example)
     for layer in layers:
         if flow is not None and layer.paths[0] in flow.written:
             layer.keep_float("the model writes to its weight")

@@ -1,6 +1,5 @@
 """`merge_lora`: fold PEFT's adapters into the int8 layers that they wrap."""
 
-import copy
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ from torch import Tensor, nn
 from tritonq.conversion.finalize import finalize
 from tritonq.conversion.install import install
 from tritonq.conversion.notes import UNFUSED, get_note, get_remarks, set_note
-from tritonq.conversion.reverse import check_whole, make_float
+from tritonq.conversion.reverse import check_whole
 from tritonq.conversion.selection import Layer
 from tritonq.core.errors import InputError
 from tritonq.introspect import adapters
+from tritonq.introspect.copies import shallow_copy
 from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.nn.scaling import Scaling
 from tritonq.nn.single import SingleLayer
@@ -50,18 +50,17 @@ def merge_lora(model: nn.Module) -> Any:
 def _merged(wrapper: Any, name: str, generator: torch.Generator) -> Int8Layer:
     """PEFT merges into a float copy of the layer, so each of its variants works."""
     layer = wrapper.base_layer
-    if not isinstance(layer, SingleLayer) or layer.takes_codes or getattr(layer, "owner", None) is not None:
+    if not isinstance(layer, SingleLayer) or layer.takes_codes or layer.owner is not None:
         raise InputError(
             f"the adapter of {name!r} is on no int8 linear layer or convolution with codes of its own; "
             "call tritonq.dequantize, merge, and convert again"
         )
-    clone, adapted = _shallow_copy(layer), _shallow_copy(wrapper)
+    clone, adapted = shallow_copy(layer), shallow_copy(wrapper)
     clone.float_dtype = torch.float32
     clone._parameters["bias"] = None if layer.bias is None else nn.Parameter(layer.bias.to(torch.float32, copy=True))
     noise = _noise(clone, generator)
-    make_float(clone, nn.Parameter(clone.weight.values_of()))
+    clone.to_float()
     adapted._modules["base_layer"], adapted.merged_adapters = clone, []
-    adapters.follow_layouts(adapted)
     adapted.merge()
     if not clone.weight.isfinite().all():
         raise InputError(f"the adapter of {name!r} holds NaN or infinity")
@@ -76,19 +75,12 @@ def _merged(wrapper: Any, name: str, generator: torch.Generator) -> Int8Layer:
     return result
 
 
-def _shallow_copy(module: nn.Module) -> Any:
-    """The copy shares the tensors, but not the dicts that hold them."""
-    result = copy.copy(module)
-    vars(result).update({name: dict(vars(module)[name]) for name in ("_parameters", "_buffers", "_modules")})
-    return result
-
-
 def _noise(layer: Int8Layer, generator: torch.Generator) -> Tensor:
     """Up to half a step of the codes either way, as a float weight. Adding it makes the rounding stochastic.
 
     The weights lie on their steps exactly, and an adapter often moves them by less than half of one. Rounding to the
     nearest would then put them back, and lose the adapter.
     """
-    clone, steps = _shallow_copy(layer), torch.rand(layer.codes.shape, generator=generator, device="cpu") - 0.5
+    clone, steps = shallow_copy(layer), torch.rand(layer.codes.shape, generator=generator, device="cpu") - 0.5
     clone._buffers |= {"codes": steps.to(layer.codes.device), "weight_zero_point": None}
     return clone.weight.values_of()

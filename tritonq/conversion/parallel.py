@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tritonq.calibration.batches import first_input
 from tritonq.calibration.padding import Padding
-from tritonq.calibration.source import Input
-from tritonq.conversion.sources import Convertible
+from tritonq.calibration.source import Input, Source
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import InputError
 from tritonq.introspect.tensor_parallel import wrapped_forward
@@ -43,8 +43,7 @@ def check_placement(name: str, module: Any, model: nn.Module) -> None:
     )
 
 
-class ShardedSource(Convertible):
-    module: Any
+class ShardedSource(Source):
     clips = False
     in_place = True
 
@@ -67,12 +66,12 @@ class ShardedSource(Convertible):
         return x.full_tensor() if isinstance(x, DTensor) else x
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
-        yield Input("", padding.rows(self._whole((*args, *kwargs.values())[0])))
+        yield Input("", padding.rows(self._whole(first_input(args, kwargs))))
 
     def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool, block: int = BLOCK) -> Tensor:
         rows = rows.float() if multiplier is None else rows * multiplier.to(rows.device)
         shares = rows.split(self._split.sizes, dim=1) if self._split.by_input else [rows]
-        return torch.cat([Convertible.transform(self, share, None, rotate, block) for share in shares], dim=1)
+        return torch.cat([Source.transform(self, share, None, rotate, block) for share in shares], dim=1)
 
     def compare(
         self, scalings: Mapping[str, Scaling], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, padding: Padding

@@ -60,8 +60,8 @@ class NumParameters(_Method):
         module = self._module()
         layers = [child for child in module.modules() if isinstance(child, Int8Layer) and not only_trainable]
         skipped = {layer for layer in layers if exclude_embeddings and isinstance(layer, nn.Embedding)}
-        owners = {getattr(layer, "owner", None) or layer for layer in layers}
-        owners -= {getattr(layer, "owner", None) or layer for layer in skipped}
+        owners = {layer.owner or layer for layer in layers}
+        owners -= {layer.owner or layer for layer in skipped}
         floats = type(module).num_parameters(module, only_trainable, exclude_embeddings)
         return floats + sum(math.prod(layer.weight_shape()) for layer in owners)
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tritonq.calibration import smoothing, static
+from tritonq.calibration import quantization_error, smoothing, static
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Group, Site
-from tritonq.conversion.analysis import quantization_error
+from tritonq.calibration.source import Source
 from tritonq.conversion.notes import Note
-from tritonq.conversion.sources import Convertible
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.nn.scaling import Scaling
 
@@ -39,7 +38,7 @@ Recipes = dict[Site, Recipe]
 
 class Calibrator(NamedTuple):
     model: nn.Module
-    sources: Mapping[str, Convertible]
+    sources: Mapping[str, Source]
     groups: Sequence[Group]
     alpha: float | None  # None is "auto"
     rotate: bool

@@ -42,7 +42,7 @@ def replace_layers(model: nn.Module, layers: list[Layer], calibration: Calibrati
     if options.calibration is None and calibration.smooths:
         set_remarks(model, dict.fromkeys([*get_remarks(model), NO_DATA]))
     if options.kv_cache is not None:
-        int8_cache.ask_for_it(model)
+        int8_cache.enable(model)
 
 
 def _leave_float(layer: Layer, recipes: Recipes) -> None:

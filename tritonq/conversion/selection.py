@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
+from tritonq.calibration.source import Source
 from tritonq.conversion import defaults, parallel
 from tritonq.conversion.notes import get_note
 from tritonq.conversion.obstacles import source_of
-from tritonq.conversion.sources import AttentionSource, Convertible, LinearSource
-from tritonq.conversion.tables import TableSource
+from tritonq.conversion.sources import AttentionSource, LinearSource, TableSource
 from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.linear import is_conv1d
@@ -29,7 +29,7 @@ class Layer:
 
     module: nn.Module
     paths: list[str]  # every name that the model reaches it by
-    source: Convertible | None = None  # if it is to convert
+    source: Source | None = None  # if it is to convert
     parts: tuple[str, ...] = ()  # the source's projections
     reason: str | None = None  # if it is to stay float
     by_choice: bool = False  # an option or a default keeps it float, not a limit of ours

@@ -2,69 +2,27 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tritonq.calibration.batches import map_tensors
-from tritonq.calibration.heap import trim
+from tritonq.calibration.batches import first_input
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input, Source
 from tritonq.core import reference
 from tritonq.core.config import BLOCK, WIDE_BLOCK, group_width
-from tritonq.introspect import experts, offload
-from tritonq.introspect.tensor_parallel import is_shard
+from tritonq.introspect import experts
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.attention import INPUTS, MultiheadAttention, projections
-from tritonq.nn.conv import Int8Conv1d, Int8Conv2d
+from tritonq.nn.conv import int8_conv_for
+from tritonq.nn.embedding import Int8Embedding
 from tritonq.nn.experts import Int8Experts
 from tritonq.nn.linear import Int8Linear, float_matrix
 from tritonq.nn.scaling import Scaling
 
 
-class Convertible(Source):
-    #: Whether the float module itself becomes the replacement, because others hold on to it.
-    in_place = False
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        if is_shard(module):  # a trial on some ranks only would wait for the others for ever
-            self.clips = False
-
-    def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
-        """Build the int8 layer from each projection's scaling. Call it inside `loaded()`. The module is unchanged."""
-        raise NotImplementedError
-
-    def in_int8(self, scalings: Mapping[str, Scaling], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What a call of the float layer would give in int8."""
-        with self.loaded():
-            replacement, device = self.build(scalings), next(self.module.parameters()).device
-        trim()
-        args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
-        return replacement(*args, **kwargs)
-
-    def compare(
-        self, scalings: Mapping[str, Scaling], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, padding: Padding
-    ) -> tuple[Tensor, Tensor]:
-        """The rows of the result in int8, and of the float result `out`."""
-        expected = self.output(out, padding)
-        return self.output(self.in_int8(scalings, args, kwargs), padding).to(expected.device), expected
-
-    def loaded(self) -> AbstractContextManager[object]:
-        return offload.loaded(self.module)
-
-    def depth(self) -> int:
-        """The most products in one sum."""
-        return max(weight.shape[2] for weight in self.weights().values())
-
-
-def _first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-    return args[0] if args else next(iter(kwargs.values()), None)
-
-
-class LinearSource(Convertible):
+class LinearSource(Source):
     def widens(self) -> bool:
         """True for layers that narrow their input. They read heads or MLP neurons, of which a token uses few."""
         outputs, inputs = float_matrix(self.module).shape
@@ -74,7 +32,7 @@ class LinearSource(Convertible):
         return {"": float_matrix(self.module)[None]}
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
-        x = _first(args, kwargs)
+        x = first_input(args, kwargs)
         if isinstance(x, Tensor) and x.dim() and x.size(-1) == float_matrix(self.module).shape[1]:
             yield Input("", padding.rows(x), x)
 
@@ -82,10 +40,8 @@ class LinearSource(Convertible):
         return Int8Linear.with_scaling(self.module, scalings[""])
 
 
-class ConvSource(Convertible):
+class ConvSource(Source):
     """A convolution. Each pixel counts as a row."""
-
-    module: Any
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -103,7 +59,7 @@ class ConvSource(Convertible):
         return x.movedim(-len(self.module.kernel_size) - 1, -1).flatten(end_dim=-2)
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
-        x, rank = _first(args, kwargs), len(self.module.kernel_size)
+        x, rank = first_input(args, kwargs), len(self.module.kernel_size)
         if isinstance(x, Tensor) and x.dim() > rank and x.shape[-rank - 1] == self.module.in_channels:
             yield Input("", self._pixels(x))
 
@@ -118,11 +74,10 @@ class ConvSource(Convertible):
         return rows.flatten(1)
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
-        kind = Int8Conv2d if isinstance(self.module, nn.Conv2d) else Int8Conv1d
-        return kind.with_scaling(self.module, scalings[""])
+        return int8_conv_for(self.module).with_scaling(self.module, scalings[""])
 
 
-class AttentionSource(Convertible):
+class AttentionSource(Source):
     def weights(self) -> dict[str, Tensor]:
         return {part: layer.weight.detach()[None] for part, layer in projections(self.module).items()}
 
@@ -141,7 +96,7 @@ class AttentionSource(Convertible):
         return MultiheadAttention.with_scaling(self.module, scalings)
 
 
-class ExpertsSource(Convertible):
+class ExpertsSource(Source):
     static = False  # a rarely used expert's range cannot be calibrated
 
     def __init__(self, module: nn.Module, layout: experts.Layout) -> None:
@@ -167,3 +122,14 @@ class ExpertsSource(Convertible):
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
         return Int8Experts(self.module, self._layout, scalings)
+
+
+class TableSource(Source):
+    """An embedding table. Its input is not quantized, so calibration has nothing to watch."""
+
+    def __init__(self, module: nn.Module, factor: float) -> None:
+        super().__init__(module)
+        self._factor = factor
+
+    def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
+        return Int8Embedding(self.module, scalings[""], self._factor)

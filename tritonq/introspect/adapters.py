@@ -17,14 +17,6 @@ def layers_of(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(module, "base_layer") and hasattr(module, "merge")]
 
 
-def follow_layouts(model: nn.Module) -> None:
-    """The adapters in older pickles take GPT-2's transposed int8 layers for plain ones."""
-    for wrapper in layers_of(model):
-        if type(layer := wrapper.get_base_layer()).__name__ == "Conv1D" or "_has_adapter" in vars(layer):
-            for module in (wrapper, *getattr(wrapper, "lora_magnitude_vector", {}).values()):
-                module.fan_in_fan_out = True
-
-
 def describe(model: Any) -> dict[str, Any] | None:
     if not (getattr(model, "_hf_peft_config_loaded", False) and hasattr(model, "add_adapter") and layers_of(model)):
         return None

@@ -87,7 +87,7 @@ def candidates(module: nn.Module) -> Iterator[Layout]:
                 yield layout
 
 
-def stand_in(module: nn.Module, layout: Layout, target: nn.Module) -> nn.Module:
+def copy_gating(module: nn.Module, layout: Layout, target: nn.Module) -> nn.Module:
     """Give `target` all that `module` holds but its projections, for the gating to read."""
     projections = {name for part in layout.parts for name in (part, f"{part}_bias")}
     skipped = {*vars(target), *projections, "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
@@ -113,7 +113,7 @@ def find_layout(module: nn.Module) -> Layout | None:
         inputs = (x, index[:, : layout.experts], weights[:, : layout.experts])[: len(layout.arguments)]
         projections = (layout.in_float(module, part) for part in layout.parts)
         try:
-            ours = layout.mix(stand_in(module, layout, nn.Module()), *projections, *inputs).float()
+            ours = layout.mix(copy_gating(module, layout, nn.Module()), *projections, *inputs).float()
             theirs = type(module).forward(module, *inputs).float()
         except torch.OutOfMemoryError:
             raise

@@ -47,7 +47,7 @@ def _constant_when_traced(function: Any) -> Any:
     return function
 
 
-def own_class(module: object) -> Any:
+def original_class(module: object) -> Any:
     kind = type(module)
     base = getattr(kind, BASE, None)
     return base if base is not None and kind.__bases__[0] is base else kind

@@ -1,7 +1,7 @@
 """Output heads in transformers, and whether a checkpoint fits a model that may have another head, or none."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -57,12 +57,18 @@ def check_complete(model: Any, stored: Collection[str]) -> None:
     filled |= {name for pair in ties.items() if not filled.isdisjoint(pair) for name in pair}
     tensors = {id(state[name]) for name in filled if name in state}
     missing = [name for name in wanted.values() if id(state[name]) not in tensors]
-    for what, names in (("it lacks", missing), ("the model lacks", sorted(present - wanted.keys()))):
-        if names:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise CheckpointError(
-                f"it is not a checkpoint of this {type(model).__name__}: {what} {', '.join(names[:3])}{more}"
-            )
+    check_fit(model, missing, sorted(present - wanted.keys()))
+
+
+def check_fit(model: nn.Module, missing: list[str], unexpected: list[str], misfits: Sequence[str] = ()) -> None:
+    kinds = {"it lacks": missing, "the model lacks": unexpected, "sizes or types differ:": misfits}
+    faults = [
+        f"{what} {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        for what, names in kinds.items()
+        if names
+    ]
+    if faults:
+        raise CheckpointError(f"it is not a checkpoint of this {type(model).__name__}: {'; '.join(faults)}")
 
 
 def check_no_scales(unread: Iterable[str]) -> None:

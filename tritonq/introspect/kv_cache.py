@@ -70,7 +70,7 @@ def layer_of(cache: Any, index: int) -> "Adapter | None":
     if (adapter := _ADAPTERS.get(fingerprints.method_name(layer, "update"))) is None:
         return None
     if fingerprints.BASE not in vars(type(layer)):
-        layer.__class__ = _adapted(adapter, fingerprints.own_class(layer))
+        layer.__class__ = _adapted(adapter, fingerprints.original_class(layer))
     return layer
 
 

@@ -26,7 +26,7 @@ def is_offloaded(module: nn.Module) -> bool:
     return getattr(_hook(module), "offload", False)
 
 
-def is_patched(module: nn.Module) -> bool:
+def has_user_forward(module: nn.Module) -> bool:
     """Whether `forward` is anything but the class's own, within accelerate's hook or left behind by it."""
     forward = vars(module).get("forward" if _hook(module) is None else "_old_forward", module.forward)
     return getattr(forward, "__func__", None) is not type(module).forward or forward.__self__ is not module
@@ -124,7 +124,7 @@ def release(module: nn.Module) -> None:
         vars(module).pop(name, None)
 
 
-def bring_back(model: nn.Module, leave: Container[nn.Module] = ()) -> None:
+def remove_hooks(model: nn.Module, leave: Container[nn.Module] = ()) -> None:
     """Take accelerate's hooks off the modules of `model`, with every weight in memory, but for those in `leave`."""
     from accelerate.hooks import remove_hook_from_module
 

@@ -14,10 +14,6 @@ def wrapped_forward(module: nn.Module) -> CellType | None:
     return next(cells, None)
 
 
-def is_patched(module: nn.Module) -> bool:
-    return "forward" in vars(module) and wrapped_forward(module) is None
-
-
 def rebind(module: nn.Module) -> None:
     """Point that patch at the class that the module has now."""
     if (cell := wrapped_forward(module)) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from tritonq.core.errors import CheckpointError, InputError, first_line
+from tritonq.core.errors import InputError, reraised
 from tritonq.introspect import origin
 
 
@@ -65,21 +65,17 @@ def find_tokenizer(model: nn.Module, given: Any) -> Any:
     """`given` is a tokenizer, a processor, the name of one, or None for the one that belongs to the model."""
     given = getattr(model, "tokenizer", None) if given is None else given
     if given is None:
-        try:
+        with reraised(InputError, "cannot load the model's tokenizer; pass `tokenizer`"):
             known = next(filter(None, map(origin.origin_of, _outermost(model))), None)
             given = known and origin.tokenizer_folder(known)
-        except CheckpointError as error:
-            raise InputError(f"cannot load the model's tokenizer; pass `tokenizer`: {error}") from error
     if given is None:
         raise InputError(f"this {type(model).__name__} names no tokenizer; to calibrate on text, pass `tokenizer`")
     if not isinstance(given, str | os.PathLike):
         return getattr(given, "tokenizer", given)
-    try:
+    with reraised(InputError, f"cannot load the tokenizer of {given}; pass `tokenizer`"):
         import transformers
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(given, trust_remote_code=False)
-    except Exception as error:  # the hub and the tokenizers have error types of their own
-        raise InputError(f"cannot load the tokenizer of {given}; pass `tokenizer`: {first_line(error)}") from error
     if is_blank(tokenizer):
         raise InputError(f"{given} has no tokenizer's files; pass `tokenizer`")
     return tokenizer

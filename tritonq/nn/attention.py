@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.core.errors import InputError
+from tritonq.introspect.copies import without_matrices
 from tritonq.nn.attending import Call, attend
 from tritonq.nn.compat.linear import CodesLinear
 from tritonq.nn.compat.requantizing import Requantizing
 from tritonq.nn.layer import move_weight
 from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.qtensor import QTensor, as_qtensor, is_quantized
+from tritonq.nn.replacement import Replacement
 from tritonq.nn.scaling import Scaling
 from tritonq.nn.weight import FloatWeight
 
@@ -38,7 +40,7 @@ class _Rounding(Requantizing):
         return QTensor.quantize(x, self.scale, self.zero_point, self._code_dtype or torch.int8)
 
 
-class MultiheadAttention(nn.MultiheadAttention):
+class MultiheadAttention(Replacement, nn.MultiheadAttention):
     """Called as nn.MultiheadAttention is. Make one with `from_float`.
 
     Its projections are the layers `q_proj`, `k_proj`, `v_proj` and `out_proj`. With `int8_attention`, both products of
@@ -48,6 +50,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     q_proj: Int8Linear
     k_proj: Int8Linear
     v_proj: Int8Linear
+    _is_hf_initialized = True  # keeps transformers from resetting its parameters
 
     def __init__(self, module: nn.Module, *, int8_attention: bool = True, rotate: bool = True) -> None:
         if hasattr(module, "linear_Q"):
@@ -72,6 +75,28 @@ class MultiheadAttention(nn.MultiheadAttention):
         result = cls.__new__(cls)
         result._build(module, False, scalings)
         return result
+
+    @classmethod
+    def empty(cls, module: nn.Module, **options: Any) -> Self:
+        like = without_matrices(module)
+        like._modules = {name: without_matrices(child) for name, child in module.named_children()}
+        return cls(like, int8_attention=bool(options["int8_attention"]))
+
+    @property
+    def stored_kind(self) -> str | None:  # type: ignore[override]
+        return None if "rounding" in self._modules else "attention"
+
+    def stored_options(self) -> dict[str, Any]:
+        return {"int8_attention": self.int8_attention}
+
+    def to_float(self) -> None:
+        parameters = {f"{name}_weight": getattr(self, name).float_parameter() for name in INPUTS}
+        is_packed, bias = self.embed_dim == self.kdim == self.vdim, self.in_proj_bias
+        packed = nn.Parameter(torch.cat(list(parameters.values())).detach()) if is_packed else None
+        parameters = (dict.fromkeys(parameters) if is_packed else parameters) | {"in_proj_weight": packed}
+        parameters["in_proj_bias"] = None if bias is None else nn.Parameter(bias.detach())
+        self._become(nn.MultiheadAttention, parameters | self._parameters, INPUTS)
+        self._qkv_same_embed_dim = is_packed
 
     def _build(self, module: nn.Module, int8_attention: bool, scalings: Mapping[str, Scaling] | None = None) -> None:
         nn.Module.__init__(self)

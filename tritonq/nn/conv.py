@@ -15,7 +15,8 @@ from tritonq.core.spec import LayerSpec
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.nn.single import SingleLayer
-from tritonq.ops.conv import conv, float_weight
+from tritonq.ops.conv import float_weight
+from tritonq.ops.layer import int8_layer
 
 _OPTIONS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
 _CHANGEABLE = ("stride", "padding", "dilation", "padding_mode")
@@ -59,6 +60,7 @@ class _Int8Conv(SingleLayer):
     channels or fewer are not rotated. The output is channels-last if the input or the float weight is.
     """
 
+    stored_kind = "conv"
     _FIXED = ("in_channels", "out_channels", "kernel_size", "groups")
     _FLOAT: ClassVar[type[nn.Module]]
     in_channels: int
@@ -88,6 +90,11 @@ class _Int8Conv(SingleLayer):
         self._set_optional({})
         self.train(layer.training)
 
+    def to_float(self) -> None:
+        like = self._FLOAT(1, 1, self.kernel_size, 1, self.padding, self.dilation, device="meta")
+        vars(self)["_reversed_padding_repeated_twice"] = like._reversed_padding_repeated_twice
+        self._become(self._FLOAT, {"weight": self.float_parameter()} | self._parameters)
+
     def __setattr__(self, name: str, value: Any) -> None:
         """A change to an option that the codes do not depend on takes effect, as it does in the float layer."""
         if name == "_conv_forward":
@@ -107,7 +114,7 @@ class _Int8Conv(SingleLayer):
         if (fault := self._fault(input.shape if is_batched else (1, *input.shape))) is not None:
             raise InputError(f"{self._label} got shape {list(input.shape)}, {fault}")
         x = input if is_batched else input[None]
-        out = conv(x if rank == 2 else x[:, :, None], self.spec_for(x, spec), self.quantized_weight())
+        out = int8_layer(x if rank == 2 else x[:, :, None], self.spec_for(x, spec), self.quantized_weight())
         out = out if rank == 2 else out[:, :, 0]
         return out if is_batched else out[0]
 
@@ -188,3 +195,7 @@ class Int8Conv1d(_Int8Conv, nn.Conv1d):  # type: ignore[misc, override]
     """`Int8Conv2d` on images that are one pixel high."""
 
     _FLOAT = nn.Conv1d
+
+
+def int8_conv_for(layer: nn.Module) -> type[Int8Conv1d | Int8Conv2d]:
+    return Int8Conv1d if isinstance(layer, nn.Conv1d) else Int8Conv2d

@@ -1,6 +1,6 @@
 """The int8 replacement for nn.Embedding."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from tritonq.core import reference
 from tritonq.core.config import BLOCK
 from tritonq.core.errors import InputError
+from tritonq.introspect.copies import without_matrices
 from tritonq.nn.matrix import Int8Matrix
 from tritonq.nn.scaling import Scaling
 
@@ -19,6 +20,15 @@ def _exact_product(rows: Tensor, matrix: Tensor) -> Tensor:
         return rows @ matrix
 
 
+class ScaledEmbedding(nn.Embedding):
+    """Stands in for a model's subclass of Embedding that scales the rows it looks up."""
+
+    embed_scale: float
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) * self.embed_scale
+
+
 class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[misc, override]
     """A table whose rows are stored as those of a linear layer are, so that an output head can share them.
 
@@ -26,6 +36,7 @@ class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[misc, override]
     multiplies the result, as Gemma's and BART's embeddings do.
     """
 
+    stored_kind = "embedding"
     _FIXED = ("max_norm",)
     _hadamard: Tensor
 
@@ -38,6 +49,22 @@ class Int8Embedding(Int8Matrix, nn.Embedding):  # type: ignore[misc, override]
         self._store(table.weight.detach(), None, scaling._replace(input_scale=None, input_zero_point=None))
         self._make_hadamard()
         self.train(table.training)
+
+    @classmethod
+    def empty(cls, module: nn.Module, **options: Any) -> Self:
+        if not isinstance(module, nn.Embedding):
+            raise InputError(f"Int8Embedding is made from an nn.Embedding, not {type(module).__name__}")
+        return cls(without_matrices(module), Scaling(), float(options["factor"]))
+
+    def stored_options(self) -> dict[str, Any]:
+        return {"factor": self.factor}
+
+    def to_float(self) -> None:
+        defaults: dict[str, Any] = {"norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
+        defaults |= {} if self.factor == 1 else {"embed_scale": self.factor}
+        vars(self).update(defaults | vars(self))
+        others = {name: parameter for name, parameter in self._parameters.items() if name != "bias"}
+        self._become(nn.Embedding if self.factor == 1 else ScaledEmbedding, {"weight": self.float_parameter()} | others)
 
     @torch.inference_mode(False)
     def _make_hadamard(self) -> None:

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from tritonq.core.config import BLOCK, round_up
 from tritonq.core.errors import InputError
 from tritonq.core.weight import QuantizedWeight
-from tritonq.introspect.experts import Layout, find_layout, stand_in
+from tritonq.introspect.copies import without_matrices
+from tritonq.introspect.experts import Layout, candidates, copy_gating, find_layout
 from tritonq.nn.layer import Int8Layer, move_weight
+from tritonq.nn.replacement import Replacement
 from tritonq.nn.scaling import Scaling, quantize_weight
 from tritonq.ops.experts import experts
 
@@ -27,17 +29,17 @@ class ExpertsProjection(Int8Layer):
 
     def forward(self, x: Tensor, index: Tensor) -> Tensor:
         self.follow_edits()
-        buffers: Any = self._buffers
-        codes, multiplier, bias = buffers["codes"], buffers["multiplier"], self._get_bias()
-        rows, slots = x.shape[0], index.shape[0]
+        weight, rows, slots = self.quantized_weight(), x.shape[0], index.shape[0]
         if x.dim() != 2 or x.shape[1] != self.in_features:
             raise InputError(f"{self._label} takes {self.in_features} features, but got shape {list(x.shape)}")
-        if rows != slots and (rows == 0 or slots % rows or (multiplier is not None and multiplier.dim() == 2)):
+        if rows != slots and (
+            rows == 0 or slots % rows or (weight.multiplier is not None and weight.multiplier.dim() == 2)
+        ):
             raise InputError(f"{self._label} got {rows} rows for {slots} choices of an expert")
-        out_dtype = self._out_dtype(x, codes)
+        out_dtype = self._out_dtype(x, weight.codes)
         if index.device != x.device:
             raise InputError(f"{self._label} is on {x.device}, but the choice of experts is on {index.device}")
-        return experts(x, codes, buffers["weight_scale"], bias, multiplier, index, self.is_rotated, out_dtype)
+        return experts(x, index, weight, self.is_rotated, out_dtype)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -70,11 +72,13 @@ class ExpertsProjection(Int8Layer):
         return f"{self.count} x ({sizes}), {self._options_repr()}"
 
 
-class Int8Experts(nn.Module):
+class Int8Experts(Replacement):
     """The experts of a mixture, called as the float module was. Make one with `from_float`.
 
     Each projection is one grouped matmul over all experts. The gating between them is the float module's own code.
     """
+
+    stored_kind = "experts"
 
     def __init__(self, module: nn.Module, layout: Layout, scalings: Mapping[str, Scaling]) -> None:
         super().__init__()
@@ -82,7 +86,7 @@ class Int8Experts(nn.Module):
         for part in layout.parts:
             weight, bias = layout.weight(module, part), getattr(module, f"{part}_bias", None)
             self.add_module(part, ExpertsProjection(weight, bias, scalings[part]).train(module.training))
-        stand_in(module, layout, self)
+        copy_gating(module, layout, self)
         self.training = module.training
 
     @classmethod
@@ -91,6 +95,25 @@ class Int8Experts(nn.Module):
         if (layout := find_layout(module)) is None:
             raise InputError(f"{type(module).__name__} does not hold or apply experts in a way that Int8Experts knows")
         return cls(module, layout, dict.fromkeys(layout.parts, Scaling(rotate=rotate)))
+
+    @classmethod
+    def empty(cls, module: nn.Module, **options: Any) -> Self:
+        for layout in candidates(module):
+            if layout.transposed == options["transposed"]:
+                return cls(without_matrices(module), layout, dict.fromkeys(layout.parts, Scaling()))
+        raise InputError(f"{type(module).__name__} holds no such experts")
+
+    def stored_options(self) -> dict[str, Any]:
+        return {"transposed": self._layout.transposed}
+
+    def to_float(self) -> None:
+        layout, parameters = self._layout, dict(self._parameters)
+        for part in layout.parts:
+            weight = (projection := getattr(self, part)).float_parameter()
+            parameters[part] = nn.Parameter(weight.detach().mT.contiguous()) if layout.transposed else weight
+            if projection.bias is not None:
+                parameters[f"{part}_bias"] = projection.bias
+        self._become(layout.kind, parameters, layout.parts)
 
     @property
     def layout(self) -> Layout:

@@ -13,16 +13,16 @@ from tritonq.core.config import BLOCK, FLOAT_DTYPES, QuantParams, max_depth
 from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.core.weight import QuantizedWeight
 from tritonq.nn import plans
+from tritonq.nn.replacement import OPTIONAL, Replacement
 from tritonq.nn.scaling import Scaling, Stored, check_finite, positive
 from tritonq.nn.weight import FloatWeight
 from tritonq.ops.checks import is_transformed
 
 #: The widest input whose padded rows cannot overflow int32.
 MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
-OPTIONAL = ("multiplier", "input_scale", "input_zero_point", "weight_sum", "weight_zero_point")
 
 
-class Int8Layer(nn.Module):
+class Int8Layer(Replacement):
     """Scales stay fp32 when the module is cast.
 
     Buffers:
@@ -49,6 +49,8 @@ class Int8Layer(nn.Module):
     _label: str
     _FIXED: tuple[str, ...] = ()  # the options that cannot change, because the codes depend on them
     takes_codes = False
+    is_transposed = False  # the float weight is [in, out]
+    owner: "Int8Layer | None" = None  # whose codes it shares
     is_read_directly = False
     _is_hf_initialized = True  # keeps transformers from initialising its weight
     # The host's copies of what the buffers say, which `forward` reads without waiting for the device.
@@ -226,6 +228,10 @@ class Int8Layer(nn.Module):
         """A read-only stand-in with the float weight's shape, dtype and device."""
         return FloatWeight.of(self, self._like.expand(self.weight_shape()), self._dequantize, None)
 
+    @torch.inference_mode(False)
+    def float_parameter(self) -> nn.Parameter:
+        return nn.Parameter(self._dequantize())
+
     def rescale(self, factor: float) -> None:
         """Multiply the weight by a positive number."""
         if self.weight_scale.is_meta:
@@ -349,7 +355,7 @@ class Int8Layer(nn.Module):
             return  # it is reported as unexpected, and the codes as missing
         check_finite(self._label, weight)
         weight = state_dict.pop(prefix + "weight").detach().to(self._like.device)
-        weight = weight.T if getattr(self, "is_transposed", False) else weight
+        weight = weight.T if self.is_transposed else weight
         codes, scale = self._quantized(weight, self.multiplier, self.is_rotated)
         new = {name: self._buffers[name] for name in (*OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
         new["weight_sum"] = None if self.weight_sum is None else codes.sum(dim=-1, dtype=torch.int32)

@@ -16,7 +16,7 @@ from tritonq.nn.scaling import Scaling
 from tritonq.nn.single import SingleLayer
 from tritonq.nn.weight import FloatWeight
 from tritonq.ops.checks import needs_dispatcher
-from tritonq.ops.linear import linear
+from tritonq.ops.layer import int8_layer
 
 
 def is_conv1d(layer: nn.Module) -> bool:
@@ -48,6 +48,8 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
     It is an nn.Linear, for code such as PEFT that goes by the type.
     """
 
+    stored_kind: str | None = "linear"
+
     def _build(self, layer: nn.Module, scaling: Scaling) -> None:
         nn.Module.__init__(self)
         if not (isinstance(layer, nn.Linear) or is_conv1d(layer)) or isinstance(layer, Int8Layer):
@@ -58,6 +60,15 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
         self.is_transposed = is_conv1d(layer)
         self._store(matrix, None if layer.bias is None else layer.get_parameter("bias"), scaling)
         self.train(layer.training)
+
+    def to_float(self) -> None:
+        kind: type[nn.Module] = nn.Linear
+        if self.is_transposed:
+            from transformers.pytorch_utils import Conv1D
+
+            kind, self.nx, self.nf = Conv1D, self.in_features, self.out_features
+        self._become(kind, {"weight": self.float_parameter()} | self._parameters)
+        del self.is_transposed
 
     def forward(self, input: Tensor) -> Tensor:
         """Decoding is bound by this function's time, so its usual case goes straight to the back end's call."""
@@ -79,7 +90,7 @@ class Int8Linear(SingleLayer, Int8Matrix, nn.Linear):
         if x.is_nested:
             return self._run_nested(x, bias)
         self._check_features(x)
-        return linear(x, self.spec(out_dtype), self.quantized_weight()._replace(bias=bias))
+        return int8_layer(x, self.spec(out_dtype), self.quantized_weight()._replace(bias=bias))
 
     def _run_nested(self, x: Any, bias: Tensor | None) -> Tensor:
         if x.layout == torch.jagged:

@@ -19,10 +19,7 @@ class Int8Matrix(Int8Layer):
     A tied layer holds its owner's tensors, and follows it through moves and loads. Its own state dict lacks them.
     """
 
-    is_transposed = False
-    owner: "Int8Matrix | None" = None
-
-    def tie_to(self, owner: "Int8Matrix") -> None:
+    def tie_to(self, owner: Int8Layer) -> None:
         vars(self)["owner"] = owner  # not as a child, or the model would hold it twice
         self._non_persistent_buffers_set.update(_SHARED)
         self._follow_owner()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq import backends
-from tritonq.introspect.fingerprints import own_class
+from tritonq.introspect.fingerprints import original_class
 
 Value = TypeVar("Value")
 
@@ -147,7 +147,7 @@ class _Plan(_Transient):
         self._sized_dicts = list(map(vars, self._others))
         self._sized_dicts += [vars(module)[name] for module in modules for name in _SIZED_DICTS]
         self._sizes, self._types = list(map(len, self._sized_dicts)), list(map(type, self._others))
-        self._classes = list({kind for module in modules for kind in (type(module), own_class(module))})
+        self._classes = list({kind for module in modules for kind in (type(module), original_class(module))})
         self._forwards = list(map(_FORWARD, self._classes))
         self._tensors = _stored(modules)
         self._addresses, self._bytes = list(map(Tensor.data_ptr, self._tensors)), list(map(_BYTES, self._tensors))

@@ -1,12 +1,13 @@
 """A layer that is one product with one input: a linear layer or a convolution."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from tritonq.core.config import QuantParams
 from tritonq.core.spec import LayerSpec
+from tritonq.introspect.copies import without_matrices
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling
 
@@ -44,6 +45,10 @@ class SingleLayer(Int8Layer):
         result = cls.__new__(cls)
         result._build(layer, scaling)
         return result
+
+    @classmethod
+    def empty(cls, module: nn.Module, **_: Any) -> Self:
+        return cls.with_scaling(without_matrices(module), Scaling())
 
     def _build(self, layer: nn.Module, scaling: Scaling) -> None:
         raise NotImplementedError

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tritonq.core.errors import InputError, first_line
+from tritonq.core.errors import InputError, reraised
 
 INTEGER_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8)
 
@@ -88,8 +88,6 @@ def check_module(taker: str, model: object) -> None:
 
 def usable_device(name: str | int | torch.device) -> torch.device:
     """The device of that name, with its index. Raises InputError unless it can hold values."""
-    try:
+    with reraised(InputError, f"cannot use device {name!r}"):
         torch.zeros(1, device=name).cpu()
-    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        raise InputError(f"cannot use device {name!r}: {first_line(error)}") from error
     return torch.empty(0, device=name).device

@@ -1,39 +1,12 @@
-"""A whole int8 convolution. The layer has checked the arguments."""
+"""The float convolution that an int8 one stands for, which gives it its gradient."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input
 
-from tritonq import backends
 from tritonq.core import reference
 from tritonq.core.config import Window
-from tritonq.core.spec import NO_NORMS, LayerSpec
 from tritonq.core.weight import QuantizedWeight
-from tritonq.ops import layer
-from tritonq.ops.checks import is_transformed, needs_dispatcher
-
-
-def conv(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
-    """`x` [B, C, H, W], floats or codes, to [B, N, H', W']."""
-    if not needs_dispatcher(x, weight.bias):
-        return _run(x, spec, weight)
-    if torch.compiler.is_compiling() or not is_transformed():
-        return _op(x, spec, weight)
-
-    def in_float(x: Tensor, bias: Tensor | None) -> Tensor:
-        window = spec.window
-        assert window is not None
-        filters = float_weight(weight, spec.rotate, window, x.shape[1])
-        return F.conv2d(reference.padded(x, window, 0), filters, bias, window.stride, 0, window.dilation, window.groups)
-
-    return layer.straight_through(_op, in_float, x, spec, weight)
-
-
-def _run(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
-    if x.numel() == 0:
-        return layer.empty_output(x, spec, len(weight.codes))
-    return backends.select(x.device).conv(spec, weight, NO_NORMS)(x)
 
 
 def float_weight(weights: QuantizedWeight, rotate: bool, window: Window, channels: int) -> Tensor:
@@ -46,10 +19,7 @@ def float_weight(weights: QuantizedWeight, rotate: bool, window: Window, channel
     return filters.flatten(0, 1).permute(0, 3, 1, 2)
 
 
-def _input_gradient(grad: Tensor, x_shape: torch.Size, spec: LayerSpec, weights: QuantizedWeight) -> Tensor:
-    window = spec.window
-    assert window is not None
-    filters = float_weight(weights, spec.rotate, window, x_shape[1]).to(grad.dtype)
+def input_gradient(grad: Tensor, x_shape: torch.Size, filters: Tensor, window: Window) -> Tensor:
     padded = (*x_shape[:2], *window.padded(x_shape[2:]))
     grad = conv2d_input(padded, filters, grad, window.stride, 0, window.dilation, window.groups)
     for i, size in enumerate(x_shape[2:]):
@@ -57,6 +27,3 @@ def _input_gradient(grad: Tensor, x_shape: torch.Size, spec: LayerSpec, weights:
         sources = reference.padding_sources(size, window.before[i], window.after[i], window.mode, grad.device)
         grad = inner if window.mode == "zeros" else torch.zeros_like(inner).index_add(2 + i, sources, grad)
     return grad
-
-
-_op = layer.register("conv", f"{layer.OPTIONS}, {layer.WINDOW}", _run, _input_gradient, 1)

@@ -13,26 +13,17 @@ from tritonq.core.weight import QuantizedWeight
 from tritonq.ops.checks import is_transformed, needs_dispatcher
 
 
-def experts(
-    x: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    multiplier: Tensor | None,
-    index: Tensor,
-    rotate: bool,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    """[S, N]: for each slot of `index` [S], its row of `x` [M, K] through its expert's codes in `weight` [E, N, K].
+def experts(x: Tensor, index: Tensor, weight: QuantizedWeight, rotate: bool, out_dtype: torch.dtype) -> Tensor:
+    """[S, N]: for each slot of `index` [S], its row of `x` [M, K] through its expert's codes [E, N, K].
 
-    Each row serves S / M adjacent slots. `multiplier` is [K], or [E, K] if S is M. The layer has checked the arguments.
+    Each row serves S / M adjacent slots. The multiplier is [K], or [E, K] if S is M.
     """
     if not torch.compiler.is_compiling() and is_transformed():
         raise InputError(
             "int8 experts do not work under torch.func or forward-mode AD; use torch.autograd, or `exclude` them"
         )
-    op = _experts if needs_dispatcher(x, bias) else _run
-    return op(x, weight, weight_scale, bias, multiplier, index, rotate, out_dtype)
+    op = _experts if needs_dispatcher(x, weight.bias) else _run
+    return op(x, weight.codes, weight.scale, weight.bias, weight.multiplier, index, rotate, out_dtype)
 
 
 def _run(
@@ -85,7 +76,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Rounding counts as the identity, as in `ops.linear`."""
+    """Rounding counts as the identity, as in `ops.layer`."""
     grad_slots, grad_bias = _gradients(grad, *ctx.saved_tensors, ctx.rotate, ctx.in_features)
     grad_x = grad_slots.unflatten(0, (ctx.rows, -1)).sum(dim=1) if ctx.rows else grad_slots
     return grad_x, None, None, grad_bias if ctx.needs_input_grad[3] else None, None, None, None, None

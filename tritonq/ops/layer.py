@@ -1,49 +1,98 @@
-"""What the registered ops of whole layers share: their arguments as records, and their gradients."""
+"""The op of a whole linear layer or convolution, or of a group with one input, and of what is fused around it.
 
-from collections.abc import Callable, Mapping
+The layers have checked the arguments. For gradients, rounding counts as the identity.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from tritonq import backends
 from tritonq.core import reference
 from tritonq.core.config import Window
-from tritonq.core.spec import LayerSpec
-from tritonq.core.weight import QuantizedWeight
+from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
+from tritonq.core.weight import QuantizedWeight, concatenated
+from tritonq.ops import conv
+from tritonq.ops.checks import is_transformed, needs_dispatcher
 
-_WEIGHT = (
-    "Tensor codes, Tensor scale, Tensor? bias, Tensor? multiplier, Tensor? input_scale, Tensor? input_zero_point, "
-    "Tensor? sums, Tensor? zero_point"
+Weights = Sequence[QuantizedWeight]
+
+_TYPES = {
+    int: "int",
+    bool: "bool",
+    float: "float",
+    float | None: "float?",
+    str | None: "str?",
+    torch.dtype: "ScalarType",
+}
+_OPTIONS = {name: _TYPES[kind] for name, kind in LayerSpec.__annotations__.items() if name != "window"}
+#: Autograd does not look into a list that holds None, so the first layer's bias is an argument of its own.
+_SCHEMA = (
+    "(Tensor x, Tensor? bias, Tensor? residual, Tensor?[] weights, Tensor?[] norms, int[]? window, str mode, "
+    f"{', '.join(f'{kind} {name}' for name, kind in _OPTIONS.items())}) -> Tensor"
 )
-OPTIONS = (
-    "ScalarType out_dtype, bool rotate, float? x_scale, int x_zero_point, str? activation, float activation_param, "
-    "float? out_scale, int out_zero_point"
-)
-WINDOW = "int[] window, int groups, str mode, bool channels_last"
 
 
-def names_in(schema: str) -> tuple[str, ...]:
-    return tuple(argument.split()[-1] for argument in schema.split(","))
+def bind(spec: LayerSpec, weights: Weights, norms: NormWeights) -> backends.Call:
+    """`call(x, residual=None)` on the back end for these weights. It gives their outputs side by side."""
+    backend = backends.select(weights[0].codes.device)
+    bind_one = backend.linear if spec.window is None else backend.conv
+    if (joined := concatenated(weights)) is not None:
+        return bind_one(spec, joined, norms)
+    calls, sizes = [bind_one(spec, weight, norms) for weight in weights], [len(weight.codes) for weight in weights]
+
+    def one_by_one(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        residuals = [None] * len(calls) if residual is None else residual.split(sizes, dim=-1)
+        return torch.cat([call(x, part) for call, part in zip(calls, residuals, strict=True)], dim=-1)
+
+    return one_by_one
 
 
-def spec_arguments(spec: LayerSpec, names: tuple[str, ...]) -> list[Any]:
-    """The values that `spec` gives to the op arguments with these names."""
-    window = spec.window or Window((1, 1))
-    sizes = [*window.kernel, *window.stride, *window.dilation, *window.before, *window.after]
-    from_window = {"window": [] if spec.window is None else sizes, "groups": window.groups, "mode": window.mode}
-    return [from_window[name] if name in from_window else getattr(spec, name) for name in names]
+def apply(spec: LayerSpec, weights: Weights, norms: NormWeights, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    """What `bind` computes, as one registered op. Only a lone layer with nothing fused passes a gradient."""
+    bias = weights[0].bias
+    tensors = [tensor for weight in (weights[0]._replace(bias=None), *weights[1:]) for tensor in weight]
+    options = [getattr(spec, name) for name in _OPTIONS]
+    if (window := spec.window) is None:
+        return _linear(x, bias, residual, tensors, list(norms), None, "", *options)
+    sizes = [*window.kernel, *window.stride, *window.dilation, *window.before, *window.after, window.groups]
+    return _conv(x, bias, residual, tensors, list(norms), sizes, window.mode, *options)
 
 
-def spec_from(arguments: Mapping[str, Any], in_features: int) -> LayerSpec:
-    fields: dict[str, Any] = {name: arguments[name] for name in LayerSpec._fields if name in arguments}
-    fields["in_features"] = in_features
-    if sizes := fields.pop("window", None):
-        pairs = zip(sizes[::2], sizes[1::2], strict=True)
-        fields["window"] = Window._make((*pairs, arguments["groups"], arguments["mode"]))
-    return LayerSpec(**fields)
+def int8_layer(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
+    """One layer, on floats or codes: from [..., K] to [..., N], or from [B, C, H, W] to [B, N, H', W']."""
+    if not needs_dispatcher(x, weight.bias):
+        return _run(spec, [weight], NO_NORMS, x)
+    if torch.compiler.is_compiling() or not is_transformed():
+        return apply(spec, [weight], NO_NORMS, x)
+    # torch.func cannot use a registered gradient, so the op's values get the derivatives of the float layer.
+    bias = None if weight.bias is None else weight.bias.float()
+    out = apply(spec, [weight._replace(bias=None if bias is None else bias.detach())], NO_NORMS, x.detach())
+    if not (x.is_floating_point() and out.is_floating_point()):
+        return out
+    if (window := spec.window) is None:
+        floats = F.linear(x.float(), _float_weight(spec, weight), bias)
+    else:
+        padded, filters = reference.padded(x.float(), window, 0), _float_weight(spec, weight)
+        floats = F.conv2d(padded, filters, bias, window.stride, 0, window.dilation, window.groups)
+    return out + (floats - floats.detach()).to(out.dtype)
 
 
-def empty_output(x: Tensor, spec: LayerSpec, n: int) -> Tensor:
+def _float_weight(spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
+    if spec.window is None:
+        return weight.matrix(spec.rotate, spec.in_features, spec.block)
+    return conv.float_weight(weight, spec.rotate, spec.window, spec.in_features)
+
+
+def _run(spec: LayerSpec, weights: Weights, norms: NormWeights, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    return bind(spec, weights, norms)(x, residual) if x.numel() else _empty(spec, weights, norms, x)
+
+
+def _empty(spec: LayerSpec, weights: Weights, norms: NormWeights, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    n = sum(weight.codes.shape[0] for weight in weights)
     if spec.window is None:
         return x.new_empty((*x.shape[:-1], n), dtype=spec.out_dtype)
     size = spec.window.output(spec.window.padded(x.shape[2:]))
@@ -51,62 +100,42 @@ def empty_output(x: Tensor, spec: LayerSpec, n: int) -> Tensor:
     return out.permute(0, 3, 1, 2) if spec.channels_last else out
 
 
-def straight_through(
-    op: Callable[[Tensor, LayerSpec, QuantizedWeight], Tensor],
-    in_float: Callable[[Tensor, Tensor | None], Tensor],
-    x: Tensor,
-    spec: LayerSpec,
-    weight: QuantizedWeight,
-) -> Tensor:
-    """The values of `op` with the derivatives of `in_float(x, bias)`. torch.func cannot use a registered gradient."""
-    out = op(x.detach(), spec, weight._replace(bias=None if weight.bias is None else weight.bias.detach()))
-    if not (x.is_floating_point() and out.is_floating_point()):
-        return out
-    floats = in_float(x.float(), None if weight.bias is None else weight.bias.float())
-    floats = reference.activate(floats, spec.activation, spec.activation_param)
-    return out + (floats - floats.detach()).to(out.dtype)
+def _records(*arguments: Any) -> tuple[LayerSpec, Weights, NormWeights, Tensor, Tensor | None]:
+    """The arguments of `apply`, from those of the registered op."""
+    x, bias, residual, tensors, norms, sizes, mode, *options = arguments
+    window = sizes and Window._make((*zip(sizes[:-1:2], sizes[1::2], strict=True), sizes[-1], mode))
+    step = len(QuantizedWeight._fields)
+    first, *others = (QuantizedWeight(*tensors[at : at + step]) for at in range(0, len(tensors), step))
+    spec = LayerSpec(window=window, **dict(zip(_OPTIONS, options, strict=True)))
+    return spec, [first._replace(bias=bias), *others], NormWeights(*norms), x, residual
 
 
-def register(
-    name: str,
-    options: str,
-    run: Callable[[Tensor, LayerSpec, QuantizedWeight], Tensor],
-    input_gradient: Callable[[Tensor, torch.Size, LayerSpec, QuantizedWeight], Tensor],
-    channel_dim: int,
-) -> Callable[[Tensor, LayerSpec, QuantizedWeight], Tensor]:
-    """Register `tritonq::name(x, *weight, *options)`, and return a function that calls it.
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.spec, weights, norms, x, residual = _records(*inputs)
+    is_fused = ctx.spec.activation or ctx.spec.norm or ctx.spec.gate or any(t is not None for t in (residual, *norms))
+    ctx.x_shape, ctx.is_fused = x.shape, bool(is_fused) or len(weights) > 1
+    ctx.save_for_backward(*weights[0]._replace(bias=None))
 
-    Rounding counts as the identity, so `input_gradient` is the float layer's.
-    """
-    schema, option_names = f"Tensor x, {_WEIGHT}, {options}", names_in(options)
-    names = names_in(schema)
 
-    def records(x: Tensor, *values: Any) -> tuple[Tensor, LayerSpec, QuantizedWeight]:
-        arguments = dict(zip(names, (x, *values), strict=True))
-        weight = QuantizedWeight._make(arguments[field] for field in QuantizedWeight._fields)
-        return x, spec_from(arguments, x.shape[channel_dim]), weight
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.is_fused:
+        raise RuntimeError(
+            "this graph was traced without gradients, and its fused layers pass none; trace it with them"
+        )
+    window, grad_x, grad_bias = ctx.spec.window, None, None
+    if ctx.needs_input_grad[0]:
+        weight = _float_weight(ctx.spec, QuantizedWeight(*ctx.saved_tensors)).to(grad.dtype)
+        grad_x = grad @ weight if window is None else conv.input_gradient(grad, ctx.x_shape, weight, window)
+    if ctx.needs_input_grad[1]:
+        grad_bias = grad.movedim(-1 if window is None else 1, 0)[..., None].flatten(1).sum(dim=1)
+    return grad_x, grad_bias, *[None] * (len(ctx.needs_input_grad) - 2)
 
-    def fake(*values: Any) -> Tensor:
-        x, spec, weight = records(*values)
-        return empty_output(x, spec, weight.codes.shape[0])
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, ctx.spec, weight = records(*inputs)
-        ctx.x_shape = x.shape
-        ctx.save_for_backward(*weight._replace(bias=None))
+def _register(name: str) -> torch.library.CustomOpDef:
+    op = torch.library.custom_op(name, lambda *values: _run(*_records(*values)), mutates_args=(), schema=_SCHEMA)
+    op.register_fake(lambda *values: _empty(*_records(*values)))
+    op.register_autograd(_backward, setup_context=_save)
+    return op
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        assert ctx.spec.activation is None, "layers fuse an activation only when no gradient is wanted"
-        grads = {}
-        if ctx.needs_input_grad[names.index("x")]:
-            grads["x"] = input_gradient(grad, ctx.x_shape, ctx.spec, QuantizedWeight(*ctx.saved_tensors))
-        if ctx.needs_input_grad[names.index("bias")]:
-            grads["bias"] = grad.movedim(channel_dim, 0)[..., None].flatten(1).sum(dim=1)
-        return tuple(map(grads.get, names))
 
-    op = torch.library.custom_op(
-        f"tritonq::{name}", lambda *values: run(*records(*values)), mutates_args=(), schema=f"({schema}) -> Tensor"
-    )
-    op.register_fake(fake)
-    op.register_autograd(backward, setup_context=save)
-    return lambda x, spec, weight: op(x, *weight, *spec_arguments(spec, option_names))
+_linear, _conv = _register("tritonq::linear"), _register("tritonq::conv")

@@ -14,7 +14,6 @@ from tritonq.checkpoint.header import FORMAT, NOTE, VERSION
 from tritonq.checkpoint.restore import TRANSIENT, named
 from tritonq.conversion.reverse import dequantize
 from tritonq.core.errors import CheckpointError, InputError
-from tritonq.introspect.heads import check_complete
 from tritonq.nn.layer import int8_layers
 
 
@@ -35,17 +34,19 @@ class Header(QuantizationConfigMixin):
 
 class Quantizer(DiffusersQuantizer):
     model: Any  # diffusers does not say which model it is saving
-    use_keep_in_fp32_modules = True
+    use_keep_in_fp32_modules = is_serializable = is_trainable = is_compileable = True
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         paths = [Path(path) for path in checkpoint_files]
         with named(paths[0].parent):
-            description = shards.description_in(paths, vars(self.quantization_config))
+            self._stored = shards.description_in(paths, vars(self.quantization_config))
             files.check_tensors(paths)
-        self._paths, self._structure, self._aliases = paths, description["structure"], description["aliases"]
-        self._names = native.stored_names(paths, description)
-        guards = shards.guard_ranks(self._structure)
-        return [key for key in (*loaded_keys, *self._aliases) if key not in guards and not key.startswith(TRANSIENT)]
+        self._paths, guards = paths, shards.guard_ranks(self._stored["structure"])
+        return [
+            key
+            for key in (*loaded_keys, *self._stored["aliases"])
+            if key not in guards and not key.startswith(TRANSIENT)
+        ]
 
     def _process_model_before_weight_loading(self, model: nn.Module, **_: Any) -> None:
         if not hasattr(self, "_paths"):
@@ -53,8 +54,7 @@ class Quantizer(DiffusersQuantizer):
                 "this version of diffusers does not show us its files; upgrade it, or use tritonq.load"
             )
         with named(self._paths[0].parent):
-            structure.rebuild(model, self._structure)
-            check_complete(model, self._names)
+            native.make_empty_layers(model, self._paths, self._stored)
         layers = int8_layers(model).items()
         self._buffers = {f"{path}.{name}" for path, layer in layers for name, _ in layer.named_buffers()}
 
@@ -71,10 +71,10 @@ class Quantizer(DiffusersQuantizer):
         model.get_submodule(path)._buffers[key] = state[name].to(device)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        for name, stored in self._aliases.items():
+        for name, stored in self._stored["aliases"].items():
             path, _dot, key = name.removeprefix(TRANSIENT).rpartition(".")
             setattr(model.get_submodule(path), key, operator.attrgetter(stored.removeprefix(TRANSIENT))(model))
-        structure.finish(model, self._structure)
+        structure.finish(model, self._stored["structure"])
         self.model, model.is_quantized = model, False  # or diffusers would refuse to cast it
         _mark(model)
         return model
@@ -90,10 +90,6 @@ class Quantizer(DiffusersQuantizer):
         packed = native.pack(self.model)[0]
         return packed.state_dict(), packed.metadata
 
-    @property
-    def is_serializable(self) -> bool:
-        return True
-
     @staticmethod
     def attach(model: Any) -> None:
         vars(model)["hf_quantizer"] = quantizer = Quantizer(Header())
@@ -107,14 +103,6 @@ class Quantizer(DiffusersQuantizer):
             vars(model).pop(name, None)
         settings = {key: value for key, value in model.config.items() if key != "quantization_config"}
         model._internal_dict = type(model.config)(settings)
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
 
 
 def _mark(model: Any) -> None:

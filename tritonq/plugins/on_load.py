@@ -28,7 +28,7 @@ def _keep_log_record(record: logging.LogRecord) -> bool:
 class Conversion:
     """The state of one call of `from_pretrained`, which calls these methods in order."""
 
-    def __init__(self, model: "PreTrainedModel", paths: list[Path]) -> None:
+    def __init__(self, model: "PreTrainedModel", paths: list[Path], options: dict[str, Any]) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
             raise InputError("TritonqConfig cannot shard a model; load it sharded, then call tritonq.convert")
         self._places = blockwise.places(model)
@@ -38,7 +38,8 @@ class Conversion:
         self._stored = {name for path in paths if path.suffix == ".safetensors" for name in files.names_in(path)}
         kinds = {name.rpartition(".")[2] for name in model.state_dict()}  # transformers may rename the rest
         heads.check_no_scales(name for name in self._stored if name.rpartition(".")[2] not in kinds)
-        self._scratch = tempfile.TemporaryDirectory(prefix="tritonq-")
+        self._options = {name: value for name, value in options.items() if name != "quant_method"}
+        self._scratch = tempfile.TemporaryDirectory(prefix="tritonq-", dir=self._options.pop("temp_dir", None))
         self._index: dict[str, dict[str, str]] = {}
 
     def is_on_disk(self, name: str) -> bool:
@@ -70,7 +71,7 @@ class Conversion:
             missing_keys.discard(name)
         return {}
 
-    def finish(self, model: "PreTrainedModel", options: dict[str, Any]) -> None:
+    def finish(self, model: "PreTrainedModel") -> None:
         logging.getLogger("accelerate.big_modeling").removeFilter(_keep_log_record)
         for hook in (hook for hook in offload.hooks_in(model) if getattr(hook, "offload", False)):
             hook.weights_map.dataset.index.update(self._index)
@@ -78,7 +79,7 @@ class Conversion:
         devices = sorted(wanted, key=lambda device: device.type == "cpu")
         with self._scratch:
             try:
-                blockwise.convert_offloaded(model, devices[0], **options)
+                blockwise.convert_offloaded(model, **{"device": devices[0]} | self._options)
             except KeyError as error:  # from accelerate, when it looks for the tensor on disk
                 if error.args and error.args[0] in self._parameters:
                     raise CheckpointError(f"the checkpoint lacks {error.args[0]}, which its config declares") from error

@@ -9,10 +9,10 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from tritonq import legacy
 from tritonq.conversion.float_layers import accept_codes
 from tritonq.conversion.reverse import dequantize
 from tritonq.core.errors import InputError
-from tritonq.introspect import adapters
 from tritonq.nn import Int8Conv1d, Int8Conv2d, Int8Linear
 from tritonq.nn.layer import int8_layers
 
@@ -42,12 +42,6 @@ def _copy_to_train(wrapper: Any, original: Callable, adapter_name: str, *args: A
         copy.requires_grad_(adapter_name in wrapper.active_adapters).apply(accept_codes)
 
 
-def _unpickle(wrapper: nn.Module, original: Callable, state: dict[str, Any]) -> None:
-    original(wrapper, state)
-    if "_has_adapter" in vars(wrapper.base_layer):  # only in older pickles
-        adapters.follow_layouts(wrapper)
-
-
 def _patch(owner: type, method: str, replacement: Callable) -> None:
     if hasattr(owner, method):
         setattr(owner, method, partialmethod(replacement, getattr(owner, method)))
@@ -56,4 +50,4 @@ def _patch(owner: type, method: str, replacement: Callable) -> None:
 for tuner_class in set(peft.PEFT_TYPE_TO_TUNER_MAPPING.values()):
     _patch(tuner_class, "_create_and_replace", _add_adapter)
 _patch(ModulesToSaveWrapper, "update", _copy_to_train)
-_patch(peft.tuners.lora.Linear, "__setstate__", _unpickle)
+_patch(peft.tuners.lora.Linear, "__setstate__", legacy.unpickle_adapter)

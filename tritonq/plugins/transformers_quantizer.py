@@ -21,9 +21,6 @@ from tritonq.conversion.convert import convert
 from tritonq.conversion.reverse import dequantize
 from tritonq.core.config import dtype_name
 from tritonq.core.errors import InputError
-from tritonq.introspect import adapters
-from tritonq.introspect.heads import check_complete, for_head_of
-from tritonq.nn import MultiheadAttention
 from tritonq.nn.layer import int8_layers
 
 if TYPE_CHECKING:
@@ -33,12 +30,13 @@ if TYPE_CHECKING:
 class TritonqConfig(QuantizationConfigMixin):
     """For `from_pretrained(name, quantization_config=...)`: convert a float model as it loads.
 
-    It takes the keywords of `tritonq.convert`. The float weights are fetched one layer at a time.
+    It takes the keywords of `tritonq.convert`. The float weights are fetched one layer at a time, and quantized on
+    `device`, by default the first of `device_map`. Those that have to be rearranged pass through `temp_dir`.
     """
 
     def __init__(self, **options: Any) -> None:
         if "version" not in options:  # the header of a checkpoint, which transformers also makes one of these from
-            known = list(inspect.signature(convert).parameters)[1:]
+            known = [*inspect.signature(convert).parameters, "device", "temp_dir"][1:]
             if unknown := [name for name in options if name not in (*known, "quant_method")]:
                 raise InputError(f"TritonqConfig has no option {unknown[0]!r}; it takes {', '.join(known)}")
         # transformers copies its config, which an iterator does not allow.
@@ -50,6 +48,7 @@ class TritonqConfig(QuantizationConfigMixin):
         """The options, without the data and the tokenizer, which JSON cannot hold."""
         data = ("calibration", "example_inputs", "tokenizer")
         settings = {name: value for name, value in vars(self).items() if name not in data or isinstance(value, str)}
+        settings = {name: value for name, value in settings.items() if name not in ("device", "temp_dir")}
         return json.loads(json.dumps(settings, default=list))
 
 
@@ -58,6 +57,7 @@ class TritonqQuantizer(HfQuantizer):
 
     quantization_config: Any
     _conversion: Any = None
+    is_trainable = is_compileable = True
 
     def update_device_map(self, device_map: Any) -> Any:
         return device_map if self.pre_quantized else copy.copy(device_map or {"": "cpu"})
@@ -93,24 +93,18 @@ class TritonqQuantizer(HfQuantizer):
         else:
             from tritonq.plugins.on_load import Conversion  # it needs accelerate
 
-            self._conversion = Conversion(model, paths)
+            self._conversion = Conversion(model, paths, vars(self.quantization_config))
             self.validate_environment(context.get("device_map"))
 
     def _rebuild(self, model: "PreTrainedModel", paths: list[Path]) -> None:
         with named(paths[0].parent if paths else Path("the checkpoint")):
             description = shards.description_in(paths, vars(self.quantization_config))
             files.check_tensors(paths)
-            adapters.add(model, description.get("adapters"))
-            self._structure, aliases = for_head_of(model, description["structure"], description["aliases"])
-            _take_dtypes(model, self._structure)
-            structure.rebuild(model, self._structure)
-            if paths:
-                check_complete(model, native.stored_names(paths, description))
-        for attention in (module for module in model.modules() if isinstance(module, MultiheadAttention)):
-            vars(attention)["_is_hf_initialized"] = True  # or transformers would reset its parameters
+            _take_dtypes(model, description["structure"])
+            self._stored = native.make_empty_layers(model, paths, description)
         state = model.state_dict()
         # A converted head is tied no longer, and the user may have tied what the config does not.
-        pairs = (getattr(model, "all_tied_weights_keys", {}) | aliases).items()
+        pairs = (getattr(model, "all_tied_weights_keys", {}) | self._stored["aliases"]).items()
         model.all_tied_weights_keys = {
             target: source for target, source in pairs if target in state and source in state
         }
@@ -122,15 +116,14 @@ class TritonqQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: "PreTrainedModel", **_: Any) -> "PreTrainedModel":
         if self.pre_quantized:
             _restore_integers(model)
-            structure.finish(model, self._structure)
-            del self._structure
+            structure.finish(model, self._stored["structure"])
+            del self._stored
             vars(model.config).pop("transformers_weights", None)
             return model
-        options = {name: value for name, value in vars(self.quantization_config).items() if name != "quant_method"}
         conversion, self._conversion = self._conversion, None
         without_data = TritonqConfig(**self.quantization_config.to_dict())
         model.config.quantization_config = self.quantization_config = without_data
-        conversion.finish(model, options)
+        conversion.finish(model)
         return model
 
     def dequantize(self, model: "PreTrainedModel", dtype: torch.dtype | None = None) -> "PreTrainedModel":
@@ -168,14 +161,6 @@ class TritonqQuantizer(HfQuantizer):
             vars(model).pop(name, None)
         for name in ("quantization_config", "_is_quantized"):
             vars(model.config).pop(name, None)
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
 
 
 def _unshare_config(model: "PreTrainedModel") -> None:

@@ -1,13 +1,13 @@
 """The launches that a converted model makes, its fusions counted in."""
 
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
 
 from tritonq.blocks import fusions_in
 from tritonq.blocks.step import Step
-from tritonq.calibration.batches import call, temporary_eval_mode
+from tritonq.calibration.modes import temporary_eval_mode
+from tritonq.calibration.trial import trial_of
 from tritonq.nn.conv import is_channels_last
 from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.tuning_problems import BmmProblem, ConvProblem, ExpertsProblem, Problem, problem_of
@@ -46,10 +46,10 @@ def _calls(model: nn.Module, layers: list[Int8Layer], batch: Any) -> list[_Call]
         if out.shape.numel():
             calls.append((layer, *_as_called(problem_of(layer), (*args, *kwargs.values())[0], out)))
 
-    with ExitStack() as stack, temporary_eval_mode(model):
+    with trial_of(model) as trial:
         for layer in layers:
-            stack.enter_context(layer.register_forward_hook(note, with_kwargs=True))
-        call(model, batch, "example_inputs")
+            trial.after(layer, note, layer)
+        trial.run(batch, "example_inputs")
     return calls
 
 

@@ -17,7 +17,7 @@ from tritonq.backends.triton.tiling import lookup, table
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
 from tritonq.core.weight import join
-from tritonq.ops.fused import bind
+from tritonq.ops.layer import bind
 from tritonq.tuning_problems import problem_of
 
 binaries, seen = {}, []

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tritonq.checkpoint.formats.imported import contents_of
 from tritonq.checkpoint.restore import Contents
 from tritonq.core.errors import CheckpointError, InputError, TritonqWarning
-from tritonq.introspect.fingerprints import own_class
+from tritonq.introspect.fingerprints import original_class
 from tritonq.nn.compat.brevitas import multiplier_of, scaling_of
 
 #: The export of SDXL has 87 MB.
@@ -45,7 +45,7 @@ def contents(model: nn.Module, entries: dict[str, Any], tensors: dict[str, Tenso
             remarks.append(f"{name}: this activation quantizer is not applied, so attention stays float")
             continue
         module, weight = modules.get(name), tensors.get(f"{name}.weight")
-        if module is None or own_class(module) not in (nn.Linear, nn.Conv1d, nn.Conv2d):
+        if module is None or original_class(module) not in (nn.Linear, nn.Conv1d, nn.Conv2d):
             cause = "the model has no plain linear layer or convolution there"
             raise CheckpointError(f"it has an entry {name!r}, and {cause}")
         if weight is None or weight.shape != module.weight.shape:  # type: ignore[union-attr]

@@ -1,6 +1,5 @@
 """Write compressed-tensors' W8A8, for vLLM and SGLang."""
 
-import copy
 import itertools
 import warnings
 from pathlib import Path
@@ -9,19 +8,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
+from tritonq.calibration.batches import tensors_in
+from tritonq.calibration.dummy import dummy_inputs
+from tritonq.calibration.quantization_error import typical_error
+from tritonq.calibration.trial import trial_of
 from tritonq.checkpoint import extras, files, shards, transformers_models
 from tritonq.checkpoint.formats import transforms
 from tritonq.checkpoint.formats.compressed_tensors import DYNAMIC, FORMAT, WEIGHTS
-from tritonq.checkpoint.structure import structure_of
-from tritonq.conversion.analysis.dataflow import trace
-from tritonq.conversion.analysis.example import dummy_inputs
-from tritonq.conversion.analysis.portable import foldable
-from tritonq.conversion.analysis.quantization_error import typical_error
+from tritonq.conversion.dataflow import trace
+from tritonq.conversion.folding import foldable
 from tritonq.conversion.patches import undo_rescaling
+from tritonq.conversion.reverse import check_whole
 from tritonq.core.config import BLOCK
 from tritonq.core.errors import CheckpointError, InputError, TritonqWarning
 from tritonq.introspect import experts, libraries
+from tritonq.introspect.copies import sharing_tensors
 from tritonq.nn import Int8Experts
 from tritonq.nn.layer import Int8Layer, int8_layers
 from tritonq.nn.linear import Int8Linear
@@ -48,7 +49,7 @@ def _refusal(cause: str) -> InputError:
 def save(model: "PreTrainedModel", folder: Path, format: str, tokenizer: object) -> None:
     if not libraries.is_transformers_model(model):
         raise InputError(f"{FORMAT} is for models from transformers, and {type(model).__name__} is not one")
-    structure_of(model)  # it refuses one that is sharded or offloaded
+    check_whole(model)
     undo_rescaling(model)
     for name, module in model.named_modules():
         if isinstance(module, Int8Experts) or next(experts.candidates(module), None):
@@ -136,13 +137,10 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
     smoothed = {name for name, layer in layers.items() if layer.multiplier is not None}
     if not smoothed:
         return model
-    if (example := dummy_inputs(model)) is None:
+    if (example := dummy_inputs(model)) is None or (flow := trace(model, [], example)) is None:
         raise _refusal("it is smoothed, and has no input on which its dataflow can be seen")
-    with example.subject(model) as subject:
-        folds = foldable(model, trace(subject, [], example.batches, example.label))
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    folded = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
-    for fold in folds:
+    folded = sharing_tensors(model)
+    for fold in foldable(model, flow):
         if not smoothed >= set(fold.layers) or len({layers[name].input_key for name in fold.layers}) > 1:
             continue
         multiplier, into = layers[fold.layers[0]].multiplier, folded.get_submodule(fold.into)
@@ -158,8 +156,8 @@ def _folded(model: nn.Module, layers: dict[str, Any]) -> nn.Module:
         raise _refusal(f"the multiplier of {min(smoothed)!r} cannot be folded into the module before it")
 
     def output(of: nn.Module) -> Tensor:
-        with example.subject(of) as subject, temporary_eval_mode(subject):
-            return tensors_in(call(subject, example.batches[0], example.label))[0]
+        with trial_of(of, on_copy=True) as trial:
+            return tensors_in(trial.run(example.batches[0], example.label))[0]
 
     if not typical_error(output(folded), output(model)) < 0.25:
         raise InputError(

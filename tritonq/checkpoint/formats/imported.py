@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from tritonq.checkpoint.restore import Contents
 from tritonq.checkpoint.structure import structure_of
-from tritonq.nn import Int8Conv1d, Int8Conv2d, Int8Linear
+from tritonq.nn import Int8Linear
+from tritonq.nn.conv import int8_conv_for
 from tritonq.nn.scaling import Scaling
 
 
@@ -20,11 +21,7 @@ def contents_of(
     structure["notes"] = {name: {"reason": reason} for name, reason in reasons.items()}
     for name, scaling in scalings.items():
         module, prefix = model.get_submodule(name), f"{name}." if name else ""
-        kind: type[Int8Linear | Int8Conv1d | Int8Conv2d] = Int8Linear
-        if isinstance(module, nn.Conv2d):
-            kind = Int8Conv2d
-        elif isinstance(module, nn.Conv1d):
-            kind = Int8Conv1d
+        kind = int8_conv_for(module) if isinstance(module, nn.Conv1d | nn.Conv2d) else Int8Linear
         with torch.inference_mode(False):
             layer = kind.with_scaling(module, scaling)
         layer_structure = structure_of(layer)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritonq.core import reference
 from tritonq.core.config import BLOCK
 from tritonq.core.errors import CheckpointError
 
@@ -53,11 +54,7 @@ def rotated(x: Tensor, size: int) -> Tensor:
     """Each block of `size` channels times Sylvester's Hadamard matrix, normalised, which is its own inverse."""
     if size < 1 or size & (size - 1) or x.shape[-1] % size:
         raise CheckpointError(f"its transform_config rotates {x.shape[-1]} channels in blocks of {size}")
-    y = x.float()
-    for stage in range(size.bit_length() - 1):
-        low, high = y.reshape(-1, 2, 1 << stage).unbind(1)
-        y = torch.stack([low + high, low - high], dim=1)
-    return y.reshape(x.shape) * size**-0.5
+    return reference.rotate(x.float(), size)
 
 
 def matrix(size: int) -> Tensor:

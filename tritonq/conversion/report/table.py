@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
@@ -49,20 +49,19 @@ class Row(NamedTuple):
 class Report:
     """One row for each layer with matrix or convolution weights. Printing it gives a table."""
 
-    def __init__(
-        self,
-        rows: list[Row],
-        backends: list[str],
-        peaks: dict[str, tuple[Tensor, Tensor]],
-        fusions: list[str],
-        remarks: list[str],
-        tables: Collection[str] = (),
-    ) -> None:
-        self._tables = tables
-        self._fusions, self._remarks = fusions, remarks
-        self._peaks = peaks
-        self._rows = rows
-        self._backends = backends
+    def __init__(self, model: nn.Module) -> None:
+        layers = find_layers(model)
+        int8 = {layer.name: layer.module for layer in layers if isinstance(layer.module, Int8Layer)}
+        self._backends = sorted({str(backends.select(module.compute_device)) for module in int8.values()})
+        self._peaks = {name: both for name, module in int8.items() if (both := get_note(module).peaks) is not None}
+        self._fusions, obstacles, kinds = describe_fusions(model)
+        self._rows = [_row(layer)._replace(fusions=kinds.get(layer.module, "")) for layer in layers]
+        self._tables = {layer.name for layer in layers if layer.is_table}
+        self._remarks = get_remarks(model)
+        if int8_cache.is_used_in(model):
+            self._remarks.append("the KV cache is int8")
+        if UNFUSED not in self._remarks:
+            self._remarks += _counted("not fused in", obstacles)
 
     @property
     def coverage(self) -> float:
@@ -111,10 +110,6 @@ class Report:
             raise InputError(f"{missing[0]!r} is not a calibrated int8 layer, such as {next(iter(self._peaks))!r}")
         return plot.outliers({name: self._peaks[name] for name in names})
 
-    @property
-    def _int8(self) -> list[Row]:
-        return [row for row in self._rows if row.status == "int8"]
-
     def __repr__(self) -> str:
         """Layers that differ only in their block number share a line. After calibration the worst come first."""
         rows = sorted(self._rows, key=lambda row: math.inf if row.sqnr is None else row.sqnr)
@@ -131,7 +126,8 @@ class Report:
             table = [[*cells[:-2], cells[-1]] for cells in table]
         widths = [max(len(cell) for cell in column) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
-        summary = f"{len(self._int8)} of {len(self._rows)} layers and {self.coverage:.1%} of the weights are int8"
+        count = sum(row.status == "int8" for row in rows)
+        summary = f"{count} of {len(self._rows)} layers and {self.coverage:.1%} of the weights are int8"
         worst = []
         if measured:
             worst.append("worst: " + ", ".join(f"{row.name} {row.sqnr:.1f} dB" for row in measured[:_WORST]))
@@ -142,18 +138,7 @@ class Report:
 def report(model: nn.Module) -> Report:
     """Describe `model` as it is now: each layer's status, and the back end for the device that it is on."""
     check_module("report", model)
-    layers = find_layers(model)
-    int8 = {layer.name: layer.module for layer in layers if isinstance(layer.module, Int8Layer)}
-    in_use = sorted({str(backends.select(module.compute_device)) for module in int8.values()})
-    peaks = {name: both for name, module in int8.items() if (both := get_note(module).peaks) is not None}
-    fusions, obstacles, kinds = describe_fusions(model)
-    remarks = get_remarks(model)
-    if int8_cache.is_used_in(model):
-        remarks.append("the KV cache is int8")
-    rows = [_row(layer)._replace(fusions=kinds.get(layer.module, "")) for layer in layers]
-    if UNFUSED not in remarks:
-        remarks += _counted("not fused in", obstacles)
-    return Report(rows, in_use, peaks, fusions, remarks, {layer.name for layer in layers if layer.is_table})
+    return Report(model)
 
 
 def _counted(start: str, lines: list[str]) -> list[str]:
@@ -174,7 +159,7 @@ def _row(layer: Layer) -> Row:
     module = layer.module
     note = get_note(module)
     if isinstance(module, Int8Layer):
-        is_tied = getattr(module, "owner", None) is not None
+        is_tied = module.owner is not None
         stored = () if is_tied else (module.codes, module.weight_scale, module.multiplier)
         reason = ", ".join(filter(None, (note.reason, "tied, with no codes of its own" if is_tied else "")))
         activations = "dynamic" if module.input_scale is None and not module.takes_codes else "static"

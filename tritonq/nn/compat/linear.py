@@ -12,7 +12,7 @@ from tritonq.nn.compat.requantizing import Requantizing, check_sizes, checked_bi
 from tritonq.nn.linear import Int8Linear
 from tritonq.nn.qtensor import QTensor, as_qtensor, code_dtype
 from tritonq.nn.scaling import Scaling, Stored
-from tritonq.ops.linear import linear as int8_linear
+from tritonq.ops.layer import int8_layer
 
 
 class CodesLinear(Requantizing, Int8Linear):
@@ -20,7 +20,7 @@ class CodesLinear(Requantizing, Int8Linear):
 
     _FLOAT: ClassVar[type[nn.Module]] = nn.Identity
     ACTIVATION: ClassVar[str | None] = None
-    takes_codes = True
+    takes_codes, stored_kind = True, None
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True, dtype: torch.dtype = torch.int8) -> None:
         check_sizes(in_features=in_features, out_features=out_features)
@@ -49,7 +49,7 @@ class CodesLinear(Requantizing, Int8Linear):
         target, dtype = self._target(x)
         slope = float(self.negative_slope) if isinstance(self, LinearLeakyReLU) else 0.0
         spec = LayerSpec(self.in_features, torch.int8, False, *x._grid, self.ACTIVATION, slope, *target)
-        return QTensor._of(int8_linear(x._signed, spec, self.quantized_weight()), target, dtype)
+        return QTensor._of(int8_layer(x._signed, spec, self.quantized_weight()), target, dtype)
 
     @classmethod
     def _like_pair(cls, linear: nn.Linear, activation: nn.Module | None) -> Self:

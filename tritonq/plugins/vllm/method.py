@@ -15,7 +15,7 @@ from tritonq.core.config import BLOCK, WIDE_BLOCK, round_up
 from tritonq.core.errors import CheckpointError
 from tritonq.core.spec import LayerSpec
 from tritonq.core.weight import QuantizedWeight
-from tritonq.ops.linear import linear
+from tritonq.ops.layer import int8_layer as linear
 
 #: The optional tensors. They act on the input, so the layers that vLLM joins must have the same ones.
 SHARED = ("multiplier", "input_scale")

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from bench import layer_timing as linear
+from bench import rivals
 from tritonq import TritonqError
-from tritonq.benchmark import linear, rivals, timing
+from tritonq.benchmark import timing
 
 CPU = torch.device("cpu")
 ROOFLINE = linear.Roofline(copy_gbps=100, float_tops=1, int8_tops=2)
@@ -27,6 +29,6 @@ def test_figures_follow_from_the_times_and_a_wrong_peer_is_not_timed(monkeypatch
 
 
 def test_a_wrong_result_of_our_own_stops_the_benchmark(monkeypatch):
-    monkeypatch.setitem(rivals.OWN, "tritonq", halving)
+    monkeypatch.setitem(rivals.REQUIRED, "tritonq", halving)
     with pytest.raises(TritonqError, match="not timed"):
         linear.measure_layer(4, 8, 8, CPU, torch.float32, ROOFLINE, {})

@@ -6,21 +6,22 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from tritonq.calibration.batches import temporary_eval_mode
-from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.calibration.text import known_start_tokens
+from tritonq.calibration.trial import trial_of
 from tritonq.core.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
+#: The options of `generate` that a checkpoint's generation config must not decide.
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
 _TEXTS = 16
 _TOKENS = 128
 _TEXTS_IN_A_BATCH = 4
 
 
-def own_text(model: "PreTrainedModel", tokenizer: Any = None) -> list[dict[str, Tensor]]:
+def generated_text(model: "PreTrainedModel", tokenizer: Any = None) -> list[dict[str, Tensor]]:
     """Sample texts from the model's unfiltered distribution. The same model always gives the same texts."""
     config: Any = getattr(model, "config", None)
     can_generate = callable(getattr(model, "can_generate", None)) and model.can_generate()
@@ -39,7 +40,6 @@ def own_text(model: "PreTrainedModel", tokenizer: Any = None) -> list[dict[str, 
     if (start := known_start_tokens(tokenizer)) and max(start) < len(embeddings):  # then every window has these
         starts = torch.tensor([start] * _TEXTS, device="cpu")
     length -= starts.shape[1]
-    starts = starts if embeddings.is_meta else starts.to(embeddings.device)
 
     def draw(ids: Tensor, scores: Tensor) -> Tensor:
         """The largest of the logits plus Gumbel noise is a sample, and this noise comes from our own generator."""
@@ -47,21 +47,12 @@ def own_text(model: "PreTrainedModel", tokenizer: Any = None) -> list[dict[str, 
         noise = torch.empty(scores.shape, dtype=torch.float32, device="cpu").exponential_(generator=generator)
         return scores - noise.log_().to(scores.device)
 
-    plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
-    bar = tqdm(total=length, desc="Sampling text", unit="token", delay=2)
-    with temporary_eval_mode(model), PrivateGenerators(), bar:
-        try:
-            ids = model.generate(
-                input_ids=starts,
-                attention_mask=torch.ones_like(starts),
-                max_new_tokens=length,
-                min_new_tokens=length,
-                logits_processor=[draw],
-                pad_token_id=0,
-                **plain,
-            )
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise InputError(f"the float model cannot write its own calibration text: {error}") from error
+    options: dict[str, Any] = {
+        "input_ids": starts,
+        "attention_mask": torch.ones_like(starts),
+        "logits_processor": [draw],
+    }
+    options |= {"max_new_tokens": length, "min_new_tokens": length, "pad_token_id": 0, **GREEDY}
+    with trial_of(model) as trial, tqdm(total=length, desc="Sampling text", unit="token", delay=2) as bar:
+        ids = trial.run(options, "the start of the text that it is to write", "generate")["sequences"]
     return [{"input_ids": part, "attention_mask": torch.ones_like(part)} for part in ids.split(_TEXTS_IN_A_BATCH)]

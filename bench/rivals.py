@@ -70,7 +70,7 @@ def _gemlite(layer: nn.Linear, example: Tensor) -> Forward:
 
 
 #: The float baseline and tritonq. A failure in one of these stops a benchmark.
-OWN: dict[str, Rival] = {"float": _float, "tritonq": _tritonq, "tritonq matmul": _tritonq_matmul}
+REQUIRED: dict[str, Rival] = {"float": _float, "tritonq": _tritonq, "tritonq matmul": _tritonq_matmul}
 
 
 def peers(device: torch.device) -> dict[str, Rival]:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bench.rivals import REQUIRED, Rival
 from tritonq import backends
 from tritonq.benchmark import timing
 from tritonq.benchmark.checking import checked_sqnr
-from tritonq.benchmark.rivals import OWN, Rival
 from tritonq.benchmark.timing import Call
 from tritonq.core.config import Epilogue, cdiv
 
@@ -67,14 +67,14 @@ def measure_layer(
     shape = {"m": m, "n": n, "k": k}
     rows: list[dict[str, Any]] = []
     calls, sqnr = {}, {}
-    for name, rival in {**OWN, **peers}.items():
+    for name, rival in {**REQUIRED, **peers}.items():
         try:
             copies = timing.cold_copies(n * k * (dtype.itemsize if name == "float" else 1), device)
             forwards = [rival(copy.deepcopy(layer), x) for _ in range(copies)]
             sqnr[name] = checked_sqnr(f"{name} at {shape}", forwards[0](x), expected, at_least=20)
             calls[name] = [functools.partial(forward, x) for forward in forwards] * cdiv(least_calls, copies)
         except Exception as error:
-            if name in OWN:
+            if name in REQUIRED:
                 raise
             rows.append(shape | {"rival": name, "error": f"{type(error).__name__}: {error}".splitlines()[0]})
 

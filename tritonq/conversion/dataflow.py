@@ -1,10 +1,8 @@
 """Run a model and record where its tensors go: between the modules that have no children, and the ops outside them."""
 
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
+from tritonq.calibration.batches import tensors_in
+from tritonq.calibration.trial import Example, trial_of
 from tritonq.nn.weight import factor_of, flatten, reads_values, writes_to
 
 _ALIASES = (Tensor.data.__get__, Tensor.detach)  # type: ignore[attr-defined]
@@ -97,7 +96,7 @@ class _Tracer(TorchFunctionMode):
         node.output = self._value(out, node) if isinstance(out, Tensor) else None
         self.flow.nodes.append(node)
 
-    def enter(self, name: str, is_leaf: bool, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, name: str, is_leaf: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._is_recording = True
         inputs = tensors_in((args, kwargs))
         if self._leaf is None and is_leaf:
@@ -107,7 +106,7 @@ class _Tracer(TorchFunctionMode):
         self._stack.append(name)
         self._is_recording = False
 
-    def leave(self, name: str, module: nn.Module, args: tuple[Any, ...], out: object) -> None:
+    def leave(self, module: nn.Module, args: tuple[Any, ...], kwargs: object, out: object) -> None:
         self._is_recording = True
         self._stack.pop()
         if self._leaf is not None and len(self._stack) == len(self._leaf.callers):
@@ -148,22 +147,31 @@ class _Tracer(TorchFunctionMode):
         return out
 
 
-def trace(model: nn.Module, layers: Iterable[str], batches: Iterable[Any], label: str) -> Flow:
-    """Run `batches` and record the flow. Each of `layers` counts as one call, whatever modules it holds."""
-    modules = dict(model.named_modules())
-    whole = {name: modules[name] for name in layers}
-    tracer = _Tracer(model, whole)
-    with ExitStack() as stack:
-        stack.enter_context(temporary_eval_mode(model))
-        for name, module in modules.items():
-            if not isinstance(module, torch.jit.ScriptModule):
-                is_leaf = name in whole or isinstance(module, nn.MultiheadAttention) or not module._modules
-                enter = functools.partial(tracer.enter, name, is_leaf)
-                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(functools.partial(tracer.leave, name), prepend=True))
-        for batch in batches:
-            with tracer:
-                out = call(model, batch, label)
-            tracer.end_of_batch()
-            del out
-    return tracer.flow
+def trace(
+    model: nn.Module, layers: Iterable[str], example: Example, prepare: Callable[[nn.Module], None] = lambda layer: None
+) -> Flow | None:
+    """Run the example and record the flow. None if the model fails on a made-up input.
+
+    Each of `layers` counts as one call, whatever modules it holds. `prepare` may change their copies.
+    """
+    try:
+        with trial_of(model, example.is_dummy) as trial:
+            whole = {name: trial.model.get_submodule(name) for name in layers}
+            for layer in whole.values():
+                prepare(layer)
+            tracer = _Tracer(trial.model, whole)
+            for name, module in model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    is_leaf = name in whole or isinstance(module, nn.MultiheadAttention) or not module._modules
+                    trial.before(module, tracer.enter, name, is_leaf)
+                    trial.after(module, tracer.leave, module)
+            for batch in example.batches:
+                with tracer:
+                    out = trial.run(batch, example.label)
+                tracer.end_of_batch()
+                del out
+            return tracer.flow
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) or not example.is_dummy:
+            raise
+        return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from tritonq.conversion.analysis.dataflow import Flow, Node, Value, tied_parameters
+from tritonq.conversion.dataflow import Flow, Node, Value, tied_parameters
 
 
 class Fold(NamedTuple):

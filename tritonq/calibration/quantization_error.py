@@ -1,21 +1,20 @@
 """Measure quantization error, by running int8 layers on the inputs that the float layers get."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from tritonq.calibration.batches import call, temporary_eval_mode, tensors_in
+from tritonq.calibration.batches import tensors_in
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
 from tritonq.calibration.padding import Padding
-from tritonq.conversion.sources import Convertible
+from tritonq.calibration.source import Source
+from tritonq.calibration.trial import trial_of
 from tritonq.core.config import cdiv
 from tritonq.core.reference import absmax
 from tritonq.nn.scaling import Scaling
@@ -63,14 +62,14 @@ def _by_layer(scalings: Mapping[Site, Scaling]) -> dict[str, dict[str, Scaling]]
 
 
 def measure(
-    model: nn.Module, sources: Mapping[str, Convertible], scalings: Mapping[Site, Scaling], batches: Sequence[Any]
+    model: nn.Module, sources: Mapping[str, Source], scalings: Mapping[Site, Scaling], batches: Sequence[Any]
 ) -> dict[str, Meter]:
     """The error of each layer, with all the others in float."""
     layers = _by_layer(scalings)
-    meters, padding = {name: Meter() for name in layers}, Padding()
+    meters = {name: Meter() for name in layers}
 
-    def hook(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
-        source, meter = sources[name], meters[name]
+    def hook(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
+        source, meter, padding = sources[name], meters[name], trial.padding
         if meter.is_done:
             return
         trim()
@@ -88,41 +87,26 @@ def measure(
                 earlier = meter.peaks.get(read.part, (before, after))
                 meter.peaks[read.part] = torch.maximum(before, earlier[0]), torch.maximum(after, earlier[1])
 
-    with ExitStack() as stack:
-        stack.enter_context(temporary_eval_mode(model))
+    with trial_of(model) as trial, tqdm(batches, desc="Measuring errors", unit="batch", delay=2, leave=False) as bar:
         for name in meters:
-            tap = functools.partial(hook, name)
-            stack.enter_context(sources[name].module.register_forward_hook(tap, prepend=True, with_kwargs=True))
-        for batch in stack.enter_context(tqdm(batches, desc="Measuring errors", unit="batch", delay=2, leave=False)):
+            trial.after(sources[name].module, hook, name)
+        for batch in bar:
             if all(meter.is_done for meter in meters.values()):
                 break
-            padding = Padding(batch)
-            call(model, batch, "a calibration batch")
+            trial.run(batch)
     return meters
 
 
 def at_the_output(
-    model: nn.Module, sources: Mapping[str, Convertible], choices: Sequence[Mapping[Site, Scaling]], batch: Any
+    model: nn.Module, sources: Mapping[str, Source], choices: Sequence[Mapping[Site, Scaling]], batch: Any
 ) -> list[float]:
     """The typical error of the model's output, with the layers of each choice in int8. NaN if it has no such output."""
 
-    def hook(
-        name: str,
-        scalings: Mapping[str, Scaling],
-        module: nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        out: object,
-    ) -> Any:
-        return sources[name].in_int8(scalings, args, kwargs)
-
     def output(choice: Mapping[Site, Scaling]) -> Tensor | None:
-        with ExitStack() as stack:
-            stack.enter_context(temporary_eval_mode(model))
+        with trial_of(model) as trial:
             for name, scalings in _by_layer(choice).items():
-                tap = functools.partial(hook, name, scalings)
-                stack.enter_context(sources[name].module.register_forward_hook(tap, prepend=True, with_kwargs=True))
-            outputs = tensors_in(call(model, batch, "a calibration batch"))
+                trial.after(sources[name].module, sources[name].in_int8, scalings)
+            outputs = tensors_in(trial.run(batch))
         out = next((tensor for tensor in outputs if tensor.is_floating_point() and tensor.dim() > 1), None)
         if out is None:
             return None

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tritonq.calibration.batches import tensors_in, uncompiled
+from tritonq.calibration.batches import tensors_in
+from tritonq.calibration.modes import uncompiled
 from tritonq.core.quiet import no_warnings
 from tritonq.introspect import offload
 from tritonq.nn.sharded import is_sharded
 
 
 @contextmanager
-def twin_of(model: nn.Module) -> Iterator[nn.Module]:
+def scratch_copy(model: nn.Module) -> Iterator[nn.Module]:
     """Yield a copy without hooks that shares the model's tensors. Its writes to them are undone at the end."""
     modules, tensors = list(model.modules()), list(itertools.chain(model.parameters(), model.buffers()))
     memo: dict[int, Any] = {id(hook): hook for hook in offload.hooks_in(model)}

@@ -1,1 +1,0 @@
-"""What `convert` learns by running the float model."""
