@@ -18,14 +18,10 @@ pytestmark = pytest.mark.filterwarnings("default::tritonq.TritonqWarning")
 @torch.no_grad()
 def test_block_by_block_it_gives_what_convert_does(tmp_path, monkeypatch, kind):
     (original := models.causal(kind, tie_word_embeddings=True, num_hidden_layers=3)).save_pretrained(tmp_path / "float")
-    loaded, in_memory, real = [], [], transformers.PreTrainedModel.from_pretrained.__func__
-
-    def load(*args, **options):
-        loaded.append(real(*args, **options))
-        return loaded[0]
+    in_memory = []
 
     def count(*args, replace=replacing._replace):
-        layers = loaded[0][0].model.layers
+        layers = args[0].model.layers
         in_memory.append(
             sum(
                 any(own.dim() > 1 and own.numel() > 999 and not own.is_meta for own in block.parameters())
@@ -35,7 +31,6 @@ def test_block_by_block_it_gives_what_convert_does(tmp_path, monkeypatch, kind):
         replace(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(transformers.PreTrainedModel, "from_pretrained", classmethod(load))
         patch.setattr(replacing, "_replace", count)
         assert main(["convert", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
     assert set(in_memory) == {0}  # a float weight is fetched only within the call

@@ -29,11 +29,13 @@ _TYPES = {
     torch.dtype: "ScalarType",
 }
 _OPTIONS = {name: _TYPES[kind] for name, kind in LayerSpec.__annotations__.items() if name != "window"}
-#: Autograd does not look into a list that holds None, so the first layer's bias is an argument of its own.
+_TENSORS = (*QuantizedWeight._fields, *(f"norm_{name}" for name in NormWeights._fields))
+#: Autograd, vmap and torch.jit.trace cannot take a list of tensors, so only a group's later layers are in one.
 _SCHEMA = (
-    "(Tensor x, Tensor? bias, Tensor? residual, Tensor?[] weights, Tensor?[] norms, int[]? window, str mode, "
-    f"{', '.join(f'{kind} {name}' for name, kind in _OPTIONS.items())}) -> Tensor"
+    f"(Tensor x, {', '.join(f'Tensor? {name}' for name in _TENSORS)}, Tensor? residual, Tensor?[]? later_weights, "
+    f"int[]? window, str mode, {', '.join(f'{kind} {name}' for name, kind in _OPTIONS.items())}) -> Tensor"
 )
+_BIAS = 1 + _TENSORS.index("bias")
 
 
 def bind(spec: LayerSpec, weights: Weights, norms: NormWeights) -> backends.Call:
@@ -53,13 +55,12 @@ def bind(spec: LayerSpec, weights: Weights, norms: NormWeights) -> backends.Call
 
 def apply(spec: LayerSpec, weights: Weights, norms: NormWeights, x: Tensor, residual: Tensor | None = None) -> Tensor:
     """What `bind` computes, as one registered op. Only a lone layer with nothing fused passes a gradient."""
-    bias = weights[0].bias
-    tensors = [tensor for weight in (weights[0]._replace(bias=None), *weights[1:]) for tensor in weight]
+    tensors = x, *weights[0], *norms, residual, [tensor for weight in weights[1:] for tensor in weight] or None
     options = [getattr(spec, name) for name in _OPTIONS]
     if (window := spec.window) is None:
-        return _linear(x, bias, residual, tensors, list(norms), None, "", *options)
+        return _linear(*tensors, None, "", *options)
     sizes = [*window.kernel, *window.stride, *window.dilation, *window.before, *window.after, window.groups]
-    return _conv(x, bias, residual, tensors, list(norms), sizes, window.mode, *options)
+    return _conv(*tensors, sizes, window.mode, *options)
 
 
 def int8_layer(x: Tensor, spec: LayerSpec, weight: QuantizedWeight) -> Tensor:
@@ -100,14 +101,14 @@ def _empty(spec: LayerSpec, weights: Weights, norms: NormWeights, x: Tensor, res
     return out.permute(0, 3, 1, 2) if spec.channels_last else out
 
 
-def _records(*arguments: Any) -> tuple[LayerSpec, Weights, NormWeights, Tensor, Tensor | None]:
+def _records(x: Tensor, *arguments: Any) -> tuple[LayerSpec, Weights, NormWeights, Tensor, Tensor | None]:
     """The arguments of `apply`, from those of the registered op."""
-    x, bias, residual, tensors, norms, sizes, mode, *options = arguments
+    residual, later, sizes, mode, *options = arguments[len(_TENSORS) :]
     window = sizes and Window._make((*zip(sizes[:-1:2], sizes[1::2], strict=True), sizes[-1], mode))
-    step = len(QuantizedWeight._fields)
-    first, *others = (QuantizedWeight(*tensors[at : at + step]) for at in range(0, len(tensors), step))
-    spec = LayerSpec(window=window, **dict(zip(_OPTIONS, options, strict=True)))
-    return spec, [first._replace(bias=bias), *others], NormWeights(*norms), x, residual
+    spec, step = LayerSpec(window=window, **dict(zip(_OPTIONS, options, strict=True))), len(QuantizedWeight._fields)
+    tensors = [*arguments[:step], *(later or ())]
+    weights = [QuantizedWeight(*tensors[at : at + step]) for at in range(0, len(tensors), step)]
+    return spec, weights, NormWeights(*arguments[step : len(_TENSORS)]), x, residual
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -122,13 +123,13 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         raise RuntimeError(
             "this graph was traced without gradients, and its fused layers pass none; trace it with them"
         )
-    window, grad_x, grad_bias = ctx.spec.window, None, None
+    window, grads = ctx.spec.window, {}
     if ctx.needs_input_grad[0]:
         weight = _float_weight(ctx.spec, QuantizedWeight(*ctx.saved_tensors)).to(grad.dtype)
-        grad_x = grad @ weight if window is None else conv.input_gradient(grad, ctx.x_shape, weight, window)
-    if ctx.needs_input_grad[1]:
-        grad_bias = grad.movedim(-1 if window is None else 1, 0)[..., None].flatten(1).sum(dim=1)
-    return grad_x, grad_bias, *[None] * (len(ctx.needs_input_grad) - 2)
+        grads[0] = grad @ weight if window is None else conv.input_gradient(grad, ctx.x_shape, weight, window)
+    if ctx.needs_input_grad[_BIAS]:
+        grads[_BIAS] = grad.movedim(-1 if window is None else 1, 0)[..., None].flatten(1).sum(dim=1)
+    return tuple(map(grads.get, range(len(ctx.needs_input_grad))))
 
 
 def _register(name: str) -> torch.library.CustomOpDef:
