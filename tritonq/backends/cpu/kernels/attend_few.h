@@ -87,10 +87,10 @@ static void weigh(const Heads *job, int64_t row, float shift, float *scores, int
   vf peak = splat(-__FLT_MAX__), sum = {0};
   EACH_VECTOR(t, tokens) {
     const vi at = LANE + (int32_t)(first + t);
-    vf own = capped(AT(scores, t) + shift, cap);
-    if (span.is_masked) own += mask_at(job, row, first + t);
-    AT(scores, t) = own = choose((at >= span.first) & (at < span.end), own, splat(HIDDEN));
-    peak = larger(own, peak);
+    vf score = capped(AT(scores, t) + shift, cap);
+    if (span.is_masked) score += mask_at(job, row, first + t);
+    AT(scores, t) = score = choose((at >= span.first) & (at < span.end), score, splat(HIDDEN));
+    peak = larger(score, peak);
   }
   FOLD(peak, 1, larger);
   EACH_VECTOR(t, tokens) sum += AT(scores, t) = exponential(AT(scores, t) - peak);

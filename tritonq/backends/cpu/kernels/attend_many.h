@@ -105,8 +105,8 @@ static void finish_scores(const Heads *job, const Lanes *lanes, int i, Queries *
       transpose(added);
     }
     for (int32_t n = 0, position = key + at; n < MIN(keys - at, LANES); n++, position++) {
-      const vf own = capped(scores[at + n][i] + AT(lanes->shift, i * LANES), job->spec.soft_cap) + (vf)added[n];
-      scores[at + n][i] = choose((position >= first) & (position < end), own, splat(HIDDEN));
+      const vf score = capped(scores[at + n][i] + AT(lanes->shift, i * LANES), job->spec.soft_cap) + (vf)added[n];
+      scores[at + n][i] = choose((position >= first) & (position < end), score, splat(HIDDEN));
     }
   }
 }
@@ -191,8 +191,8 @@ static void attend_queries(const void *context, int64_t number, void *scratch) {
   vi square[LANES];
   for (int i = 0; i < vectors; i++) {
     for (int n = 0, lane = i * LANES; n < LANES; n++, lane++) {
-      const int64_t own = query + MIN(lane, count - 1), row = sequence.row + own / group,
-                    head = kv_head * group + own % group;
+      const int64_t item = query + MIN(lane, count - 1), row = sequence.row + item / group,
+                    head = kv_head * group + item % group;
       const Span span = job->spans[row];
       lanes.row[lane] = row, lanes.first[lane] = span.first, lanes.end[lane] = span.end;
       lanes.shift[lane] = read_query(job, row, head, line, spare);

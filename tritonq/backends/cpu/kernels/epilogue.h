@@ -69,8 +69,8 @@ static void finish_row(const Layer *layer, const int32_t *acc, int32_t excess, c
                        const Columns *columns) {
   ALIGNED float line[COLUMNS];
   EACH_VECTOR(j, columns->count) {
-    const vi own = load_bytes(acc + j, (columns->count - j) * sizeof(int32_t)) - excess;
-    AT(line, j) = dequantize(0, columns->has_shifts, own, rows, i, columns, j);
+    const vi sum = load_bytes(acc + j, (columns->count - j) * sizeof(int32_t)) - excess;
+    AT(line, j) = dequantize(0, columns->has_shifts, sum, rows, i, columns, j);
   }
   write_outputs(layer, line, rows->out[i] + columns->first, columns->count);
 }

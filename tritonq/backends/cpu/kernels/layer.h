@@ -51,12 +51,12 @@ static void multiply_span(const void *job, int64_t number, void *scratch) {
     } else {
       Place *places = (Place *)(rows->codes + product->packed_bytes);
       for (int64_t i = 0, found = 0; i < count; i += PANEL) {
-        const int64_t own = MIN(count - i, PANEL);
+        const int64_t height = MIN(count - i, PANEL);
         const vi *panel = (vi *)(rows->codes + i * depth);
-        multiply_panel(acc, panel, own, weight, depth, quad_stride(layer), columns.count);
+        multiply_panel(acc, panel, height, weight, depth, quad_stride(layer), columns.count);
         if (BIAS && i == 0) found = survey_weights(columns.excess, places, weight, depth, columns.count);
-        if (SATURATES) correct_panel(acc, panel, own, weight, depth, quad_stride(layer), places, found);
-        finish_panel(layer, acc, rows, i, own, &columns);
+        if (SATURATES) correct_panel(acc, panel, height, weight, depth, quad_stride(layer), places, found);
+        finish_panel(layer, acc, rows, i, height, &columns);
       }
     }
   }

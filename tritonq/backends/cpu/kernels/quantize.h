@@ -184,10 +184,10 @@ static void quantize_pixels(const void *job, int64_t number, void *scratch) {
       write_line_of(INT8, layer->codes + row * layer->width, line, layer->width);
       continue;
     }
-    const vi own = transform(layer, line, multiplier);
-    peaks = max_int(peaks, own);
+    const vi row_peaks = transform(layer, line, multiplier);
+    peaks = max_int(peaks, row_peaks);
     if (!pixels->peaks)
-      encode(layer, row, line, layer->x_scales[row] = scale_for(layer->input_scale, max_lane(own)));
+      encode(layer, row, line, layer->x_scales[row] = scale_for(layer->input_scale, max_lane(row_peaks)));
     else if (pixels->encodes)
       encode(layer, row, line, shared_scale);
   }

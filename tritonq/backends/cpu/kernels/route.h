@@ -49,10 +49,10 @@ static void drop_groups(const Router *router, float *merits, int64_t experts, fl
   const int64_t size = experts / router->groups;
   float *totals = spare + size;
   for (int64_t group = 0; group < router->groups; group++) {
-    const float *own = merits + group * size;
-    memcpy(spare, own, size * sizeof(float));
-    totals[group] = own[take_largest(spare, size)];
-    totals[group] += own[take_largest(spare, size)];
+    const float *members = merits + group * size;
+    memcpy(spare, members, size * sizeof(float));
+    totals[group] = members[take_largest(spare, size)];
+    totals[group] += members[take_largest(spare, size)];
   }
   for (int64_t i = 0; i < router->top_groups; i++) take_largest(totals, router->groups);
   for (int64_t i = 0; i < experts; i++)
