@@ -82,7 +82,7 @@ def measure(
         meter.typical.append(typical_error(actual, expected))
         for read in source.inputs(args, kwargs, padding):
             if read.rows.numel() and read.expert is None and (scaling := layers[name].get(read.part)) is not None:
-                rounded = source.transform(read.rows, scaling.multiplier, scaling.rotate, scaling.block)
+                rounded = source.transform(read.rows, scaling)
                 before, after = (absmax(rows, dim=0).float().cpu() for rows in (read.rows, rounded))
                 earlier = meter.peaks.get(read.part, (before, after))
                 meter.peaks[read.part] = torch.maximum(before, earlier[0]), torch.maximum(after, earlier[1])

@@ -61,11 +61,11 @@ class Source:
         """A context in which the module's weights are in memory, even if it is offloaded."""
         return offload.loaded(self.module)
 
-    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool, block: int = BLOCK) -> Tensor:
+    def transform(self, rows: Tensor, scaling: Scaling) -> Tensor:
         """`rows` as the layer's quantizer will round them."""
-        multiplier = None if multiplier is None else multiplier.to(rows.device)
+        multiplier = scaling.signed(rows.shape[1], rows.device)
         rows = reference.smooth(rows, Quantizer(round_up(rows.shape[1], BLOCK), multiplier=multiplier))
-        return reference.rotate(rows, block) if rotate else rows
+        return reference.rotate(rows, scaling.block) if scaling.rotate else rows
 
     def build(self, scalings: Mapping[str, Scaling]) -> nn.Module:
         """Build the int8 layer from each projection's scaling. Call it inside `loaded()`. The module is unchanged."""

@@ -14,6 +14,7 @@ from tritonq.calibration.source import Input, Source
 from tritonq.calibration.trial import trial_of
 from tritonq.core.config import QuantParams
 from tritonq.core.reference import absmax
+from tritonq.nn.scaling import Scaling
 
 _BINS_PER_OCTAVE = 4
 _OCTAVES = 64  # on each side of 1
@@ -61,11 +62,11 @@ def choose(
     sources: Mapping[str, Source],
     candidates: Mapping[Group, tuple[Columns, Sequence[Smoothing]]],
     batches: Sequence[Any],
-    rotation: Callable[[Group], tuple[bool, int]],
+    rotation: Callable[[Group], Scaling],
 ) -> dict[Group, tuple[Static, Static | None]]:
     """For each group, the best multiplier and scale that clip nothing, and a clipping pair if that is far better.
 
-    `rotation` tells whether a group is rotated, and in which blocks.
+    `rotation` gives a group's scaling, but for its multiplier and scale.
     """
     peaks = {group: [TokenPeaks() for _ in smoothings] for group, (_, smoothings) in candidates.items()}
     groups = {site: group for group in candidates for site in group.sites}
@@ -76,7 +77,8 @@ def choose(
             return
         last[0] = read.tensor  # the next member of the group is about to show the same one
         for smoothing, histogram in zip(candidates[group][1], peaks[group], strict=True):
-            histogram.add(sources[site.layer].transform(read.rows, smoothing.multiplier[0], *rotation(group)))
+            scaling = rotation(group)._replace(multiplier=smoothing.multiplier[0])
+            histogram.add(sources[site.layer].transform(read.rows, scaling))
 
     with trial_of(model) as trial:
         tap_inputs(trial, sources, tap)

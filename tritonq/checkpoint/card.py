@@ -67,7 +67,7 @@ def _treatment(layer: nn.Module) -> str:
         return f"float: {note.reason or 'not converted'}"
     steps = {
         "int8": True,
-        "smoothed" if note.alpha is None else f"smoothed (alpha {note.alpha:g})": layer.multiplier is not None,
+        "smoothed" if note.alpha is None else f"smoothed (alpha {note.alpha:g})": layer.is_smoothed,
         f"rotated in blocks of {int(layer.rotation)}": layer.is_rotated,
         "dynamic scales" if layer.input_scale is None else "static scale": True,
     }

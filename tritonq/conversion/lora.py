@@ -68,7 +68,7 @@ def _merged(wrapper: Any, name: str, generator: torch.Generator) -> Int8Layer:
     if clone.bias is not None:
         clone.bias = nn.Parameter(clone.bias.to(layer.bias.dtype), layer.bias.requires_grad)
     zero_point = None if layer.input_zero_point is None else int(layer.input_zero_point)
-    scaling = Scaling(layer.multiplier, layer.input_scale, zero_point, layer.is_rotated, block=layer.block)
+    scaling = Scaling(layer.multiplier, layer.input_scale, zero_point, layer.is_rotated, block=layer.block, flips=False)
     result = type(layer).with_scaling(clone, scaling)
     result.float_dtype = layer.float_dtype
     set_note(result, get_note(layer)._replace(sqnr=None))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tritonq.calibration.batches import first_input
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Input, Source
-from tritonq.core.config import BLOCK, WIDE_BLOCK
+from tritonq.core.config import WIDE_BLOCK
 from tritonq.core.errors import InputError
 from tritonq.introspect.tensor_parallel import wrapped_forward
 from tritonq.nn.linear import Int8Linear, linear_around
@@ -68,10 +68,10 @@ class ShardedSource(Source):
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any], padding: Padding) -> Iterator[Input]:
         yield Input("", padding.rows(self._whole(first_input(args, kwargs))))
 
-    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool, block: int = BLOCK) -> Tensor:
-        rows = rows.float() if multiplier is None else rows * multiplier.to(rows.device)
+    def transform(self, rows: Tensor, scaling: Scaling) -> Tensor:
+        rows = rows.float() if scaling.multiplier is None else rows * scaling.multiplier.to(rows.device)
         shares = rows.split(self._split.sizes, dim=1) if self._split.by_input else [rows]
-        return torch.cat([Source.transform(self, share, None, rotate, block) for share in shares], dim=1)
+        return torch.cat([Source.transform(self, share, scaling._replace(multiplier=None)) for share in shares], dim=1)
 
     def compare(
         self, scalings: Mapping[str, Scaling], args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, padding: Padding

@@ -75,13 +75,12 @@ class Calibrator(NamedTuple):
         unrotated_groups, unsmoothed_groups = ({group for group in chosen if chosen[group][i]} for i in (0, 1))
         return self._replace(unrotated=unrotated_groups, unsmoothed=unsmoothed_groups)
 
-    def _rotation(self, group: Group) -> tuple[bool, int]:
-        """Whether the group is rotated, and the size of the blocks."""
+    def _rotation(self, group: Group) -> Scaling:
         can_widen = len(group.sites) == 1 and self.sources[group.sites[0].layer].widens()
         is_wide = can_widen and not self.for_compressed_tensors
         lacks_padding = self.for_compressed_tensors and group.width % BLOCK
         is_rotated = self.rotate and group not in self.unrotated and not lacks_padding
-        return is_rotated, WIDE_BLOCK if is_wide else BLOCK
+        return Scaling(rotate=is_rotated, block=WIDE_BLOCK if is_wide else BLOCK, flips=not self.for_compressed_tensors)
 
     def _may_smooth(self, group: Group) -> bool:
         is_allowed = self.smoothed is None or frozenset(site.layer for site in group.sites) in self.smoothed
@@ -152,15 +151,14 @@ class Calibrator(NamedTuple):
     def _smoothing(self, group: Group, weights: smoothing.Columns) -> smoothing.Smoothing:
         if not self._may_smooth(group):
             return smoothing.Smoothing(torch.ones_like(weights.peaks), 0.0)
-        if self.alpha is None and self._rotation(group)[0] and self.sources[group.sites[0].layer].rotates:
+        if self.alpha is None and self._rotation(group).rotate and self.sources[group.sites[0].layer].rotates:
             return smoothing.by_levels(group.channels, weights)
         return smoothing.by_peaks(group.channels, weights, 0.5 if self.alpha is None else self.alpha)
 
     def _recipes(
         self, group: Group, chosen: smoothing.Smoothing, scale: float | None = None, remark: str = ""
     ) -> Recipes:
-        rotate, block = self._rotation(group)
-        scaling = Scaling(None, scale, rotate=rotate, block=block)
+        scaling = self._rotation(group)._replace(input_scale=scale)
         dropped = {"rotated": self.unrotated, "smoothed": self.unsmoothed}
         steps = [name for name, groups in dropped.items() if group in groups]
         harm = f"not {' or '.join(steps)}: that raised its error on the calibration data" if steps else ""

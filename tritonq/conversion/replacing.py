@@ -58,7 +58,9 @@ def _with_defaults(layers: list[Layer], calibrated: Recipes, options: Options, u
     recipes = {}
     for layer in layers:
         rotate = options.rotates and not (options.for_compressed_tensors and layer.module.in_features % BLOCK)  # type: ignore[operator]
-        default = Recipe(Scaling(rotate=rotate), Note("" if layer.is_table else unreached))
+        default = Recipe(
+            Scaling(rotate=rotate, flips=not options.for_compressed_tensors), Note("" if layer.is_table else unreached)
+        )
         for site in (Site(layer.name, part) for part in layer.parts):
             recipes[site] = calibrated.get(site, default)
             if (head := heads.get(layer.tie)) is not None:

@@ -66,10 +66,10 @@ class ConvSource(Source):
     def output(self, out: Any, padding: Padding) -> Tensor:
         return self._pixels(out)
 
-    def transform(self, rows: Tensor, multiplier: Tensor | None, rotate: bool, block: int = BLOCK) -> Tensor:
-        rows = rows.float() if multiplier is None else rows * multiplier.to(rows.device)
+    def transform(self, rows: Tensor, scaling: Scaling) -> Tensor:
+        rows = rows.float() if scaling.multiplier is None else rows * scaling.multiplier.to(rows.device)
         rows = rows.unflatten(1, (self.module.groups, -1))
-        if rotate and self.rotates:
+        if scaling.rotate and self.rotates:
             rows = reference.rotate(reference.flip(F.pad(rows, (0, self._width - rows.shape[2]))))
         return rows.flatten(1)
 

@@ -39,15 +39,20 @@ def rotate(x: Tensor, block: int = BLOCK) -> Tensor:
     return y.reshape(x.shape) * block**-0.5
 
 
-def flip(x: Tensor) -> Tensor:
-    """Flip the signs of a fixed set of channels, as a convolution does before it rotates them.
+def signs(width: int, block: int, device: torch.device) -> Tensor:
+    """A fixed sign for each channel, by which a layer multiplies its input before it rotates it.
 
-    After a ReLU a pixel's channels are all positive, and the rotation would pile their mean into one channel of each
-    block. These signs are a bent function of the channel's index, whose Hadamard transform is flat.
+    If the channels have a mean, as after a ReLU, the rotation would pile that into one channel of each block. These
+    signs are a bent function of the channel's place in its block, so their Hadamard transform is flat.
     """
-    at = torch.arange(x.shape[-1], device=x.device)
+    at = torch.arange(width, device=device) % block
     pairs = at & (at >> 1)
-    return x * (1 - 2 * ((pairs ^ (pairs >> 2) ^ (pairs >> 4)) & 1))
+    return 1 - 2 * ((pairs ^ (pairs >> 2) ^ (pairs >> 4) ^ (pairs >> 6)) & 1)
+
+
+def flip(x: Tensor) -> Tensor:
+    """Apply the signs as a convolution's kernels do. Other layers have theirs in their multiplier."""
+    return x * signs(x.shape[-1], BLOCK, x.device)
 
 
 def absmax(x: Tensor, dim: int) -> Tensor:

@@ -82,7 +82,7 @@ class _Int8Conv(SingleLayer):
         weight, channels = layer.get_parameter("weight").detach(), self.in_channels // self.groups
         self._width = group_width(channels)
         rotate = scaling.rotate and self._width % BLOCK == 0
-        self._store(weight, layer._parameters["bias"], scaling._replace(rotate=rotate))
+        self._store(weight, layer._parameters["bias"], scaling._replace(rotate=rotate, flips=False))
         # It follows `model.to(memory_format=...)`, as the float weight would.
         layout = torch.channels_last if is_channels_last(weight) else torch.contiguous_format
         marker = torch.zeros(1, 2, 1, 2, dtype=torch.int8, device=self.codes.device).to(memory_format=layout)

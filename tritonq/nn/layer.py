@@ -14,7 +14,7 @@ from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.core.weight import QuantizedWeight
 from tritonq.nn import plans
 from tritonq.nn.replacement import OPTIONAL, Replacement
-from tritonq.nn.scaling import Scaling, Stored, check_finite, positive
+from tritonq.nn.scaling import Scaling, Stored, check_finite, checked_scale
 from tritonq.nn.weight import FloatWeight
 from tritonq.ops.checks import is_transformed
 
@@ -28,7 +28,7 @@ class Int8Layer(Replacement):
     Buffers:
         codes: int8: the weights, smoothed and rotated, with the inputs last and padded to a multiple of 64.
         weight_scale: fp32, one for each output.
-        multiplier: fp32, the SmoothQuant factor on each input, or None.
+        multiplier: fp32, the SmoothQuant factor on each input, times the sign that goes before the rotation; or None.
         input_scale: fp32 [1], the static scale of the smoothed and rotated input, or None for dynamic scales.
         rotation: int32 []: the Hadamard block size, or 0 for none.
         input_zero_point: int32 [1], or None. It goes with `input_scale`.
@@ -72,15 +72,16 @@ class Int8Layer(Replacement):
             raise InputError(f"{label} needs an output and 1 to {most} inputs, for int32 to hold a sum")
         shapes = self._multiplier_shapes()
         shape = shapes[-1] if scaling.multiplier is not None and scaling.multiplier.dim() == 2 else shapes[0]
-        multiplier = positive(f"the multiplier of {label}", scaling.multiplier, shape, device)
-        input_scale = positive(f"the input scale of {label}", scaling.input_scale, (1,), device)
+        multiplier = checked_scale(f"the multiplier of {label}", scaling.multiplier, shape, device, is_signed=True)
+        multiplier = scaling._replace(multiplier=multiplier).signed(shape[-1], device)
+        input_scale = checked_scale(f"the input scale of {label}", scaling.input_scale, (1,), device)
         self._set_rotation(scaling.block * scaling.rotate, shifted or zero_point is not None)
         if stored is None:
             check_finite(label, weight)
             codes, scale = self._quantized(weight, multiplier, scaling.rotate)
         else:
             codes = self._laid_out(stored.codes).contiguous()
-            scale = positive(f"the weight scale of {label}", stored.scale, codes.shape[:-1], device)  # type: ignore[assignment]
+            scale = checked_scale(f"the weight scale of {label}", stored.scale, codes.shape[:-1], device)  # type: ignore[assignment]
 
         def integers(*values: int) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
@@ -157,6 +158,11 @@ class Int8Layer(Replacement):
     @float_dtype.setter
     def float_dtype(self, dtype: torch.dtype) -> None:
         self._like = self._like.to(dtype)
+
+    @property
+    def is_smoothed(self) -> bool:
+        """Whether the multiplier holds more than signs."""
+        return self.multiplier is not None and (self.multiplier.is_meta or bool((self.multiplier.abs() != 1).any()))
 
     @property
     def compute_device(self) -> torch.device:
@@ -272,7 +278,7 @@ class Int8Layer(Replacement):
         raise InputError(f"{self._label} is int8, so its weight cannot be initialised again")
 
     def _options_repr(self) -> str:
-        options = f"bias={self.bias is not None}, smoothed={self.multiplier is not None}, rotate={self.is_rotated}"
+        options = f"bias={self.bias is not None}, smoothed={self.is_smoothed}, rotate={self.is_rotated}"
         return options + ("" if self.input_scale is None else ", static=True")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

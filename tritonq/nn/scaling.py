@@ -39,6 +39,15 @@ class Scaling(NamedTuple):
     rotate: bool = True
     stored: Stored | None = None  # it is smoothed and rotated already, as the other fields say
     block: int = BLOCK  # of the rotation
+    flips: bool = True  # whether the multiplier is still to get the signs that go before a rotation
+
+    def signed(self, width: int, device: torch.device) -> Tensor | None:
+        """The multiplier with those signs."""
+        multiplier = None if self.multiplier is None else self.multiplier.to(device)
+        if not (self.flips and self.rotate) or self.stored is not None:
+            return multiplier
+        signs = reference.signs(width, self.block, device).float()
+        return signs if multiplier is None else multiplier * signs
 
 
 def check_finite(label: str, weight: Tensor) -> None:
@@ -47,14 +56,19 @@ def check_finite(label: str, weight: Tensor) -> None:
         raise InputError(f"the weight of {label} holds NaN or infinity")
 
 
-def positive(label: str, value: Tensor | float | None, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
+def checked_scale(
+    label: str, value: Tensor | float | None, shape: tuple[int, ...], device: torch.device, is_signed: bool = False
+) -> Tensor | None:
     """An fp32 copy of a multiplier or a scale."""
     if value is None:
         return None
     tensor = torch.as_tensor(value).detach().to(device, torch.float32, copy=True).contiguous()
     tensor = tensor.reshape(shape) if shape == (1,) and tensor.numel() == 1 else tensor
-    if tensor.shape != shape or not (tensor.is_meta or ((tensor > 0) & tensor.isfinite()).all()):
-        raise InputError(f"{label} must be {'x'.join(map(str, shape))} positive finite values")
+    sizes = tensor.abs() if is_signed else tensor
+    if tensor.shape != shape or not (tensor.is_meta or ((sizes > 0) & sizes.isfinite()).all()):
+        raise InputError(
+            f"{label} must be {'x'.join(map(str, shape))} {'non-zero' if is_signed else 'positive'} finite values"
+        )
     return tensor
 
 

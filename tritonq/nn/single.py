@@ -23,7 +23,8 @@ class SingleLayer(Int8Layer):
         rotate: bool = True,
         input_scale: Tensor | float | None = None,
     ) -> None:
-        self._build(layer, Scaling(multiplier, input_scale, rotate=rotate))
+        # New signs would change the range that a given scale was measured for.
+        self._build(layer, Scaling(multiplier, input_scale, rotate=rotate, flips=input_scale is None))
 
     @classmethod
     def from_float(

@@ -151,7 +151,8 @@ def _requantized(prefix: str, scaling: Scaling, steps: list[Step], tensors: dict
     assert scaling.stored is not None
     codes, scale, zero_point = scaling.stored
     weight = (codes.float() - (0 if zero_point is None else zero_point[:, None])) * scale[:, None].float()
-    layer = Int8Linear(linear_around(_folded(prefix, weight, steps, tensors)), rotate=weight.shape[1] % BLOCK == 0)
+    unsigned = Scaling(rotate=weight.shape[1] % BLOCK == 0, flips=False)
+    layer = Int8Linear.with_scaling(linear_around(_folded(prefix, weight, steps, tensors)), unsigned)
     return Scaling(rotate=layer.is_rotated, stored=Stored(layer.codes[:, : layer.in_features], layer.weight_scale))
 
 
