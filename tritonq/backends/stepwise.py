@@ -112,4 +112,5 @@ def _epilogue(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, x_sc
         activation=spec.activation,
         activation_param=spec.activation_param,
         batch_norm=batch_norm,
+        gain=norms.gain,
     )

@@ -16,7 +16,7 @@ from tritonq.blocks.planner import UNKNOWN, Planner, is_int8
 from tritonq.blocks.step import Step
 from tritonq.core.errors import InputError
 from tritonq.core.weight import join
-from tritonq.introspect import fingerprints, hooks
+from tritonq.introspect import denoisers, fingerprints, hooks
 from tritonq.nn import plans
 from tritonq.ops.checks import is_transformed
 
@@ -69,11 +69,17 @@ def _registered_plan(base: type) -> _PlanFunction | None:
     return None
 
 
+def _family_plan(block: nn.Module, body: str, planner: Planner) -> _Forward:
+    return layouts.PLANS[body](block, planner)
+
+
 def _plan_of(block: nn.Module) -> _PlanFunction | None:
     if (plan := _registered_plan(base := fingerprints.original_class(block))) is not None:
         return plan
     if not torch.compiler.is_compiling() and stack.has_loop(base):
         return stack.plan if stack.has_known_blocks(block) else None
+    if fingerprints.name_of(block) in layouts.PLANS:
+        return _family_plan
     return _PLANS.get(fingerprints.name_of(block)) or _PLANS_BY_KIND.get(layouts.kind_of(block))
 
 
@@ -109,7 +115,7 @@ def fused_class(base: Any) -> type[nn.Module]:
             if has_loop and _registered_plan(base) is None:
                 out = stack.forward(self, _current_plan, args, kwargs)
             else:
-                out = NotImplemented if (fused := _current_plan(self)) is None else fused(self, *args, **kwargs)
+                out = NotImplemented if (plan := _current_plan(self)) is None else plan(self, *args, **kwargs)
             if out is not NotImplemented:
                 return out
         if int8_cache.is_wanted(self):
@@ -134,7 +140,9 @@ def fused_class(base: Any) -> type[nn.Module]:
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     methods = {"forward": forward, "_apply": apply, "__setstate__": set_state, "__reduce_ex__": reduce}
-    return type(base)(base.__name__, (base,), names | methods | {fingerprints.BASE: base})
+    fused = type(base)(base.__name__, (base,), names | methods | {fingerprints.BASE: base})
+    denoisers.register_subclass(fused, base)
+    return fused
 
 
 def blank(base: type) -> nn.Module:
@@ -195,14 +203,16 @@ def fusions_in(model: nn.Module) -> Iterator[Fusions]:
                 inlined |= {id(part) for part in planner.inspected if any(id(sub) in used for sub in part.modules())}
             remarks = [] if forward is None else planner.remarks
             yield Fusions(path, module, planner.steps, remarks, planner.obstacles)
-        elif _plan_of(module) is None and layouts.kind_of(module) is None:
+        elif _plan_of(module) is None and not fingerprints.name_of(module):
             is_block = id(module) in listed and any("Norm" in type(child).__name__ for child in module.children())
             if sum(map(is_int8, module.modules() if is_block else module.children())) > 1:
                 yield Fusions(path, module, [], [], [(module, UNKNOWN)])
 
 
 def changed_classes(model: nn.Module) -> list[str]:
-    """The names of transformers' classes in `model` that belong to a known family but have an unknown forward."""
+    """The names of the libraries' classes in `model` that belong to a known family but have an unknown forward."""
     kinds = {fingerprints.original_class(module) for module in model.modules() if not fingerprints.name_of(module)}
-    names = (kind.__name__ for kind in kinds if kind.__module__.startswith("transformers.models."))
+    names = (
+        kind.__name__ for kind in kinds if kind.__module__.startswith(("transformers.models.", "diffusers.models."))
+    )
     return sorted(layouts.EXPECTED.intersection(names))

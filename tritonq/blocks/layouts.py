@@ -33,6 +33,7 @@ class Branch(NamedTuple):
     dropout: nn.Module | None = None
     # How the block calls the module, if not as `call_mixer` or `call_mlp` does. It is used when the module is unfused.
     call: Callable[[nn.Module, Tensor, Arguments], Tensor] | None = None
+    layout: "SelfAttention | Mlp | None" = None  # if the block knows it, and not the module
 
 
 class Block(NamedTuple):
@@ -57,6 +58,7 @@ class SelfAttention(NamedTuple):
     query_scale: Callable[[Any, Tensor], Tensor] | None = None  # from the module and the position ids: [batch, tokens]
     after: nn.Module | None = None  # a dropout on the output
     is_decoder: bool = True
+    is_cross: bool = False  # the keys and values are made from the argument `key_value_states`
 
     def split(self, sizes: list[int]) -> list[int]:
         """The sizes of the queries, keys and values, given the output sizes of the input layers."""
@@ -102,24 +104,42 @@ class Mixture(NamedTuple):
 
 #: For each known forward (a body), by name: the type of its record, and the function that reads one from a module.
 LAYOUTS: dict[str, tuple[type, Callable[[nn.Module], Any]]] = {}
-#: The classes of transformers that should have one of those bodies.
+#: For each known block that no record describes, by name: `plan(block, planner)`, which returns its fused forward.
+PLANS: dict[str, Callable[..., Any]] = {}
+#: For each known forward of a model that hands all its blocks the same arguments, by name: the list that holds them.
+LOOPS: dict[str, str] = {}
+#: The classes that should have one of those bodies.
 EXPECTED: set[str] = set()
 
 
-def layout(kind: type, classes: str, releases: dict[str, str]) -> Callable[[Reader], Reader]:
-    """Register the function that reads the layout of the forward which `classes` share.
+def known(classes: str, releases: dict[str, str]) -> str:
+    """Register the forward which `classes` share, and return its name, which is that of the first.
 
-    `releases` maps each fingerprint of that forward to the releases of transformers that have it.
+    `releases` maps each fingerprint of that forward to the releases of its library that have it.
     """
+    fingerprints.add(name := classes.split()[0], releases)
+    EXPECTED.update(classes.split())
+    return name
+
+
+def layout(kind: type, classes: str, releases: dict[str, str]) -> Callable[[Reader], Reader]:
+    """Register a `known` forward, and the function that reads its layout."""
     assert kind in (Block, SelfAttention, Mlp, Mixture, Router)
 
     def register(reader: Reader) -> Reader:
-        fingerprints.add(name := classes.split()[0], releases)
-        LAYOUTS[name] = (kind, reader)
-        EXPECTED.update(classes.split())
+        LAYOUTS[known(classes, releases)] = (kind, reader)
         return reader
 
     return register
+
+
+def plans(classes: str, releases: dict[str, str]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a `known` forward, and the function that plans its fused one."""
+    return lambda plan: PLANS.setdefault(known(classes, releases), plan)
+
+
+def loops_over(blocks: str, classes: str, releases: dict[str, str]) -> None:
+    LOOPS[known(classes, releases)] = blocks
 
 
 def kind_of(module: nn.Module) -> type | None:

@@ -48,7 +48,7 @@ def norm_in(module: Any, width: int) -> Norm | None:
         norm = Norm("rms", width, module.variance_epsilon, module.weight)
     elif body in ("GemmaRMSNorm", "Llama4TextRMSNorm") and inner == "GemmaRMSNorm._norm":
         norm = Norm("rms", width, module.eps, module.weight, offset=float(body == "GemmaRMSNorm"))
-    elif body == "LayerNorm" and tuple(module.normalized_shape) == (width,):
+    elif body in ("LayerNorm", "FP32LayerNorm") and tuple(module.normalized_shape) == (width,):
         norm = Norm("layer", width, module.eps, module.weight, module.bias)
     elif body == "RMSNorm" and tuple(module.normalized_shape) == (width,) and module.eps is not None:
         norm = Norm("rms", width, module.eps, module.weight)

@@ -1,7 +1,8 @@
 """All the blocks of a model as one check and one native call.
 
 The model's own forward still makes the masks and the rotary embedding. It runs on a proxy of the model, whose
-blocks only record their arguments, and whose last norm then runs them all.
+blocks only record their arguments, and whose last norm then runs them all. In an encoder-decoder model, all blocks
+get the same arguments, so the proxy's first block runs them all.
 """
 
 import ast
@@ -9,16 +10,17 @@ import functools
 import inspect
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tritonq.blocks.decoder import Decoder
-from tritonq.blocks.layouts import Arguments, Block, kind_of
+from tritonq.blocks.layouts import LOOPS, PLANS, Arguments, Block, kind_of
 from tritonq.blocks.native import Native
 from tritonq.blocks.planner import Planner
+from tritonq.blocks.seq2seq import Seq2SeqBlock
 from tritonq.introspect import fingerprints
 
 #: A longer prompt goes block by block, which is as fast, and can be interrupted.
@@ -41,8 +43,8 @@ _Call = tuple[tuple[Any, ...], Arguments]
 
 class _Loop(NamedTuple):
     blocks: str
-    norm: str
-    unless: str | None  # the argument of the forward that must be None
+    norm: str = ""  # an encoder-decoder model has none that matters
+    unless: str | None = None  # the argument of the forward that must be None
 
 
 @functools.cache
@@ -50,6 +52,8 @@ def _loop_in(forward: object) -> _Loop | None:
     forward = fingerprints.unwrapped(forward)
     if not (inspect.isfunction(forward) and str(forward.__module__).startswith("transformers.")):
         return None
+    if (name := fingerprints.function_name(forward)) in LOOPS:
+        return _Loop(LOOPS[name])
     try:
         source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(forward.__code__))))
     except (OSError, SyntaxError):
@@ -74,14 +78,19 @@ def has_loop(kind: type) -> bool:
 def has_known_blocks(model: nn.Module) -> bool:
     loop: Any = _loop_in(fingerprints.original_class(model).forward)
     blocks = getattr(model, loop.blocks, None)
-    return type(blocks) is nn.ModuleList and {kind_of(block) for block in blocks} == {Block}
+    if type(blocks) is not nn.ModuleList:
+        return False
+    if loop.norm:
+        return {kind_of(block) for block in blocks} == {Block}
+    names = {fingerprints.name_of(block) for block in blocks}
+    return len(names) == 1 and names <= PLANS.keys()
 
 
 @functools.cache
 def _proxy_class(base: Any, loop: _Loop) -> type[nn.Module]:
     """It has the name of `base`, because transformers looks up by that name which outputs it can record."""
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    return type(base)(base.__name__, (base,), names | {"__slots__": loop[:2]})
+    return type(base)(base.__name__, (base,), names | {"__slots__": tuple(filter(None, loop[:2]))})
 
 
 def forward(
@@ -94,6 +103,8 @@ def forward(
     if loop.unless is not None and (len(args) > 1 or kwargs.get(loop.unless) is not None):
         return NotImplemented
     blocks = getattr(model, loop.blocks)
+    if not loop.norm:
+        return _forward_from_first_block(model, loop, current_plan, args, kwargs)
 
     def record(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         calls.append((args, kwargs))
@@ -107,10 +118,36 @@ def forward(
             x = block(x, *args, **kwargs)
         return getattr(model, loop.norm)(x)
 
-    proxy = object.__new__(_proxy_class(base, loop))
-    for name, value in (("__dict__", model.__dict__), (loop.blocks, [record] * len(blocks)), (loop.norm, run)):
+    return base.forward(_proxy(model, loop, {loop.blocks: [record] * len(blocks), loop.norm: run}), *args, **kwargs)
+
+
+def _forward_from_first_block(
+    model: nn.Module, loop: _Loop, current_plan: Callable[[nn.Module], Any], args: tuple[Any, ...], kwargs: Arguments
+) -> Any:
+    if model.training:  # it may drop blocks
+        return NotImplemented
+    (first, *others), is_done = getattr(model, loop.blocks), False
+
+    def run(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_done
+        stack = current_plan(model) if x.shape[:-1].numel() <= _MAX_ROWS else None
+        out = NotImplemented if stack is None else stack(x, *args, **kwargs)
+        is_done = out is not NotImplemented
+        return out if is_done else first(x, *args, **kwargs)
+
+    def blocks() -> Iterator[Callable[..., Any]]:
+        yield run
+        if not is_done:
+            yield from others
+
+    return fingerprints.original_class(model).forward(_proxy(model, loop, {loop.blocks: blocks()}), *args, **kwargs)
+
+
+def _proxy(model: nn.Module, loop: _Loop, replaced: dict[str, object]) -> nn.Module:
+    proxy = object.__new__(_proxy_class(fingerprints.original_class(model), loop))
+    for name, value in (("__dict__", model.__dict__), *replaced.items()):
         object.__setattr__(proxy, name, value)
-    return base.forward(proxy, *args, **kwargs)
+    return proxy
 
 
 class _Stack:
@@ -140,12 +177,13 @@ def plan(model: nn.Module, body: str, planner: Planner) -> Callable[..., Any] | 
     if planner.ignores_hooks:
         return None
     loop: Any = _loop_in(fingerprints.original_class(model).forward)
-    blocks, decoders = getattr(model, loop.blocks), []
+    blocks = getattr(model, loop.blocks)
+    decoders: list[Any] = []
     planner.inspected.append(blocks)
     planners = [Planner() for _ in blocks]
     for block, block_planner in zip(blocks, planners, strict=True):
         decoder = block_planner.attempt(functools.partial(_decoder, block, block_planner))
-        if decoder is None or decoder.native is None or decoder.returns_tuple:
+        if decoder is None or decoder.native is None or (isinstance(decoder, Decoder) and decoder.returns_tuple):
             planner.add_dependencies_of(block_planner)  # no change to another block could help
             return None
         decoders.append(decoder)
@@ -154,8 +192,11 @@ def plan(model: nn.Module, body: str, planner: Planner) -> Callable[..., Any] | 
     if (native := Native.joined([decoder.native for decoder in decoders])) is None:
         return None
     planner.remarks.append(f"for a step of a few tokens, all {len(blocks)} blocks are one native call")
-    return _Stack(decoders, native)
+    return _Stack(decoders, native) if loop.norm else functools.partial(decoders[0].run_all, native)
 
 
-def _decoder(block: nn.Module, planner: Planner) -> Decoder:
+def _decoder(block: nn.Module, planner: Planner) -> Decoder | Seq2SeqBlock:
+    if (name := fingerprints.name_of(block)) in PLANS:
+        planner.bypass(block)
+        return PLANS[name](block, planner)
     return Decoder(block, planner.read(block, Block), planner)

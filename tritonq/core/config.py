@@ -30,7 +30,7 @@ class Prologue(NamedTuple):
     """What a quantize launch does to its rows first: a norm, or `gate(x) * up`."""
 
     up: Tensor | None = None  # of x's shape
-    weight: Tensor | None = None  # the norm's, [K]
+    weight: Tensor | None = None  # the norm's, [K]; or [groups, K], as `NormWeights` says
     bias: Tensor | None = None
     norm: str | None = None  # "rms" or "layer"
     eps: float = 0.0
@@ -87,6 +87,7 @@ class Epilogue(NamedTuple):
     activation_param: float = 0.0  # LeakyReLU's slope, ELU's alpha
     batch_norm: BatchNorm | None = None  # after the bias
     residual: Tensor | None = None  # added before the activation; laid out as the output is
+    gain: Tensor | None = None  # [groups, N], only in a matmul: it multiplies what the residual is added to
 
     def select(self, rows: Index, columns: Index) -> "Epilogue":
         """The epilogue of a part of the output: `rows` indexes the tensors of x, and `columns` those of the weight."""

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonq.core.config import BLOCK, MIN_SCALE, Epilogue, Prologue, Quantizer, QuantParams, Window
+from tritonq.core.config import BLOCK, MIN_SCALE, Epilogue, Prologue, Quantizer, QuantParams, Window, cdiv
 
 #: fp32 holds a sum of this many int8 products exactly: 1024 * 128 * 128 = 2**24.
 EXACT_DEPTH = 1024
@@ -60,6 +60,11 @@ def absmax(x: Tensor, dim: int) -> Tensor:
     return torch.maximum(x.amax(dim=dim), -x.amin(dim=dim))
 
 
+def for_each_row(vectors: Tensor, rows: int) -> Tensor:
+    """`vectors` [groups, K] with each repeated for its group of the `rows`. A single vector stays as it is."""
+    return vectors if vectors.dim() == 1 else vectors.repeat_interleave(cdiv(rows, len(vectors)), dim=0)[:rows]
+
+
 def prepare(x: Tensor, prologue: Prologue) -> Tensor:
     """Apply the prologue, which is a norm or a gate, in fp32."""
     x = x.float()
@@ -70,8 +75,8 @@ def prepare(x: Tensor, prologue: Prologue) -> Tensor:
     if prologue.norm is not None:
         x = x * x.square().mean(dim=-1, keepdim=True).add_(prologue.eps).rsqrt_()
     if prologue.weight is not None:
-        x *= prologue.weight.float() + prologue.offset
-    return x if prologue.bias is None else x.add_(prologue.bias)
+        x *= for_each_row(prologue.weight, len(x)).float() + prologue.offset
+    return x if prologue.bias is None else x.add_(for_each_row(prologue.bias, len(x)))
 
 
 def smooth(x: Tensor, quantizer: Quantizer) -> Tensor:
@@ -141,6 +146,8 @@ def finish(acc: Tensor, epilogue: Epilogue) -> Tensor:
     if (norm := epilogue.batch_norm) is not None:
         y = (y - norm.mean) * (norm.variance.float() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
         y += 0 if norm.bias is None else norm.bias
+    if epilogue.gain is not None:
+        y *= for_each_row(epilogue.gain, len(y))
     if epilogue.residual is not None:
         y += epilogue.residual
     y = activate(y, epilogue.activation, epilogue.activation_param)

@@ -12,7 +12,7 @@ class LayerSpec(NamedTuple):
     """What a layer computes, apart from its tensors. It is frozen and hashable.
 
     u = x, or norm(x), or gate(x[..., :in_features]) * x[..., in_features:]
-    out = activation(batch_norm(int8 layer(u)) + residual)
+    out = activation(gain * batch_norm(int8 layer(u)) + residual)
     """
 
     in_features: int  # for a convolution, the channels of all groups
@@ -36,7 +36,11 @@ class LayerSpec(NamedTuple):
 
 
 class NormWeights(NamedTuple):
-    """The tensors of the norm before a layer, and of the BatchNorm after it. They are read anew by every call."""
+    """The tensors of the norm before a layer, and of the BatchNorm and the gain after it. Every call reads them anew.
+
+    A diffusion transformer modulates a linear layer for each sample or token. Then `weight`, `bias` and `gain` are
+    matrices: the input's rows are cut into as many equal groups as they have rows, and each group takes one.
+    """
 
     weight: Tensor | None = None
     bias: Tensor | None = None
@@ -44,6 +48,7 @@ class NormWeights(NamedTuple):
     batch_variance: Tensor | None = None
     batch_weight: Tensor | None = None
     batch_bias: Tensor | None = None
+    gain: Tensor | None = None
 
 
 NO_NORMS = NormWeights()

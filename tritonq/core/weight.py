@@ -50,7 +50,7 @@ def concatenated(weights: Sequence[QuantizedWeight]) -> QuantizedWeight | None:
     for name in _PER_OUTPUT:
         parts = [getattr(weight, name) for weight in weights]
         if any(part is not None for part in parts):
-            if (joined := _joined_view(parts)) is None:
+            if (joined := _joined_view(parts, weights)) is None:
                 return None
             fields[name] = joined
     return weights[0]._replace(**fields)
@@ -61,18 +61,22 @@ def join(weights: Sequence[QuantizedWeight]) -> None:
 
     Each tensor gets a storage of its own over its part of the buffer. A plain view would look like a tied weight to
     safetensors and accelerate, which would refuse or drop it, and pickle would write the whole buffer for each.
+    A layer that lacks the bias that the others have leaves a gap of zeros in the buffer.
     """
     for name in _PER_OUTPUT:
         parts = [getattr(weight, name) for weight in weights]
-        if not _can_join(parts) or _joined_view(parts) is not None:
+        present = [part for part in parts if part is not None]
+        if not _can_join(present) or (name != "bias" and len(present) < len(parts)):
             continue
-        if any(part.is_cpu and part.is_shared() for part in parts):
+        if _joined_view(parts, weights) is not None or any(part.is_cpu and part.is_shared() for part in present):
             continue
-        with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
-            buffer, start = torch.cat(parts).untyped_storage(), 0
-            for part in parts:
+        with torch.inference_mode(present[0].is_inference()), torch.no_grad():
+            pairs = zip(parts, weights, strict=True)
+            filled = [present[0].new_zeros(len(weight.codes)) if part is None else part for part, weight in pairs]
+            buffer, start = torch.cat(filled).untyped_storage(), 0
+            for part in filled:
                 storage: Any = buffer[start : start + part.nbytes]
-                storage.tritonq_buffer = weakref.ref(buffer)
+                storage.tritonq_buffer, storage.tritonq_gaps = weakref.ref(buffer), _gaps(parts)
                 part.data = part.new_empty(0).set_(storage, 0, part.shape)
                 start += part.nbytes
 
@@ -84,16 +88,21 @@ def _can_join(parts: Sequence[Tensor]) -> bool:
     return len(kinds) == 1 and len(set(map(id, parts))) == len(parts)
 
 
-def _joined_view(parts: Sequence[Any]) -> Tensor | None:
-    if not _can_join(parts):
+def _gaps(parts: Sequence[Tensor | None]) -> list[int]:
+    return [i for i, part in enumerate(parts) if part is None]
+
+
+def _joined_view(parts: Sequence[Any], weights: Sequence[QuantizedWeight]) -> Tensor | None:
+    if not _can_join(present := [part for part in parts if part is not None]):
         return None
-    if (buffer := getattr(parts[0].untyped_storage(), "tritonq_buffer", lambda: None)()) is None:
+    first, storage = present[0], present[0].untyped_storage()
+    if (buffer := getattr(storage, "tritonq_buffer", lambda: None)()) is None or storage.tritonq_gaps != _gaps(parts):
         return None
     end = buffer.data_ptr()
-    for part in parts:
-        if part.data_ptr() != end or not part.is_contiguous():
+    for part, weight in zip(parts, weights, strict=True):
+        if part is not None and (part.data_ptr() != end or len(part) != len(weight.codes) or not part.is_contiguous()):
             return None
-        end += part.nbytes
+        end += len(weight.codes) * first.itemsize if part is None else part.nbytes
     if end > buffer.data_ptr() + buffer.nbytes():
         return None
-    return parts[0].new_empty(0).set_(buffer, 0, (sum(map(len, parts)), *parts[0].shape[1:]))
+    return first.new_empty(0).set_(buffer, 0, (sum(len(weight.codes) for weight in weights), *first.shape[1:]))

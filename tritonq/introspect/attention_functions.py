@@ -16,7 +16,7 @@ class Function(NamedTuple):
     """How a known attention function differs from the others."""
 
     is_eager: bool  # it adds its mask whatever its dtype, is never causal without one, and returns its weights
-    reads: tuple[str, ...] = ()  # which of the options "softcap" and "s_aux", the sinks, it applies
+    reads: tuple[str, ...] = ()  # which it applies of "softcap", "position_bias" and "s_aux", the sinks
     ignores: tuple[str, ...] = ()
 
     @property
@@ -25,9 +25,10 @@ class Function(NamedTuple):
 
 
 FUNCTIONS = {
-    "sdpa_attention_forward": Function(False),
-    "sdpa_attention_forward-5.17": Function(False, ignores=("softcap",)),
+    "sdpa_attention_forward": Function(False, reads=("position_bias",)),
+    "sdpa_attention_forward-5.17": Function(False, reads=("position_bias",), ignores=("softcap",)),
     "eager_attention_forward": Function(True),
+    "t5.eager_attention_forward": Function(True, reads=("position_bias",)),
     "gemma2.eager_attention_forward": Function(True, reads=("softcap",)),
     "gpt_oss.eager_attention_forward": Function(True, reads=("s_aux",)),
     "eager_paged_attention_forward": Function(True, reads=("s_aux",), ignores=("softcap",)),

@@ -189,8 +189,16 @@ def layer_job(spec: LayerSpec, weight: QuantizedWeight, norms: NormWeights, code
     job.point("weight_sum", weight.sums, outputs, INT32)
     job.point("weight_zero_point", weight.zero_point, outputs, INT32)
     if spec.norm:
-        job.point_alike({"norm_weight": norms.weight, "norm_bias": norms.bias}, k, "norm_dtype")
+        job.fields.norm_groups = count = _row_groups(norms.weight)
+        job.point_alike({"norm_weight": norms.weight, "norm_bias": norms.bias}, count * k, "norm_dtype")
+    if norms.gain is not None:
+        job.fields.gain_groups = count = _row_groups(norms.gain)
+        job.point("gain", norms.gain, count * outputs, FLOAT_DTYPES, "gain_dtype")
     if norms.batch_mean is not None:
         vectors = {name: vector for name, vector in norms._asdict().items() if name.startswith("batch")}
         job.point_alike(vectors, outputs, "batch_dtype")
     return job
+
+
+def _row_groups(vectors: Tensor | None) -> int:
+    return 1 if vectors is None else vectors.shape[:-1].numel()

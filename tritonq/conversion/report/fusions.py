@@ -37,13 +37,14 @@ def _parts(step: Step, names: Mapping[int, str]) -> Iterator[tuple[str, str]]:
         else:
             yield "apart", f"{layers} each have a matmul, as their weights lie apart; `convert` joins them again"
     if members.norm is not None:
-        yield "norm", f"{short(members.norm)} runs in the quantize of {layers}"
+        modulation = ", with its modulation," if members.is_modulated else ""
+        yield "norm", f"{short(members.norm)}{modulation} runs in the quantize of {layers}"
     if members.gate is not None:
         yield "gate", f"{spec.gate} times up runs in the quantize of {layers}"
     if members.batch_norm is not None:
         yield "batch_norm", f"{short(members.batch_norm)} runs in the epilogue of {layers}"
     if members.residual:
-        yield "residual", f"the residual is added in the epilogue of {layers}"
+        yield "residual", f"the {'gated ' if members.is_modulated else ''}residual is added in the epilogue of {layers}"
     if members.activation is not None:
         yield "activation", f"{spec.activation} runs in the epilogue of {layers}"
     if spec.out_scale is not None or spec.x_scale is not None:

@@ -80,14 +80,15 @@ INLINE void mix(int dtype, int count, int is_whole, Line *const *results, float 
 }
 
 // Turns one query's products with the keys from `first` on into weights. It sets their peak and sum in `result`.
-static void weigh(const Heads *job, int64_t row, float shift, float *scores, int64_t first, int64_t tokens,
-                  Line *result) {
+static void weigh(const Heads *job, int64_t row, int64_t head, float shift, float *scores, int64_t first,
+                  int64_t tokens, Line *result) {
   const Span span = job->spans[row];
   const float cap = job->spec.soft_cap;
   vf peak = splat(-__FLT_MAX__), sum = {0};
   EACH_VECTOR(t, tokens) {
     const vi at = LANE + (int32_t)(first + t);
     vf score = capped(AT(scores, t) + shift, cap);
+    if (job->positions.bias) score += bias_at(job, row, head, first + t);
     if (span.is_masked) score += mask_at(job, row, first + t);
     AT(scores, t) = score = choose((at >= span.first) & (at < span.end), score, splat(HIDDEN));
     peak = larger(score, peak);
@@ -129,7 +130,9 @@ INLINE void attend_tile(int dtype, int count, int is_whole, int64_t size, const 
   score(dtype, count, is_whole, scores, queries, keys, first, tokens, size, values.first - keys.first);
   if (dtype == INT8) apply_scales(count, scores, keys, first, tokens, size);
   for (int q = 0; q < count; q++)
-    weigh(job, sequence.row + (query + q) / job->group, queries[q]->peak, scores[q], first, tokens, results[q]);
+    weigh(job, sequence.row + (query + q) / job->group,
+          pair % job->spec.kv_heads * job->group + (query + q) % job->group, queries[q]->peak, scores[q], first, tokens,
+          results[q]);
   if (dtype == INT8) apply_scales(count, scores, values, first, tokens, size);
   mix(dtype, count, is_whole, results, scores, values, first, tokens, size,
       keys.first - values.first + PIECE * keys.stride);

@@ -90,7 +90,7 @@ INLINE vf weight_of(vf y) {
 
 // What a task knows of each of its queries. Lanes past the last query repeat it.
 typedef struct {
-  ALIGNED int32_t row[PANEL], first[PANEL], end[PANEL];
+  ALIGNED int32_t row[PANEL], head[PANEL], first[PANEL], end[PANEL];
   float shift[PANEL], peak[PANEL], sum[PANEL];
   Span any, all;  // the keys that some of them see, and those that all do
 } Lanes;
@@ -100,8 +100,11 @@ static void finish_scores(const Heads *job, const Lanes *lanes, int i, Queries *
   const vi first = *(const vi *)(lanes->first + i * LANES), end = *(const vi *)(lanes->end + i * LANES);
   EACH_VECTOR(at, keys) {
     vi added[LANES] = {0};
-    if (lanes->any.is_masked) {
-      for (int n = 0; n < LANES; n++) added[n] = (vi)mask_at(job, lanes->row[i * LANES + n], key + at);
+    if (lanes->any.is_masked || job->positions.bias) {
+      for (int n = 0, lane = i * LANES; n < LANES; n++, lane++) {
+        const vf bias = job->positions.bias ? bias_at(job, lanes->row[lane], lanes->head[lane], key + at) : splat(0);
+        added[n] = (vi)(lanes->any.is_masked ? bias + mask_at(job, lanes->row[lane], key + at) : bias);
+      }
       transpose(added);
     }
     for (int32_t n = 0, position = key + at; n < MIN(keys - at, LANES); n++, position++) {
@@ -194,7 +197,7 @@ static void attend_queries(const void *context, int64_t number, void *scratch) {
       const int64_t item = query + MIN(lane, count - 1), row = sequence.row + item / group,
                     head = kv_head * group + item % group;
       const Span span = job->spans[row];
-      lanes.row[lane] = row, lanes.first[lane] = span.first, lanes.end[lane] = span.end;
+      lanes.row[lane] = row, lanes.head[lane] = head, lanes.first[lane] = span.first, lanes.end[lane] = span.end;
       lanes.shift[lane] = read_query(job, row, head, line, spare);
       query_scale[i][n] = to_int16(lines + n * width, line, size);
       lanes.peak[lane] = MAX(sink_of(job, head), -__FLT_MAX__), lanes.sum[lane] = sink_of(job, head) != HIDDEN;
@@ -211,7 +214,7 @@ static void attend_queries(const void *context, int64_t number, void *scratch) {
     }
   }
 
-  const int is_plain = !lanes.any.is_masked && !job->spec.soft_cap && !job->storage.key_offset;
+  const int is_plain = !lanes.any.is_masked && !job->positions.bias && !job->spec.soft_cap && !job->storage.key_offset;
   for (int64_t key = lanes.any.first / KEYS * KEYS; key < lanes.any.end; key += KEYS) {
     const int64_t keys = MIN(lanes.any.end - key, KEYS);
     const Stretch *stretch = stretch_at(prompts, number / blocks, key);
@@ -233,7 +236,7 @@ static void attend_queries(const void *context, int64_t number, void *scratch) {
         AT(lines, n * width + channel) = (vf)square[n];
     }
     for (int n = 0, lane = i * LANES; n < LANES && lane < count; n++, lane++)
-      write_output(job, lanes.row[lane], kv_head * group + (query + lane) % group, lines + n * width, lanes.sum[lane]);
+      write_output(job, lanes.row[lane], lanes.head[lane], lines + n * width, lanes.sum[lane]);
   }
 }
 

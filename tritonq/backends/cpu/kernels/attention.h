@@ -1,4 +1,4 @@
-// Self-attention: turn the new queries and keys, append the keys and values to the cache, and attend.
+// Attention: turn the new queries and keys, append the keys and values to the cache, and attend.
 #pragma once
 #include "attend_few.h"
 #include "attend_many.h"
@@ -6,7 +6,8 @@
 // Causality, a window and the usual masks all come down to a span of keys, within which no mask need be read.
 static Span span_of(const Heads *job, int64_t row, int64_t position, int64_t seen) {
   const Positions *positions = &job->positions;
-  Span span = {job->spec.window ? MAX(position + 1 - job->spec.window, 0) : 0, positions->is_causal ? position + 1
+  Span span = {job->spec.window ? MAX(position + 1 - job->spec.window, 0) : 0, positions->is_causal
+                                                                                   ? MIN(position + 1, seen)
                                                                                : positions->mask ? positions->mask_width
                                                                                                  : seen};
   if (!positions->mask) return span;
@@ -34,7 +35,8 @@ static void append(const void *context, int64_t number, void *scratch) {
   float *line = scratch;
   for (int64_t token = first; token < MIN(first + step, sequence.tokens); token++) {
     const int64_t row = sequence.row + token, position = sequence.length + token;
-    job->spans[row] = span_of(job, row, position, sequence.length + sequence.tokens);
+    job->spans[row] = span_of(job, row, position, sequence.length + (job->spec.is_cross ? 0 : sequence.tokens));
+    if (job->spec.is_cross) continue;
     for (int64_t head = 0; head < kv_heads; head++) {
       read_turned(job, row, heads + head, line, line + job->width);
       if (offset)
@@ -73,4 +75,33 @@ static int run_attention(const Call *call, const Attention *spec, const Context 
 
 int attend(const Call *call) {
   return !call->out || !call->x || run_attention(call, call->attention, call->contexts, call->x, call->out);
+}
+
+static void turn_rows(const void *context, int64_t number, void *scratch) {
+  const Heads *job = context;
+  const int64_t size = job->spec.size, kv_heads = job->spec.is_cross ? 0 : job->spec.kv_heads;
+  const int64_t turned = job->spec.heads + kv_heads, heads = turned + kv_heads, step = rows_per_task(heads * size);
+  float *line = scratch;
+  for (int64_t row = number * step; row < MIN((number + 1) * step, job->sequences * job->tokens); row++) {
+    for (int64_t head = 0; head < turned; head++) {
+      read_turned(job, row, head, line, line + job->width);
+      write_floats(element(job->out, job->dtype, (row * heads + head) * size), job->dtype, line, size);
+    }
+    memcpy(element(job->out, job->dtype, (row * heads + turned) * size), projected(job, row, turned),
+           kv_heads * size * size_of(job->dtype));
+  }
+}
+
+// Only the norms and the rotary embedding. Of its context, it reads just the positions.
+int turn(const Call *call) {
+  const Heads job = {.spec = *call->attention,
+                     .positions = *call->contexts->positions,
+                     .sequences = call->batch,
+                     .tokens = call->tokens,
+                     .dtype = call->dtype,
+                     .width = ROUND_UP(call->attention->size, LANES),
+                     .qkv = call->x,
+                     .out = call->out};
+  const int64_t tasks = CDIV(call->batch * call->tokens, rows_per_task(call->features));
+  return !call->out || !call->x || run_tasks(turn_rows, &job, tasks, 3 * job.width * sizeof(float), call->threads);
 }

@@ -1,7 +1,7 @@
 // The one epilogue of every product.
 //
 //   acc -= x_zero_point * weight_sum + x_sum * weight_zero_point        in int32
-//   y = activation(batch_norm(acc * x_scale * weight_scale + bias) + residual)
+//   y = activation(gain * batch_norm(acc * x_scale * weight_scale + bias) + residual)
 #pragma once
 #include "activation.h"
 #include "rows.h"
@@ -56,6 +56,10 @@ INLINE vf dequantize(int down, int has_shifts, vi acc, const Rows *rows, int64_t
 // The rest, for `count` outputs that are adjacent from `at` on.
 INLINE void write_outputs(const Layer *layer, float *line, int64_t at, int64_t count) {
   const int dtype = layer->out_dtype;
+  if (layer->gain) {
+    const int64_t n = layer->n, group = at / n / CDIV(layer->rows, layer->gain_groups);
+    read_line(MULTIPLY_BY, line, element(layer->gain, layer->gain_dtype, group * n + at % n), layer->gain_dtype, count);
+  }
   if (layer->residual) read_line(ADD_TO, line, element(layer->residual, dtype, at), dtype, count);
   if (layer->activation) activate(line, count, layer->activation, layer->activation_param);
   if (dtype == INT8)
@@ -142,7 +146,8 @@ INLINE void finish_panel_as(int direct, const Layer *layer, const int32_t *acc, 
 
 static __attribute__((noinline)) void finish_panel(const Layer *layer, const int32_t *acc, const Rows *rows,
                                                    int64_t first, int64_t count, const Columns *columns) {
-  if (columns->has_shifts || layer->out_dtype == INT8 || (layer->activation && layer->activation != RELU))
+  if (columns->has_shifts || layer->gain || layer->out_dtype == INT8 ||
+      (layer->activation && layer->activation != RELU))
     finish_panel_as(BY_LINES, layer, acc, rows, first, count, columns);
   else
     WITH_FLOAT_DTYPE(layer->out_dtype, finish_panel_as, layer, acc, rows, first, count, columns);

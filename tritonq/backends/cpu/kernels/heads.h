@@ -92,7 +92,8 @@ static void write_entry(const Heads *job, char *to, float *line) {
 
 // `head` counts through the queries, the keys and the values.
 INLINE void *projected(const Heads *job, int64_t row, int64_t head) {
-  return element(job->qkv, job->dtype, (row * (job->spec.heads + 2 * job->spec.kv_heads) + head) * job->spec.size);
+  const int64_t heads = job->spec.heads + (job->spec.is_cross ? 0 : 2 * job->spec.kv_heads);
+  return element(job->qkv, job->dtype, (row * heads + head) * job->spec.size);
 }
 
 // The norm covers this head alone, or all the heads of its kind, of which it is number `index`.
@@ -172,4 +173,11 @@ INLINE vf mask_at(const Heads *job, int64_t row, int64_t first) {
   const int64_t at = row / job->tokens * positions->mask_stride + row % job->tokens * positions->mask_token_stride;
   if (dtype != BOOL) return load_some(dtype, element(positions->mask, dtype, at + first), count);
   return choose(load_some(INT8, (const char *)positions->mask + at + first, count) != 0, splat(0), splat(HIDDEN));
+}
+
+// The same for the bias, which each head has its own of.
+INLINE vf bias_at(const Heads *job, int64_t row, int64_t head, int64_t first) {
+  const int64_t dtype = job->positions.bias_dtype, width = job->positions.bias_width;
+  const int64_t at = (head * job->tokens + row % job->tokens) * width + first;
+  return load_some(dtype, element(job->positions.bias, dtype, at), width - first);
 }

@@ -23,6 +23,7 @@ typedef struct {
   const void *norm_weight;
   const void *norm_bias;
   int64_t norm_dtype;
+  int64_t norm_groups;  // of consecutive rows, each with a weight and a bias of its own
   double eps;
   double offset;
 
@@ -71,13 +72,16 @@ typedef struct {
   int64_t x_channels_first;
   int64_t out_channels_first;
 
-  // The rest of the epilogue: out = activation(batch_norm(y) + residual). `residual` is laid out as `out` is.
+  // The rest of the epilogue: out = activation(gain * batch_norm(y) + residual), where `residual` is laid out as `out`.
   const void *batch_mean;
   const void *batch_variance;
   const void *batch_weight;
   const void *batch_bias;
   int64_t batch_dtype;
   double batch_eps;
+  const void *gain;  // [gain_groups, n], of a linear layer
+  int64_t gain_dtype;
+  int64_t gain_groups;
   const void *residual;
   int64_t activation;
   double activation_param;
@@ -130,6 +134,7 @@ typedef struct {
   const Norm *key_norm;
   const void *sinks;
   int64_t sinks_dtype;
+  int64_t is_cross;
 } Attention;
 
 typedef struct {
@@ -155,6 +160,9 @@ typedef struct {
   int64_t mask_stride;
   int64_t mask_token_stride;
   int64_t is_causal;
+  const void *bias;
+  int64_t bias_dtype;
+  int64_t bias_width;
 } Positions;
 
 typedef struct {

@@ -123,8 +123,10 @@ static void quantize_rows(const void *job, int64_t number, void *scratch) {
       activate(line, k, layer->gate, layer->gate_param);
       read_line(MULTIPLY_BY, line, element(layer->up, dtype, row * layer->up_stride), dtype, k);
     } else if (layer->norm) {
-      const Norm norm = {layer->norm, layer->norm_weight, layer->norm_bias, layer->norm_dtype,
-                         k,           layer->eps,         layer->offset};
+      Norm norm = {layer->norm, layer->norm_weight, layer->norm_bias, layer->norm_dtype, k, layer->eps, layer->offset};
+      const int64_t first = row / CDIV(layer->rows, layer->norm_groups) * k;
+      if (norm.weight) norm.weight = element(norm.weight, norm.dtype, first);
+      if (norm.bias) norm.bias = element(norm.bias, norm.dtype, first);
       normalize(line, &norm);
     }
     const float *multiplier = layer->multiplier;
