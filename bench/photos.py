@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 #: (left, top, side), as shares of the room that a square of that side leaves and of the photograph's shorter side.
-SCORED = ((0.5, 0.5, 1.0), (0.5, 0.5, 0.6))
+SCORED = ((0.5, 0.5, 1.0), (0.5, 0.5, 0.8), (0.5, 0.5, 0.6), (0.0, 1.0, 0.7), (1.0, 0.0, 0.7), (0.5, 0.2, 0.45))
 CALIBRATED_ON = ((0.0, 0.0, 0.75), (1.0, 1.0, 0.75))
 
 

@@ -1,72 +1,53 @@
-"""Made-up inputs, on which `convert` watches a model when it has no data."""
+"""Made-up inputs, on which `convert` watches a model when it has no data.
+
+A model's huge channels belong to the model and not to its input, so random tokens and noise show them.
+"""
 
 import inspect
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tritonq.calibration.observe import Group, observe
-from tritonq.calibration.source import Source
-from tritonq.calibration.trial import Example, trial_of
-from tritonq.core.errors import InputError, first_line
-from tritonq.introspect import tokens
+from tritonq.calibration.batches import map_tensors
+from tritonq.calibration.trial import Example
+from tritonq.introspect import libraries, tokens
 from tritonq.nn.sharded import is_sharded
 
+TOKEN_IDS = "made-up token ids"
+NOISE = "made-up inputs"
 #: Many short texts, because the hugest values are those of a text's first token.
 _TEXTS = 4
 _LENGTH = 16
+_BATCHES = 2
+#: Each batch of a denoiser has a sample for each of these, as shares of the whole schedule.
+_TIMES = ((0.02, 0.3, 0.6, 0.9), (0.1, 0.45, 0.75, 0.99))
+#: The side of a denoiser's sample. A transformer's is smaller, as it has far more weights for each pixel.
+_UNET_SIDE, _TRANSFORMER_SIDE = 32, 16
+#: What denoisers' configs call the width of the prompt's embedding. The first that a config has counts.
+_PROMPT_WIDTHS = "caption_channels encoder_hid_dim joint_attention_dim text_dim text_embed_dim cross_attention_dim"
+
+
+def examples_for(model: nn.Module, given: Any = None) -> Iterator[tuple[nn.Module, Example]]:
+    """Parts of the model, each with inputs for it, the best first. `given` is the user's example for the whole."""
+    for reader in filter(_needs_only_ids, tokens.text_models(model)):
+        # Tensor parallelism works through hooks, which a copy would lack.
+        yield reader, Example([_token_ids(reader)], TOKEN_IDS, not any(map(is_sharded, reader.modules())))
+    if not any(map(is_sharded, model.modules())):
+        yield from _parts_with_noise(model)
+        if given is not None:
+            yield model, Example([_with_noise(given)], NOISE, is_dummy=True)
 
 
 def dummy_inputs(model: nn.Module) -> Example | None:
-    config, name = getattr(model, "config", None), getattr(model, "main_input_name", None)
-    if config is None:
-        return None
-    ids, dtype = torch.arange(4, device="cpu")[None], getattr(model, "dtype", torch.float32)
-
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(1, *shape, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
-
-    def image() -> dict[str, Tensor]:
-        vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-        size = getattr(vision, "image_size", None) or 224
-        sides = size if isinstance(size, list | tuple) else (size,) * 2
-        return {"pixel_values": noise(getattr(vision, "num_channels", 3), *sides)}
-
-    text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    batch: dict[str, Any]
-    if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):  # two towers, as in CLIP
-        batch = text | image()
-    elif name == "input_ids":
-        batch = text
-    elif name == "pixel_values":
-        batch = image()
-    elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        batch = {name: noise(config.num_mel_bins, 2 * config.max_source_positions)}
-    elif name == "input_values":
-        batch = {name: noise(4000)}
-    else:
-        return None
-    decoder = {"decoder_input_ids": ids} if getattr(config, "is_encoder_decoder", False) else {}
-    return Example([batch | decoder], "a made-up input", is_dummy=True)
-
-
-def observe_random_tokens(model: nn.Module, sources: Mapping[str, Source]) -> tuple[list[Group], str]:
-    """Statistics for the layers that made-up token ids reach, and why the others have none.
-
-    A model's huge channels belong to the model and not to the text, so any tokens show them.
-    """
-    groups, reason = [], ""
-    for reader in filter(_needs_only_ids, tokens.text_models(model)):
-        try:
-            groups += _observe(reader, sources)
-            reason = reason or "not smoothed: made-up token ids do not reach it"
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # it wants other inputs, or cannot be copied
-            reason = f"not smoothed: {first_line(error):.160}"
-    return groups, reason
+    """One small batch for the whole model, if its config tells what it takes."""
+    if batches := _from_config(model):
+        return Example(batches[:1], NOISE, is_dummy=True)
+    if tokens.is_from_transformers(model) and model.main_input_name == "input_ids":
+        return Example([_text(model, torch.arange(4, device="cpu")[None])], TOKEN_IDS, is_dummy=True)
+    return None
 
 
 def _needs_only_ids(model: nn.Module) -> bool:
@@ -75,31 +56,119 @@ def _needs_only_ids(model: nn.Module) -> bool:
     return tokens.is_from_transformers(model) or len(required) == 1
 
 
-def _observe(model: nn.Module, sources: Mapping[str, Source]) -> list[Group]:
-    shape, generator = (_TEXTS, tokens.longest_input(model, _LENGTH)), torch.Generator().manual_seed(0)
-    ids = torch.randint(tokens.vocabulary(model), shape, generator=generator, device="cpu")
-    batch: Any = ids
+def _token_ids(model: nn.Module) -> Any:
+    ids = _Random(model).integers(tokens.vocabulary(model), _TEXTS, tokens.longest_input(model, _LENGTH))
+    return _text(model, ids) if tokens.is_from_transformers(model) else ids
+
+
+def _text(model: nn.Module, ids: Tensor) -> dict[str, Tensor]:
+    decoder = {"decoder_input_ids": ids.roll(1, dims=0)} if tokens.is_encoder_decoder(model) else {}
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)} | decoder
+
+
+class _Random:
+    """Seeded random tensors on the CPU, in the model's dtype."""
+
+    def __init__(self, model: nn.Module) -> None:
+        floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+        dtype = getattr(model, "dtype", None)
+        self._dtype = dtype if isinstance(dtype, torch.dtype) else next(floats, torch.float32)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu").to(self._dtype)
+
+    def integers(self, end: int, *shape: int) -> Tensor:
+        return torch.randint(end, shape, generator=self._generator, device="cpu")
+
+
+def _with_noise(given: Any) -> Any:
+    """The user's example, with noise in place of each placeholder, such as a tensor of zeros."""
+    generator = torch.Generator().manual_seed(0)
+
+    def fill(x: Tensor) -> Tensor:
+        if not x.is_floating_point() or x.dim() < 2 or x.numel() < 2 or 0 < float(x.detach().std()) < math.inf:
+            return x
+        return torch.randn(x.shape, generator=generator, device="cpu").to(x)
+
+    if isinstance(given, Mapping):
+        return {name: value if "mask" in name else map_tensors(fill, value) for name, value in given.items()}
+    return map_tensors(fill, given)
+
+
+def _parts_with_noise(module: nn.Module) -> Iterator[tuple[nn.Module, Example]]:
+    """The outermost modules whose config tells their inputs, such as a language model's vision tower."""
+    if batches := _from_config(module):
+        yield module, Example(batches, NOISE, is_dummy=True)
+    else:
+        for child in module.children():
+            yield from _parts_with_noise(child)
+
+
+def _from_config(model: Any) -> list[Any]:
+    if libraries.is_diffusers_model(model):
+        random = _Random(model)
+        return [batch for times in _TIMES if (batch := _for_diffusers(model, random, times))]
     if tokens.is_from_transformers(model):
-        batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        batch |= {"decoder_input_ids": ids.roll(1, dims=0)} if tokens.is_encoder_decoder(model) else {}
-    # Tensor parallelism works through hooks, which the copy that runs a dummy input would lack.
-    on_copy = not any(map(is_sharded, model.modules()))
-    looked_up: list[Tensor] = []
+        random = _Random(model)
+        return [batch for _ in range(_BATCHES) if (batch := _image_or_sound(model, random))]
+    if isinstance(settings := getattr(model, "pretrained_cfg", None), Mapping) and "input_size" in settings:  # timm
+        return list(_Random(model).noise(_BATCHES, 1, *settings["input_size"]))
+    return []
 
-    def check(table: nn.Embedding, args: tuple[Any, ...], kwargs: object) -> None:
-        """Refuse an index out of range, which on a GPU would break CUDA for the whole process."""
-        if type(table).forward is nn.Embedding.forward and args and isinstance(index := args[0], Tensor):
-            if index.numel() and int(index.max()) >= table.num_embeddings:
-                raise InputError(f"an embedding table has only {table.num_embeddings} rows")
-        looked_up.extend(arg for arg in args[:1] if isinstance(arg, Tensor) and arg.numel() == ids.numel())
 
-    if {source.module for source in sources.values()}.isdisjoint(model.modules()):
-        return []
-    with trial_of(model, on_copy) as trial:
-        for table in model.modules():
-            if on_copy and isinstance(table, nn.Embedding):
-                trial.before(table, check, table)
-        groups = observe(trial, sources, [batch], "a batch of made-up token ids")[0]
-    if groups and on_copy and not (looked_up or tokens.is_from_transformers(model)):
-        raise InputError("the model does not take token ids")
-    return groups
+def _image_or_sound(model: Any, random: _Random) -> dict[str, Tensor]:
+    config, name = model.config, model.main_input_name
+    has_two_towers = hasattr(model, "get_text_features") and hasattr(model, "get_image_features")  # as in CLIP
+    if name == "pixel_values" or has_two_towers:
+        vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+        size = getattr(vision, "image_size", None) or 224
+        sides = size if isinstance(size, list | tuple) else (size, size)
+        batch = {"pixel_values": random.noise(1, getattr(vision, "num_channels", 3), *sides)}
+    elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        batch = {name: random.noise(1, config.num_mel_bins, 2 * config.max_source_positions)}
+    elif name == "input_values":
+        batch = {name: random.noise(1, 16_000)}
+    else:
+        return {}
+    takes = inspect.signature(model.forward).parameters
+    if has_two_towers or (tokens.is_encoder_decoder(model) and "decoder_input_ids" in takes):
+        size = getattr(config.get_text_config(decoder=True), "vocab_size", 4)
+        ids = random.integers(size, 1, tokens.longest_input(model, _LENGTH))
+        batch |= _text(model, ids) if has_two_towers else {"decoder_input_ids": ids}
+    return batch
+
+
+def _for_diffusers(model: Any, random: _Random, times: tuple[float, ...]) -> dict[str, Any]:
+    """Noise, time steps and conditioning for a denoiser, or noise alone for an autoencoder."""
+    config, takes, count = model.config, list(inspect.signature(model.forward).parameters), len(times)
+    if not isinstance(channels := config.get("in_channels"), int) or takes[:1] not in (["sample"], ["hidden_states"]):
+        return {}
+    side, patch = _UNET_SIDE if takes[0] == "sample" else _TRANSFORMER_SIDE, config.get("patch_size")
+    if "block_out_channels" in config:  # each level halves the sample
+        side = max(side, 2 << len(config["block_out_channels"]))
+    batch: dict[str, Any] = {"timestep": 1000 * torch.tensor(times, device="cpu")}
+    if "img_ids" in takes:  # as in Flux, whose patches come as tokens with their places, and whose time ends at 1
+        places = torch.cartesian_prod(*(torch.arange(size, device="cpu") for size in (1, side // 2, side // 2)))
+        batch = {"timestep": batch["timestep"] / 1000, "img_ids": places, "txt_ids": places.new_zeros(_LENGTH, 3)}
+        shape: tuple[int, ...] = (len(places), channels)
+    else:
+        is_video = any(isinstance(module, nn.Conv3d) for module in model.modules())
+        frames = (patch[0] if isinstance(patch, list | tuple) else config.get("patch_size_t") or 1,)
+        shape = (channels, *(frames if is_video else ()), side, side)
+    batch[takes[0]] = random.noise(count, *shape)
+    if isinstance(width := next(filter(None, map(config.get, _PROMPT_WIDTHS.split())), None), int):
+        batch["encoder_hidden_states"] = random.noise(count, _LENGTH, width)
+    if width := config.get("pooled_projection_dim"):
+        batch["pooled_projections"] = random.noise(count, width)
+    if config.get("guidance_embeds"):
+        batch["guidance"] = torch.full((count,), 3.5, device="cpu")
+    if classes := config.get("num_class_embeds") or (
+        "encoder_hidden_states" not in batch and config.get("num_embeds_ada_norm")
+    ):
+        batch["class_labels"] = random.integers(classes, count)
+    if config.get("addition_embed_type") == "text_time":  # as in SDXL: a pooled prompt, and six sizes and offsets
+        width = config["projection_class_embeddings_input_dim"] - 6 * config["addition_time_embed_dim"]
+        sizes = torch.tensor([[1024, 1024, 0, 0, 1024, 1024]] * count, device="cpu")
+        batch["added_cond_kwargs"] = {"text_embeds": random.noise(count, max(width, 1)), "time_ids": sizes}
+    return {name: value for name, value in batch.items() if name in takes}

@@ -1,6 +1,5 @@
 """The first pass: run the calibration data through the float model, and record what each projection reads."""
 
-import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -51,9 +50,7 @@ def tap_inputs(trial: Trial, sources: Mapping[str, Source], tap: Callable[[Site,
 
     for name, source in sources.items():
         if source.module in trial.modules:
-            running = copy.copy(source)
-            running.module = trial.modules[source.module]
-            trial.before(source.module, hook, name, running)
+            trial.before(source.module, hook, name, trial.source(source))
 
 
 def observe(

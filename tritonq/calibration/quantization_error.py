@@ -14,7 +14,7 @@ from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Site
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.source import Source
-from tritonq.calibration.trial import trial_of
+from tritonq.calibration.trial import Example, trial_of
 from tritonq.core.config import cdiv
 from tritonq.core.reference import absmax
 from tritonq.nn.scaling import Scaling
@@ -62,38 +62,42 @@ def _by_layer(scalings: Mapping[Site, Scaling]) -> dict[str, dict[str, Scaling]]
 
 
 def measure(
-    model: nn.Module, sources: Mapping[str, Source], scalings: Mapping[Site, Scaling], batches: Sequence[Any]
-) -> dict[str, Meter]:
-    """The error of each layer, with all the others in float."""
-    layers = _by_layer(scalings)
-    meters = {name: Meter() for name in layers}
+    model: nn.Module, sources: Mapping[str, Source], choices: Sequence[Mapping[Site, Scaling]], example: Example
+) -> list[dict[str, Meter]]:
+    """For each choice of scalings, the error of each layer with all the others in float. One pass serves them all."""
+    layers = list(map(_by_layer, choices))
+    meters = [{name: Meter() for name in choice} for choice in layers]
 
-    def hook(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> None:
-        source, meter, padding = sources[name], meters[name], trial.padding
+    def hook(source: Source, scalings: Mapping[str, Scaling], meter: Meter, *call: Any) -> None:
         if meter.is_done:
             return
         trim()
-        actual, expected = source.compare(layers[name], args, kwargs, out, padding)
+        args, kwargs, out = call
+        actual, expected = source.compare(scalings, args, kwargs, out, trial.padding)
         if expected.numel() == 0:
             return
         meter.signal += float(torch.linalg.vector_norm(expected, dtype=torch.float32)) ** 2
         meter.noise += float(torch.linalg.vector_norm(actual - expected, dtype=torch.float32)) ** 2
         meter.rows += len(expected)
         meter.typical.append(typical_error(actual, expected))
-        for read in source.inputs(args, kwargs, padding):
-            if read.rows.numel() and read.expert is None and (scaling := layers[name].get(read.part)) is not None:
+        if len(choices) > 1:  # only the final choice is plotted
+            return
+        for read in source.inputs(args, kwargs, trial.padding):
+            if read.rows.numel() and read.expert is None and (scaling := scalings.get(read.part)) is not None:
                 rounded = source.transform(read.rows, scaling)
                 before, after = (absmax(rows, dim=0).float().cpu() for rows in (read.rows, rounded))
                 earlier = meter.peaks.get(read.part, (before, after))
                 meter.peaks[read.part] = torch.maximum(before, earlier[0]), torch.maximum(after, earlier[1])
 
-    with trial_of(model) as trial, tqdm(batches, desc="Measuring errors", unit="batch", delay=2, leave=False) as bar:
-        for name in meters:
-            trial.after(sources[name].module, hook, name)
+    bar = tqdm(example.batches, desc="Measuring errors", unit="batch", delay=2, leave=False)
+    with trial_of(model, example.is_dummy) as trial, bar:
+        for choice, its_meters in zip(layers, meters, strict=True):
+            for name, scalings in choice.items():
+                trial.after(sources[name].module, hook, trial.source(sources[name]), scalings, its_meters[name])
         for batch in bar:
-            if all(meter.is_done for meter in meters.values()):
+            if all(meter.is_done for its_meters in meters for meter in its_meters.values()):
                 break
-            trial.run(batch)
+            trial.run(batch, example.label)
     return meters
 
 

@@ -1,5 +1,6 @@
 """The one way in which tritonq runs a model to learn from it. A trial leaves the model as it was."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from tritonq.calibration.modes import temporary_eval_mode
 from tritonq.calibration.padding import Padding
 from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.calibration.scratch import scratch_copy
+from tritonq.calibration.source import Source
 from tritonq.core.errors import InputError, reraised
 
 
@@ -33,6 +35,12 @@ class Trial:
         #: That of the batch which is running.
         self.padding = Padding()
         self._is_running = False  # making the next batch may run the model too
+
+    def source(self, source: Source) -> Source:
+        """`source` with the module that runs in place of the original's."""
+        running = copy.copy(source)
+        running.module = self.modules[source.module]
+        return running
 
     def before(self, module: nn.Module, hook: Callable[..., Any], *fixed: object) -> None:
         """Call `hook(*fixed, args, kwargs)` before each call of a module of the original."""

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from torch import nn
 
 from tritonq.blocks import chained_layers
-from tritonq.calibration.dummy import dummy_inputs, observe_random_tokens
+from tritonq.calibration.dummy import TOKEN_IDS, dummy_inputs
 from tritonq.calibration.inputs import model_inputs
 from tritonq.calibration.maxima import as_maxima, groups_of
+from tritonq.calibration.no_data import Run, observe_without_data
 from tritonq.calibration.observe import observe
 from tritonq.calibration.source import Source
 from tritonq.calibration.trial import Example, trial_of
@@ -24,6 +25,7 @@ from tritonq.introspect.tensor_parallel import is_shard
 class Calibration(NamedTuple):
     recipes: Recipes
     unreached: str  # the note for a layer that has no recipe
+    made_up: tuple[str, ...] = ()  # the kinds of made-up input that the model ran on
 
     @property
     def smooths(self) -> bool:
@@ -57,10 +59,13 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
         flow = None if example is None else _traced(model, layers, example)
 
     unreached = f"not smoothed{', with dynamic scales' if options.static else ''}: calibration never reached it"
+    runs: list[Run] = []
     if data is None:
         # Unrotated and unsmoothed is plain W8A8, which any format can hold.
         wanted = options.smooth and (options.rotates or options.for_compressed_tensors)
-        groups, unreached = observe_random_tokens(model, sources) if wanted else ([], "")
+        runs, unreached = observe_without_data(model, sources, options.example_inputs) if wanted else ([], "")
+        groups = [group for run in runs for group in run.groups]
+    made_up = tuple(dict.fromkeys(run.example.label for run in runs))
 
     alpha = 0.5 if maxima is not None and options.strength is None else options.strength
     smoothed: set[frozenset[str]] | None = None if options.smooth else set()
@@ -69,7 +74,10 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
         smoothed = {frozenset(fold.layers) for fold in movable if set(fold.layers) <= set(sources_of(layers))}
     calibrator = Calibrator(model, sources, groups, alpha, options.rotates, smoothed, options.for_compressed_tensors)
     if sample is not None and not any(is_shard(source.module) for source in sources.values()):  # ranks might disagree
-        calibrator = calibrator.drop_steps_that_raise_error(sample.batches[: len(sample.firsts) + 3])
+        runs = [Run(model, Example(sample.batches[: len(sample.firsts) + 3]), groups)]
+    for run in runs:
+        if run.example.label != TOKEN_IDS:  # so few rows could not show a harm, and the trial would triple the time
+            calibrator = calibrator.drop_steps_that_raise_error(*run)
     recipes = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
     if sample is not None:
         fed: set[str] = set()
@@ -85,7 +93,7 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
         for layer in layers:
             if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < options.min_sqnr:
                 layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
-    return Calibration(recipes, unreached)
+    return Calibration(recipes, unreached, made_up)
 
 
 def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:

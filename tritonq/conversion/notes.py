@@ -10,8 +10,6 @@ from tritonq import legacy
 #: A checkpoint that has this remark is not fused when it is loaded.
 UNFUSED = "nothing is fused, as `fuse` is False"
 
-NO_DATA = "smoothed on made-up token ids; `calibration` takes real data"
-
 
 class Note(NamedTuple):
     reason: str = ""

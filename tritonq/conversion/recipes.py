@@ -10,6 +10,7 @@ from tritonq.calibration import quantization_error, smoothing, static
 from tritonq.calibration.heap import trim
 from tritonq.calibration.observe import Group, Site
 from tritonq.calibration.source import Source
+from tritonq.calibration.trial import Example
 from tritonq.conversion.notes import Note
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.nn.scaling import Scaling
@@ -47,8 +48,8 @@ class Calibrator(NamedTuple):
     unrotated: Collection[Group] = ()  # the groups whose error the rotation raises
     unsmoothed: Collection[Group] = ()
 
-    def drop_steps_that_raise_error(self, batches: Sequence[Any]) -> "Calibrator":
-        """Drop a group's rotation, its multiplier or both, where that lowers its error on `batches`.
+    def drop_steps_that_raise_error(self, model: nn.Module, example: Example, groups: Sequence[Group]) -> "Calibrator":
+        """Drop a group's rotation, its multiplier or both, where that lowers its error when `model` runs `example`.
 
         Both spread values evenly over the channels. That harms values which are even, or exactly zero, already.
         """
@@ -58,22 +59,25 @@ class Calibrator(NamedTuple):
         if self.alpha is None and self.smoothed != set():  # a user who gives `alpha` wants smoothing
             options += [(unrotated, True) for unrotated, _ in options]
         if len(options) == 1:
-            return self._replace(unrotated=set(), unsmoothed=set())
-        groups, everyone, noises, meters = self.groups, set(self.groups), [], {}
+            return self
+        choices, everyone = [], set(groups)
         for unrotated, unsmoothed in options:
             trial = self._replace(unrotated=everyone if unrotated else (), unsmoothed=everyone if unsmoothed else ())
-            meters = quantization_error.measure(self.model, self.sources, _scalings(trial.dynamic()), batches)
-            noises.append(_noises(groups, meters))
+            choices.append(_scalings(trial._replace(groups=groups).dynamic()))
+        meters = quantization_error.measure(model, self.sources, choices, example)
+        noises = [_noises(groups, its_meters) for its_meters in meters]
         chosen = {}
         for group, usual, *others in zip(groups, *noises, strict=True):
-            factor = _DROP_GAIN + _FEW_ROWS_MARGIN / max(meters[group.sites[0].layer].rows, 1)
+            factor = _DROP_GAIN + _FEW_ROWS_MARGIN / max(meters[0][group.sites[0].layer].rows, 1)
             better = [
                 noise for noise in others if factor * noise.total < usual.total and noise.typical <= usual.typical
             ]
             if better:
                 chosen[group] = options[1 + others.index(min(better))]
         unrotated_groups, unsmoothed_groups = ({group for group in chosen if chosen[group][i]} for i in (0, 1))
-        return self._replace(unrotated=unrotated_groups, unsmoothed=unsmoothed_groups)
+        return self._replace(
+            unrotated={*self.unrotated, *unrotated_groups}, unsmoothed={*self.unsmoothed, *unsmoothed_groups}
+        )
 
     def _rotation(self, group: Group) -> Scaling:
         can_widen = len(group.sites) == 1 and self.sources[group.sites[0].layer].widens()
@@ -125,12 +129,12 @@ class Calibrator(NamedTuple):
         """`recipes` with each layer's error in its note. Layers in `fed` take int8 input if that adds little error."""
         for group in self.groups:
             group.channels.keep_only_the_range()
-        meters = quantization_error.measure(self.model, self.sources, _scalings(recipes), batches)
+        meters = self._measure(recipes, batches)
         chained: Recipes = {}
         for group in (group for group in self.groups if len(group.sites) == 1 and group.sites[0].layer in fed):
             if (grid := static.covering(group.channels)) is not None:
                 chained[group.sites[0]] = Recipe(Scaling(None, *grid, rotate=False), Note(group=str(group.sites[0])))
-        for name, meter in quantization_error.measure(self.model, self.sources, _scalings(chained), batches).items():
+        for name, meter in self._measure(chained, batches).items():
             usual, ratio = meters[name], 10 ** (_CHAIN_COST / 20)
             if meter.noise <= ratio**2 * usual.noise and sum(meter.typical) <= ratio * sum(usual.typical):
                 recipes, meters[name] = recipes | {Site(name): chained[Site(name)]}, meter
@@ -139,6 +143,9 @@ class Calibrator(NamedTuple):
             meter = meters[site.layer]
             noted[site] = Recipe(scaling, note._replace(sqnr=meter.sqnr, peaks=meter.peaks.get(site.part)))
         return noted
+
+    def _measure(self, recipes: Recipes, batches: Sequence[Any]) -> dict[str, quantization_error.Meter]:
+        return quantization_error.measure(self.model, self.sources, [_scalings(recipes)], Example(list(batches)))[0]
 
     def _columns(self, group: Group) -> smoothing.Columns:
         members = []
@@ -161,7 +168,7 @@ class Calibrator(NamedTuple):
         scaling = self._rotation(group)._replace(input_scale=scale)
         dropped = {"rotated": self.unrotated, "smoothed": self.unsmoothed}
         steps = [name for name, groups in dropped.items() if group in groups]
-        harm = f"not {' or '.join(steps)}: that raised its error on the calibration data" if steps else ""
+        harm = f"not {' or '.join(steps)}: that raised its error in a trial" if steps else ""
         remark = "; ".join(filter(None, (harm, remark)))
         if not self._may_smooth(group):
             has_no_place = self.for_compressed_tensors and group not in self.unsmoothed

@@ -11,7 +11,7 @@ from tritonq.calibration.observe import Site
 from tritonq.conversion.calibrating import Calibration
 from tritonq.conversion.float_layers import accept_codes
 from tritonq.conversion.install import install
-from tritonq.conversion.notes import NO_DATA, Note, get_remarks, set_note, set_remarks
+from tritonq.conversion.notes import Note, get_remarks, set_note, set_remarks
 from tritonq.conversion.options import Options
 from tritonq.conversion.patches import leave_float_fast_path
 from tritonq.conversion.recipes import Recipe, Recipes
@@ -40,7 +40,8 @@ def replace_layers(model: nn.Module, layers: list[Layer], calibration: Calibrati
         _replace(model, layers.pop(), recipes, owners)
         trim()
     if options.calibration is None and calibration.smooths:
-        set_remarks(model, dict.fromkeys([*get_remarks(model), NO_DATA]))
+        remark = f"smoothed on {' and '.join(calibration.made_up)}; `calibration` takes real data"
+        set_remarks(model, dict.fromkeys([*get_remarks(model), remark]))
     if options.kv_cache is not None:
         int8_cache.enable(model)
 
