@@ -1,6 +1,5 @@
 """KL divergence from the float model for each recipe, on the first 8 windows of 512 tokens of a text."""
 
-import copy
 import functools
 import importlib.util
 import sys
@@ -16,6 +15,7 @@ from bench import results
 from tritonq.benchmark.accuracy import compare
 from tritonq.calibration.text import read_windows
 from tritonq.cli import arguments, loading
+from tritonq.introspect.copies import sharing_tensors
 
 MODELS = [
     arguments.DEFAULT_MODEL,
@@ -47,11 +47,6 @@ def recipes(data: list[Tensor], model_type: str) -> dict[str, list[dict[str, Any
         "calibrated": [calibrated],
         "static": [calibrated | {"activations": "static"}],
     }
-
-
-def scratch_copy(model: Any) -> Any:
-    """A copy to convert, which shares the float weights."""
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def _with_torchao(model: Any) -> Any:
@@ -92,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for recipe, calls in recipes(data, original.config.model_type).items():
             if args.recipes and recipe not in args.recipes:
                 continue
-            model = scratch_copy(original) if calls else _with_torchao(scratch_copy(original))
+            model = sharing_tensors(original) if calls else _with_torchao(sharing_tensors(original))
             for options in calls:
                 tritonq.convert(model, **options)
             size = {"share_of_bf16_bytes": _share_of_bf16_bytes(model, original) if calls else None}

@@ -14,6 +14,7 @@ from bench import accuracy, results
 from tritonq.benchmark.accuracy import divergence
 from tritonq.calibration.text import read_windows
 from tritonq.cli.arguments import placement
+from tritonq.introspect.copies import sharing_tensors
 
 TEXTS = [Path(__file__).parent / "texts" / name for name in ("prose.txt", "code.txt", "chat.jsonl", "german.txt")]
 
@@ -57,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         expected = {text: _outputs(original, kind, tokenizer, ids) for text, ids in texts.items()}
         rows = []
         for smooth in (False, True):
-            model = tritonq.convert(accuracy.scratch_copy(original), smooth=smooth)
+            model = tritonq.convert(sharing_tensors(original), smooth=smooth)
             for text, ids in texts.items():
                 actual = _outputs(model, kind, tokenizer, ids)
                 errors = divergence(actual, expected[text]) if kind else 1 - (actual * expected[text]).sum(dim=1)

@@ -69,6 +69,16 @@ def _llama(rows: pd.DataFrame) -> str:
     return _markdown(speeds.reset_index(), dict.fromkeys(map(str, speeds), ".2f") | {"batch": ".0f"})
 
 
+def _noise(rows: pd.DataFrame) -> str:
+    cells = rows.pivot_table("kl", ["model", "outputs"], "recipe", sort=False)
+    return _markdown(cells.reset_index(), dict.fromkeys(cells.columns, ".5f"))
+
+
+def _diffusion(rows: pd.DataFrame) -> str:
+    cells = rows.assign(psnr=rows.psnr.map("{:.1f}".format) + rows.worst_psnr.map(" ({:.1f})".format))
+    return _markdown(cells.set_index(["recipe", "sampler"]).psnr.unstack(sort=False).reset_index(), {})
+
+
 def _resnet(rows: pd.DataFrame) -> str:
     same = rows.same_top1.astype(str) + " of " + rows.crops.astype(str)
     columns = {"recipe": rows.recipe, "KL": rows.kl, "same top class": same, "BatchNorms fused": rows.folded}
@@ -162,6 +172,8 @@ _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "llama": _llama,
     "tasks": _tasks,
     "resnet": _resnet,
+    "noise": _noise,
+    "diffusion": _diffusion,
     "conv": _conv,
     "blocks": _blocks,
     "host": _host,

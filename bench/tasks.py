@@ -68,17 +68,21 @@ def _looking(folder: Path) -> Task:
     return task
 
 
+def features_of(path: Path, processor: Any) -> torch.Tensor:
+    """Whisper's input for a WAV file."""
+    with wave.open(str(path)) as file:
+        if (file.getnchannels(), file.getsampwidth()) != (1, 2):
+            sys.exit(f"{path} must be 16-bit mono")
+        samples = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16) / 2**15
+        sound = F.interpolate(samples[None, None], scale_factor=16_000 / file.getframerate(), mode="linear")
+    return processor(sound[0, 0].numpy(), sampling_rate=16_000, return_tensors="pt").input_features
+
+
 def _listening(paths: list[Path]) -> Task:
     def task(model: Any, name: str) -> list[str]:
         processor, answers = transformers.AutoProcessor.from_pretrained(name), []
         for path in paths:
-            with wave.open(str(path)) as file:
-                if (file.getnchannels(), file.getsampwidth()) != (1, 2):
-                    sys.exit(f"{path} must be 16-bit mono")
-                samples = torch.frombuffer(bytearray(file.readframes(file.getnframes())), dtype=torch.int16) / 2**15
-                sound = F.interpolate(samples[None, None], scale_factor=16_000 / file.getframerate(), mode="linear")
-            features = processor(sound[0, 0].numpy(), sampling_rate=16_000, return_tensors="pt").input_features
-            ids = model.generate(features.to(model.device, model.dtype), language="en")
+            ids = model.generate(features_of(path, processor).to(model.device, model.dtype), language="en")
             answers.append(processor.decode(ids[0], skip_special_tokens=True))
         return answers
 

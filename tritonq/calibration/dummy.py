@@ -70,13 +70,25 @@ class _Random:
     """Seeded random tensors on the CPU, in the model's dtype."""
 
     def __init__(self, model: nn.Module) -> None:
-        floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
-        dtype = getattr(model, "dtype", None)
-        self._dtype = dtype if isinstance(dtype, torch.dtype) else next(floats, torch.float32)
+        self._model = model
         self._generator = torch.Generator().manual_seed(0)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        if isinstance(dtype := getattr(self._model, "dtype", None), torch.dtype):
+            return dtype
+        return next((weight.dtype for weight in self._model.parameters() if weight.is_floating_point()), torch.float32)
 
     def noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu").to(self._dtype)
+
+    def image(self, channels: int, *sides: int) -> Tensor:
+        """Noise like a photograph: its amplitude falls as 1 / frequency, and its colours mostly move together."""
+        noise = self.noise(1, channels, *sides).float() + 2 * self.noise(1, 1, *sides).float()
+        rows, columns = (torch.fft.fftfreq(side, device="cpu") for side in sides)
+        frequency = torch.hypot(rows[:, None], columns).clamp(min=1 / max(sides))
+        image = torch.fft.ifft2(torch.fft.fft2(noise) / frequency).real
+        return (image / image.std()).to(self._dtype)
 
     def integers(self, end: int, *shape: int) -> Tensor:
         return torch.randint(end, shape, generator=self._generator, device="cpu")
@@ -106,14 +118,13 @@ def _parts_with_noise(module: nn.Module) -> Iterator[tuple[nn.Module, Example]]:
 
 
 def _from_config(model: Any) -> list[Any]:
+    random = _Random(model)
     if libraries.is_diffusers_model(model):
-        random = _Random(model)
         return [batch for times in _TIMES if (batch := _for_diffusers(model, random, times))]
     if tokens.is_from_transformers(model):
-        random = _Random(model)
         return [batch for _ in range(_BATCHES) if (batch := _image_or_sound(model, random))]
     if isinstance(settings := getattr(model, "pretrained_cfg", None), Mapping) and "input_size" in settings:  # timm
-        return list(_Random(model).noise(_BATCHES, 1, *settings["input_size"]))
+        return [random.image(*settings["input_size"]) for _ in range(_BATCHES)]
     return []
 
 
@@ -124,7 +135,7 @@ def _image_or_sound(model: Any, random: _Random) -> dict[str, Tensor]:
         vision = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
         size = getattr(vision, "image_size", None) or 224
         sides = size if isinstance(size, list | tuple) else (size, size)
-        batch = {"pixel_values": random.noise(1, getattr(vision, "num_channels", 3), *sides)}
+        batch = {"pixel_values": random.image(getattr(vision, "num_channels", 3), *sides[-2:])}
     elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         batch = {name: random.noise(1, config.num_mel_bins, 2 * config.max_source_positions)}
     elif name == "input_values":

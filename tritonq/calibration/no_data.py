@@ -15,7 +15,7 @@ from tritonq.introspect import tokens
 
 
 class Run(NamedTuple):
-    """A part of a model, its inputs, and what its layers read."""
+    """A part of a model, one batch of its inputs, and what its layers read."""
 
     part: nn.Module
     example: Example
@@ -30,7 +30,7 @@ def observe_without_data(model: nn.Module, sources: Mapping[str, Source], given:
         if {source.module for source in pending.values()}.isdisjoint(part.modules()):
             continue
         try:
-            runs.append(Run(part, example, _observe(part, pending, example)))
+            runs.append(Run(part, example._replace(batches=example.batches[:1]), _observe(part, pending, example)))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # it wants other inputs, or cannot be copied
