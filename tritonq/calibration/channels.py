@@ -17,6 +17,7 @@ class Channels:
         self.peaks = torch.zeros(sets, width, dtype=torch.float32, device="cpu")
         self.rows = torch.zeros(sets, 1, dtype=torch.float64, device="cpu")
         self._squares = torch.zeros(sets, width, dtype=torch.float64, device="cpu")
+        self._sums = torch.zeros_like(self._squares)
         self._shares = torch.zeros_like(self._squares)  # as if every row had length 1
         self.lowest, self.highest = 0.0, 0.0  # of all channels, with their signs
 
@@ -26,7 +27,9 @@ class Channels:
         if not peaks.isfinite().all():
             return False
         unit = float(peaks.max()) or 1.0  # keeps the squares within fp32
-        squares = rows.to(torch.float32, copy=True).div_(unit).square_()
+        scaled = rows.to(torch.float32, copy=True).div_(unit)
+        self._sums[number] += scaled.sum(dim=0).cpu().double() * unit
+        squares = scaled.square_()
         self.peaks[number] = torch.maximum(self.peaks[number], peaks)
         self.rows[number] += len(rows)
         self.lowest, self.highest = min(self.lowest, float(rows.min())), max(self.highest, float(rows.max()))
@@ -38,12 +41,17 @@ class Channels:
         self.peaks = torch.maximum(self.peaks, other.peaks)
         self.rows += other.rows
         self.lowest, self.highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
+        self._sums += other._sums
         self._squares += other._squares
         self._shares += other._shares
 
     def keep_only_the_range(self) -> None:
         """Free all but the lowest and highest value, once the multipliers are made."""
-        self.peaks = self._squares = self._shares = torch.empty(0, device="cpu")
+        self.peaks = self._sums = self._squares = self._shares = torch.empty(0, device="cpu")
+
+    def mean(self) -> Tensor:
+        """[K], over all rows of all sets."""
+        return (self._sums.sum(dim=0) / self.rows.sum()).float()
 
     def levels(self) -> Tensor:
         """Each channel's root mean square, up to a factor. Zero in a set that saw nothing.

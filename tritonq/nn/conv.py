@@ -168,13 +168,16 @@ class _Int8Conv(SingleLayer):
     def _laid_out(self, weight: Tensor) -> Tensor:
         return F.pad(weight.flatten(2).mT, (0, self._width - weight.shape[1])).flatten(1)
 
-    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
-        if multiplier is not None:
-            multiplier = multiplier.view(self.groups, -1)
-            multiplier = F.pad(multiplier, (0, self._width - multiplier.shape[1]), value=1).repeat(1, self._window.taps)
-        matrices = self._laid_out(weight).unflatten(0, (self.groups, -1))
-        matrices = reference.flip(matrices) if rotate else matrices
-        codes, scales = quantize_weight(matrices, multiplier, rotate, self._depth())
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, mean: Tensor | None) -> tuple[Tensor, Tensor]:
+        def for_each_tap(vector: Tensor, padding: float) -> Tensor:
+            groups = vector.view(self.groups, -1)
+            return F.pad(groups, (0, self._width - groups.shape[1]), value=padding).repeat(1, self._window.taps)
+
+        flip = reference.flip if self.is_rotated else lambda x: x
+        matrices = flip(self._laid_out(weight).unflatten(0, (self.groups, -1)))
+        multiplier = None if multiplier is None else for_each_tap(multiplier, 1)
+        mean = None if mean is None else flip(for_each_tap(mean, 0))
+        codes, scales = quantize_weight(matrices, multiplier, self.is_rotated, self._depth(), mean=mean)
         return codes.flatten(0, 1).detach(), scales.flatten().detach()
 
     def _dequantize(self) -> Tensor:

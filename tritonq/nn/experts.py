@@ -56,8 +56,8 @@ class ExpertsProjection(Int8Layer):
     def _laid_out(self, weight: Tensor) -> Tensor:
         return F.pad(weight, (0, -self.in_features % BLOCK))
 
-    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
-        return quantize_weight(weight, multiplier, rotate, round_up(self.in_features, BLOCK))
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, mean: Tensor | None) -> tuple[Tensor, Tensor]:
+        return quantize_weight(weight, multiplier, self.is_rotated, round_up(self.in_features, BLOCK))
 
     def _multiplier_shapes(self) -> list[tuple[int, ...]]:
         return [(self.in_features,), (self.count, self.in_features)]

@@ -78,7 +78,7 @@ class Int8Layer(Replacement):
         self._set_rotation(scaling.block * scaling.rotate, shifted or zero_point is not None)
         if stored is None:
             check_finite(label, weight)
-            codes, scale = self._quantized(weight, multiplier, scaling.rotate)
+            codes, scale = self._quantized(weight, multiplier, scaling.input_mean)
         else:
             codes = self._laid_out(stored.codes).contiguous()
             scale = checked_scale(f"the weight scale of {label}", stored.scale, codes.shape[:-1], device)  # type: ignore[assignment]
@@ -211,7 +211,7 @@ class Int8Layer(Replacement):
         """A tensor of `weight_shape()` in the layout of the codes, padded with zeros."""
         raise NotImplementedError
 
-    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, mean: Tensor | None) -> tuple[Tensor, Tensor]:
         raise InputError(f"{self._label} cannot take a float weight in this way")
 
     def weight_shape(self) -> tuple[int, ...]:
@@ -362,7 +362,7 @@ class Int8Layer(Replacement):
         check_finite(self._label, weight)
         weight = state_dict.pop(prefix + "weight").detach().to(self._like.device)
         weight = weight.T if self.is_transposed else weight
-        codes, scale = self._quantized(weight, self.multiplier, self.is_rotated)
+        codes, scale = self._quantized(weight, self.multiplier, None)
         new = {name: self._buffers[name] for name in (*OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
         new["weight_sum"] = None if self.weight_sum is None else codes.sum(dim=-1, dtype=torch.int32)
         state_dict.update({prefix + name: tensor for name, tensor in new.items() if tensor is not None})

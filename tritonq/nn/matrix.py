@@ -57,8 +57,8 @@ class Int8Matrix(Int8Layer):
     def _laid_out(self, weight: Tensor) -> Tensor:
         return weight if self._width() == weight.shape[1] else F.pad(weight, (0, self._width() - weight.shape[1]))
 
-    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
-        codes, scales = quantize_weight(weight[None], multiplier, rotate, self._width(), self.block)
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, mean: Tensor | None) -> tuple[Tensor, Tensor]:
+        codes, scales = quantize_weight(weight[None], multiplier, self.is_rotated, self._width(), self.block, mean)
         return codes[0].detach(), scales[0].detach()
 
     def _rows(self, rows: slice) -> Tensor:

@@ -1,5 +1,6 @@
 """A layer's quantization settings, and the quantization of its weight."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class Scaling(NamedTuple):
     stored: Stored | None = None  # it is smoothed and rotated already, as the other fields say
     block: int = BLOCK  # of the rotation
     flips: bool = True  # whether the multiplier is still to get the signs that go before a rotation
+    input_mean: Tensor | None = None  # [K]: the weights are rounded so that this input meets next to no error
 
     def signed(self, width: int, device: torch.device) -> Tensor | None:
         """The multiplier with those signs."""
@@ -73,11 +75,12 @@ def checked_scale(
 
 
 def quantize_weight(
-    weight: Tensor, multiplier: Tensor | None, rotate: bool, width: int, block: int = BLOCK
+    weight: Tensor, multiplier: Tensor | None, rotate: bool, width: int, block: int = BLOCK, mean: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Codes and scales of `(weight / multiplier) @ H`, for matrices [G, N, K]: the input's quantizer, inverted.
 
     The CPU kernels give the reference's codes bit for bit, so a model converts to the same ones on every device.
+    `mean` is the input's, [K] or [G, K].
     """
     count, n, k = weight.shape
     codes = torch.empty((count, n, width), dtype=torch.int8, device=weight.device)
@@ -89,5 +92,32 @@ def quantize_weight(
         inverse = None if multiplier is None else multiplier.expand(count, k)[group].reciprocal()
         for start in range(0, n, step):
             rows = (group, slice(start, start + step))
-            codes[rows], scales[rows] = quantize(weight[rows], Quantizer(width, rotate, inverse, block=block))
+            quantizer = Quantizer(width, rotate, inverse, block=block)
+            codes[rows], scales[rows] = quantize(weight[rows], quantizer)
+            if mean is not None:
+                x = mean.to(weight.device).expand(count, k)[group, None]
+                x = _unrounded(x, quantizer._replace(multiplier=None if inverse is None else inverse.reciprocal()))
+                _cancel_errors(codes[rows], _unrounded(weight[rows], quantizer) / scales[rows][:, None], x[0])
     return codes, scales
+
+
+def _unrounded(rows: Tensor, quantizer: Quantizer) -> Tensor:
+    rows = reference.smooth(rows, quantizer)
+    return reference.rotate(rows, quantizer.block) if quantizer.rotate else rows
+
+
+def _cancel_errors(codes: Tensor, exact: Tensor, x: Tensor) -> None:
+    """Round a few codes of each row the other way, so that the row's rounding errors cancel for the input `x`.
+
+    The error for the mean input is the same for every token or pixel, so it adds up where other errors average out.
+    The codes that change lie almost halfway between two steps, so other inputs lose next to nothing.
+    """
+    errors = exact - codes
+    total, steps = errors @ x, errors.sign()
+    gains = steps * x * total.sign()[:, None]  # by how much each change would lower the size of the total
+    is_useful = (gains > 0) & ((codes + steps).abs() <= 127)
+    costs = torch.where(is_useful, (1 - 2 * errors.abs()) / gains, torch.inf)
+    costs, places = costs.topk(math.isqrt(codes.shape[1]), dim=1, largest=False)
+    gains = gains.gather(1, places)
+    is_taken = costs.isfinite() & (gains.cumsum(dim=1) - gains / 2 < total.abs()[:, None])
+    codes.scatter_add_(1, places, (steps.gather(1, places) * is_taken).to(torch.int8))
