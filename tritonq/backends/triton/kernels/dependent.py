@@ -29,5 +29,19 @@ def prefetch(
     SPAN: tl.constexpr = _LINES // BLOCK_N
     lines = tl.arange(0, _LINES)
     rows = tl.minimum(start_n + lines // SPAN, N - 1).to(tl.int64)
-    addresses = (w_ptr + rows * K + tl.minimum((split * SPAN + lines % SPAN) * _LINE, K - 1)).to(tl.int64)
+    _into_l2(w_ptr + rows * K + tl.minimum((split * SPAN + lines % SPAN) * _LINE, K - 1))
+
+
+@triton.jit
+def prefetch_vector(ptr: tl.tensor, K: tl.constexpr) -> None:
+    """The same for K values, if `ptr` is not None."""
+    if ptr is not None:
+        STEP: tl.constexpr = 8 * _LINE // ptr.dtype.element_ty.primitive_bitwidth
+        for start in tl.static_range(0, K, STEP * _LINES):
+            _into_l2(ptr + tl.minimum(start + tl.arange(0, _LINES) * STEP, K - 1))
+
+
+@triton.jit
+def _into_l2(ptrs: tl.tensor) -> None:
+    addresses = ptrs.to(tl.int64)
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)

@@ -62,7 +62,9 @@ def arguments(out: Tensor, epilogue: Epilogue) -> tuple[Pointers, str | None, fl
 
 @triton.jit
 def _sigmoid(y: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-y))
+    """`exp2` and `rsqrt` are one instruction each. `exp` and a division would take several, to widen their ranges."""
+    root = tl.rsqrt(1.0 + tl.exp2(y * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit

@@ -6,7 +6,8 @@
     codes = round(v / scale) + zero point     [M, WIDTH], int8
 
 A program keeps its rows in registers between finding the maximum and rounding, so it reads them once. From u on, each
-step is the reference's fp32 operation in the reference's order, so the codes are equal bit for bit.
+step is the reference's fp32 operation in the reference's order, so without a norm or a gate the codes are equal
+bit for bit.
 """
 
 from typing import NamedTuple
@@ -17,10 +18,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton import launch
-from tritonq.backends.triton.kernels.dependent import wait_for_inputs
+from tritonq.backends.triton.kernels.dependent import prefetch_vector, wait_for_inputs
 from tritonq.backends.triton.kernels.epilogue import activate
 from tritonq.backends.triton.kernels.rotation import magnitude, rotate, scale_of
-from tritonq.backends.triton.kernels.rounding import load_zero_point, round_to_int8, saturate_to_int8
+from tritonq.backends.triton.kernels.rounding import (
+    load_zero_point,
+    round_product_to_int8,
+    round_to_int8,
+    saturate_to_int8,
+)
 from tritonq.backends.triton.tiling.configs import QuantizeConfig
 from tritonq.core.config import Prologue, Quantizer, cdiv
 
@@ -69,6 +75,19 @@ class _Vectors(NamedTuple):
 
 
 @triton.jit
+def _read(ptrs: tl.tensor, offs_k: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """A chunk in fp32. It is 0 past K, and where there is no tensor."""
+    if ptrs is None:
+        values = 0.0
+    else:
+        values = tl.load(ptrs + offs_k, mask=offs_k < K, other=0.0)
+        if values.dtype == tl.bfloat16:  # a conversion would take two instructions for the upper one of each pair
+            values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        values = values.to(tl.float32)
+    return values
+
+
+@triton.jit
 def _load(
     x_ptrs: tl.tensor,
     up_ptrs: tl.tensor,
@@ -78,9 +97,9 @@ def _load(
     PARAM: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_M, BLOCK_K] of x in fp32, gated. It is 0 past K."""
-    u = tl.load(x_ptrs + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+    u = _read(x_ptrs, offs_k, K)
     if up_ptrs is not None:
-        u = activate(u, GATE, PARAM) * tl.load(up_ptrs + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+        u = activate(u, GATE, PARAM) * _read(up_ptrs, offs_k, K)
     return u
 
 
@@ -90,40 +109,59 @@ def _centred(u: tl.tensor, mean: tl.tensor, offs_k: tl.tensor, K: tl.constexpr, 
 
 
 @triton.jit
+def _chunks_of(vectors: _Vectors, offs_k: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    return (
+        _read(vectors.multiplier, offs_k, K),
+        _read(vectors.norm_weight, offs_k, K),
+        _read(vectors.norm_bias, offs_k, K),
+    )
+
+
+@triton.jit
 def _prepare(
     u: tl.tensor,
     factor: tl.tensor,
     vectors: _Vectors,
-    offs_k: tl.tensor,
-    K: tl.constexpr,
+    values: tl.tuple,
     NORM: tl.constexpr,
     OFFSET: tl.constexpr,
     ROTATE: tl.constexpr,
 ) -> tl.tensor:
-    """From a centred chunk to v, short of the rotation's normalising factor."""
+    """From a centred chunk to v, short of the rotation's normalising factor. `values` are `_chunks_of` the vectors."""
+    multiplier, weight, bias = values
     if NORM is not None:
         u *= factor
     if vectors.norm_weight is not None:
-        u *= tl.load(vectors.norm_weight + offs_k, mask=offs_k < K, other=0.0).to(tl.float32) + OFFSET
+        u *= weight + OFFSET
     if vectors.norm_bias is not None:
-        u += tl.load(vectors.norm_bias + offs_k, mask=offs_k < K, other=0.0).to(tl.float32)
+        u += bias
     if vectors.multiplier is not None:
-        u *= tl.load(vectors.multiplier + offs_k, mask=offs_k < K, other=0.0)
+        u *= multiplier
     return rotate(u, ROTATE)
+
+
+@triton.jit
+def _higher(peaks: tl.tensor, v: tl.tensor) -> tl.tensor:
+    """One instruction, as it takes the absolute value of an operand for free."""
+    return tl.maximum(peaks, tl.abs(v), propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def _store(
     row_ptrs: tl.tensor,
-    steps: tl.tensor,
-    zero_point_ptr: tl.tensor,
+    v: tl.tensor,
+    inverse: tl.tensor,
+    source: Source,
     in_batch: tl.tensor,
     offs_k: tl.tensor,
     WIDTH: tl.constexpr,
-    STATIC: tl.constexpr,
 ) -> None:
-    # A row's own scale keeps it within +-127, so only a static one needs the clamp.
-    codes = saturate_to_int8(steps, load_zero_point(zero_point_ptr)) if STATIC else round_to_int8(steps, 0)
+    if source.static_scale is not None:  # a row's own scale keeps it within +-127, so only this needs the clamp
+        codes = saturate_to_int8(v * inverse, load_zero_point(source.zero_point))
+    elif source.up is not None:  # this kernel is bound by its instructions, and a gate's last bits differ anyway
+        codes = round_product_to_int8(v, inverse)
+    else:
+        codes = round_to_int8(v * inverse, 0)
     tl.store(row_ptrs + offs_k, codes, mask=in_batch[:, None] & (offs_k < WIDTH))
 
 
@@ -143,7 +181,6 @@ def quantize_rows(
     BLOCK_K: tl.constexpr = RECIPE.block_k
     RESIDENT: tl.constexpr = RECIPE.resident
     CHUNKS: tl.constexpr = (WIDTH + BLOCK_K - 1) // BLOCK_K
-    STATIC: tl.constexpr = source.static_scale is not None
     offs_m = start_m.to(tl.int64) + tl.arange(0, BLOCK_M)
     offs_k = tl.arange(0, BLOCK_K)[None, :]
     in_batch, rows = offs_m < M, tl.minimum(offs_m, M - 1)[:, None]
@@ -155,11 +192,17 @@ def quantize_rows(
     vectors = _Vectors(multiplier_ptr, source.norm_weight, source.norm_bias)
 
     sums, squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32), tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-    peaks = tl.zeros((BLOCK_M, BLOCK_K), tl.int32)
+    peaks = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     if RESIDENT:  # the compiler drops the sums that NORM does not use
+        EARLY: tl.constexpr = (
+            CHUNKS <= 2
+        )  # registers allow it, so the vectors arrive with the row and not after its norm
         loaded: tl.tuple = ()
+        early: tl.tuple = ()
         for i in tl.static_range(CHUNKS):
             loaded = loaded + (_load(x_ptrs, up_ptrs, i * BLOCK_K + offs_k, K, GATE, PARAM),)  # noqa: RUF005
+            if EARLY:
+                early = early + (_chunks_of(vectors, i * BLOCK_K + offs_k, K),)  # noqa: RUF005
             sums += loaded[i]
         mean = tl.sum(sums, axis=1, keep_dims=True) / K if NORM == "layer" else 0.0
         for i in tl.static_range(CHUNKS):
@@ -169,8 +212,9 @@ def quantize_rows(
         chunks: tl.tuple = ()
         for i in tl.static_range(CHUNKS):
             u = _centred(loaded[i], mean, i * BLOCK_K + offs_k, K, NORM)
-            v = _prepare(u, factor, vectors, i * BLOCK_K + offs_k, K, NORM, OFFSET, ROTATE)
-            peaks = tl.maximum(peaks, magnitude(v))
+            values = early[i] if EARLY else _chunks_of(vectors, i * BLOCK_K + offs_k, K)
+            v = _prepare(u, factor, vectors, values, NORM, OFFSET, ROTATE)
+            peaks = _higher(peaks, v)
             chunks = chunks + (v,)  # noqa: RUF005 (Triton has no unpacking)
     else:
         if NORM == "layer":
@@ -184,19 +228,30 @@ def quantize_rows(
         factor = 1.0 if NORM is None else tl.rsqrt(tl.sum(squares, axis=1, keep_dims=True) / K + EPS)
         for k in range(0, WIDTH, BLOCK_K):
             u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
-            peaks = tl.maximum(peaks, magnitude(_prepare(u, factor, vectors, k + offs_k, K, NORM, OFFSET, ROTATE)))
-    scale, inverse = scale_of(tl.max(peaks, axis=1), source.static_scale, ROTATE)
+            v = _prepare(u, factor, vectors, _chunks_of(vectors, k + offs_k, K), NORM, OFFSET, ROTATE)
+            peaks = _higher(peaks, v)
+    scale, inverse = scale_of(tl.max(magnitude(peaks), axis=1), source.static_scale, ROTATE)
     tl.store(scales_ptr + offs_m, scale, mask=in_batch)
     inverse = inverse[:, None]
 
     if RESIDENT:
         for i in tl.static_range(CHUNKS):
-            _store(codes_ptrs, chunks[i] * inverse, source.zero_point, in_batch, i * BLOCK_K + offs_k, WIDTH, STATIC)
+            _store(codes_ptrs, chunks[i], inverse, source, in_batch, i * BLOCK_K + offs_k, WIDTH)
     else:
         for k in range(0, WIDTH, BLOCK_K):
             u = _centred(_load(x_ptrs, up_ptrs, k + offs_k, K, GATE, PARAM), mean, k + offs_k, K, NORM)
-            v = _prepare(u, factor, vectors, k + offs_k, K, NORM, OFFSET, ROTATE)
-            _store(codes_ptrs, v * inverse, source.zero_point, in_batch, k + offs_k, WIDTH, STATIC)
+            v = _prepare(u, factor, vectors, _chunks_of(vectors, k + offs_k, K), NORM, OFFSET, ROTATE)
+            _store(codes_ptrs, v, inverse, source, in_batch, k + offs_k, WIDTH)
+
+
+@triton.jit
+def prefetch_vectors(source: Source, RECIPE: tl.constexpr) -> None:
+    """They were last read a whole model ago. One program fetches them for all, while the kernel before still runs."""
+    if tl.program_id(0) == 0:
+        prefetch_vector(source.norm_weight, RECIPE.k)
+        prefetch_vector(source.norm_bias, RECIPE.k)
+        if source.expert is None:
+            prefetch_vector(source.multiplier, RECIPE.k)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -208,6 +263,8 @@ def quantize_kernel(
     M: tl.tensor,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    if DEPENDENT:
+        prefetch_vectors(source, RECIPE)
     wait_for_inputs(DEPENDENT)
     quantize_rows(source, codes_ptr, scales_ptr, tl.program_id(0).to(tl.int64) * RECIPE.block_m, M, RECIPE)
 

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+
 
 @triton.jit
 def round_to_int8(steps: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
@@ -11,7 +13,13 @@ def round_to_int8(steps: tl.tensor, zero_point: tl.tensor) -> tl.tensor:
     Adding 1.5 * 2**23 leaves the rounded integer in the low bits of the mantissa. That is one full-rate add, where a
     conversion instruction runs at a fraction of the rate and has no counterpart in the interpreter.
     """
-    return ((steps + 12582912.0).to(tl.int32, bitcast=True) + zero_point).to(tl.int8)
+    return ((steps + _ROUNDER).to(tl.int32, bitcast=True) + zero_point).to(tl.int8)
+
+
+@triton.jit
+def round_product_to_int8(values: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """The same for `values * factor` in one instruction. The product is not rounded first, so a near-tie may differ."""
+    return tl.fma(values, factor, _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
