@@ -12,7 +12,7 @@ from tritonq.tuner import candidates
 from tritonq.tuner.search import search
 from tritonq.tuning_problems import LayerProblem
 
-H100 = KNOWN_GPUS[90]
+A100, H100 = KNOWN_GPUS[80], KNOWN_GPUS[90]
 LAYER = LayerProblem(torch.device("cpu"), torch.bfloat16, 4096, 4096)
 KEY, DEFAULT = LAYER.matmul_key(H100, 4096), rules.matmul_config(H100, 4096, 4096, 4096)
 
@@ -78,7 +78,21 @@ def test_pruning_by_waves_drops_tiles_that_leave_sms_idle():
     key = LAYER.matmul_key(H100, 128)
 
     def fewest_programs(configs):
-        return min(math.ceil(128 / config.block_m) * 4096 // config.block_n for config in configs)
+        return min(math.ceil(128 / config.block_m) * 4096 // config.block_n * config.split_k for config in configs)
 
     assert fewest_programs(candidates.first_round(H100, key, exhaustive=True)) == 16
     assert fewest_programs(candidates.first_round(H100, key)) >= 64
+
+
+def test_the_tuner_can_split_k_up_to_256_rows():
+    def parts(m):
+        return {config.split_k for config in candidates.first_round(A100, LAYER.matmul_key(A100, m))}
+
+    assert min(max(parts(128)), max(parts(256))) > 1
+    assert parts(384) == {1}
+
+
+def test_on_an_h100_two_square_tiles_to_an_sm_race_the_wide_one():
+    square = DEFAULT._replace(block_n=128, num_stages=3)
+    assert 2 * square.shared_memory(H100) < H100.shared_memory
+    assert square in candidates.first_round(H100, KEY)

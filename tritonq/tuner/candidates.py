@@ -13,6 +13,7 @@ from tritonq.backends.triton.tiling.configs import (
     GLUON,
     ONE_TO_AN_SM,
     RISKY,
+    SPLIT_ROWS,
     Config,
     MatmulConfig,
     QuantizeConfig,
@@ -25,7 +26,7 @@ _BLOCK_KS = (64, 128, 256, 512)
 _STAGES = (2, 3, 4, 5, 6)
 
 #: A tile is timed if the wave model puts it within this factor of the best one.
-_WAVE_SLACK = 1.4
+_WAVE_SLACK = 1.3
 
 
 def first_round(gpu: Gpu, key: Key, exhaustive: bool = False) -> list[Config]:
@@ -37,7 +38,7 @@ def first_round(gpu: Gpu, key: Key, exhaustive: bool = False) -> list[Config]:
         return _fitting(gpu, key, _experts_space(gpu, key, exhaustive))
     if key.op in ("bmm", "conv"):
         return _fitting(gpu, key, _batched_space(gpu, key, exhaustive))
-    tiles = list(_decode_tiles(key) if key.m <= DECODE_ROWS else _many_row_tiles(gpu))
+    tiles = list(_decode_tiles(key) if key.m <= DECODE_ROWS else _many_row_tiles(gpu, key))
     if exhaustive:
         space = itertools.product(tiles, _BLOCK_KS, _STAGES)
         return _fitting(gpu, key, (tile._replace(block_k=depth, num_stages=stages) for tile, depth, stages in space))
@@ -112,11 +113,14 @@ def _decode_tiles(key: Key) -> Iterator[MatmulConfig]:
         yield MatmulConfig("decode", key.m, block_n, 512 if block_n <= 32 else 256, 4, 4, split_k)
 
 
-def _many_row_tiles(gpu: Gpu) -> Iterator[MatmulConfig]:
+def _many_row_tiles(gpu: Gpu, key: Key) -> Iterator[MatmulConfig]:
     for block_m, block_n, warps in itertools.product((64, 128, 256), (32, 64, 128, 256), (4, 8)):
         if 16 <= (accumulators := block_m * block_n // (32 * warps)) <= 128:  # in each thread
             tile = MatmulConfig("grouped", block_m, block_n, 256 if gpu.mma_reads_shared_memory else 128, warps, 4)
             yield from (tile, tile._replace(variant="persistent")) if gpu.has_tma else (tile,)
+            if key.m <= SPLIT_ROWS and rules.programs(tile, key.m, key.n) < 2 * gpu.sm_count:
+                parts = rules.splits(tile, key.k)
+                yield from sorted(parts, key=lambda part: rules.wave_cost(gpu, part, key.m, key.n, key.k))[:2]
             if gpu.has_gluon_wgmma and accumulators >= 64:  # smaller tiles wait for memory, not for the tensor cores
                 yield from (tile._replace(variant=variant, block_k=128, num_stages=6) for variant in GLUON)
 
@@ -125,7 +129,7 @@ def _prune_decode(gpu: Gpu, key: Key, tiles: list[MatmulConfig]) -> list[MatmulC
     """Keep the tiles that give the SMs from half a program to four each, and split K only to fill idle SMs."""
 
     def programs(tile: MatmulConfig) -> float:
-        return cdiv(key.n, tile.block_n) * tile.split_k / gpu.sm_count
+        return rules.programs(tile, key.m, key.n) / gpu.sm_count
 
     useful = [tile for tile in tiles if tile.split_k == 1 or (programs(tile) <= 1.1 and key.k >= 1024 * tile.split_k)]
     fewest = min(0.45, max(map(programs, useful)))
@@ -134,7 +138,7 @@ def _prune_decode(gpu: Gpu, key: Key, tiles: list[MatmulConfig]) -> list[MatmulC
 
 def _prune_many_rows(gpu: Gpu, key: Key, tiles: list[MatmulConfig]) -> list[MatmulConfig]:
     """Keep the tiles whose waves end soon enough, with one warp group for each 64 rows at the most."""
-    costs = {tile: rules.wave_cost(gpu, key.m, key.n, tile.block_m, tile.block_n) for tile in tiles}
+    costs = {tile: rules.wave_cost(gpu, tile, key.m, key.n, key.k) for tile in tiles}
     limit = _WAVE_SLACK * min(costs.values())
     return [tile for tile in tiles if costs[tile] <= limit and 16 * tile.num_warps <= tile.block_m]
 
@@ -142,8 +146,7 @@ def _prune_many_rows(gpu: Gpu, key: Key, tiles: list[MatmulConfig]) -> list[Matm
 def _pipelines(gpu: Gpu, key: Key, tile: MatmulConfig) -> Iterator[MatmulConfig]:
     """The deepest pipeline for a program alone on its SM and, if there are programs to spare, for two."""
     tile = tile._replace(block_k=max(min(tile.block_k, next_power_of_2(key.k)), 64))
-    programs = cdiv(key.m, tile.block_m) * cdiv(key.n, tile.block_n) * tile.split_k
-    crowded = tile.variant not in ONE_TO_AN_SM and programs > gpu.sm_count
+    crowded = tile.variant not in ONE_TO_AN_SM and rules.programs(tile, key.m, key.n) > gpu.sm_count
     for memory in (gpu.shared_memory, gpu.shared_memory // 2) if crowded else (gpu.shared_memory,):
         if (config := rules.deepest_pipeline(tile, gpu, memory)) is not None and config.block_k >= 64:
             yield config

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 VARIANTS = {
     "grouped": MatmulConfig("grouped", 64, 128, 64, 4, 3, group_m=2),
+    "grouped split": MatmulConfig("grouped", 64, 128, 32, 4, 3, split_k=3, group_m=2),
     "persistent": MatmulConfig("persistent", 64, 128, 64, 4, 3, group_m=2),
     "overlapped": MatmulConfig("overlapped", 64, 128, 64, 4, 4, group_m=2),
     "specialized": MatmulConfig("specialized", 64, 128, 64, 4, 3, group_m=2),
@@ -105,10 +106,12 @@ def test_activations_from_tiny_to_huge(kernel_device, activation):
     assert actual[-1].isnan().all()
 
 
-@pytest.mark.parametrize("m", [1, 17, 64, 128, 600])
-def test_the_tiles_that_a_gpu_gets(kernel_device, m):
-    gpu = launch.gpu_of(kernel_device) if kernel_device.type == "cuda" else KNOWN_GPUS[90]
-    check_accumulators(m, 300, 1088, rules.matmul_config(gpu, m, 14336, 4096), kernel_device)
+@pytest.mark.parametrize(
+    ("arch", "m"), [(90, 1), (90, 17), (90, 64), (80, 128), (90, 128), (80, 512), (89, 1024), (90, 600)]
+)
+def test_the_tiles_that_a_gpu_gets(kernel_device, arch, m):
+    gpu = launch.gpu_of(kernel_device) if kernel_device.type == "cuda" else KNOWN_GPUS[arch]
+    check_accumulators(m, 300, 1088, rules.matmul_config(gpu, m, 4096, 14336), kernel_device)
 
 
 @pytest.mark.parametrize("variant", ["persistent", "specialized"])

@@ -1,8 +1,5 @@
 """The matmul for 1 to 64 rows, which is bound by reading the weights. Narrow, deep tiles stream them.
 
-When the tiles are too few, K is split. Each program stores its int32 sums, and the last of a tile's programs to finish
-adds them up and runs the epilogue. Integer sums are exact, so the order does not matter.
-
 With a `source` of floats, the launch also quantizes. Programs take rows in the order in which they start, and all then
 wait until every row is done. Only a program that runs can hold a row, so nobody waits for one that has no SM yet.
 """
@@ -15,8 +12,9 @@ from torch import Tensor
 from tritonq.backends.triton import launch
 from tritonq.backends.triton.kernels import counters, quantize
 from tritonq.backends.triton.kernels.dependent import prefetch, wait_for_inputs
-from tritonq.backends.triton.kernels.epilogue import Pointers, arguments, packed_rows, store_tile
-from tritonq.backends.triton.kernels.quantize import Recipe, Source, quantize_rows
+from tritonq.backends.triton.kernels.epilogue import Pointers, arguments, packed_rows
+from tritonq.backends.triton.kernels.quantize import Recipe, Source, prefetch_vectors, quantize_rows
+from tritonq.backends.triton.kernels.split import scratch, store_sum
 from tritonq.backends.triton.kernels.tiles import accumulate, aligned, launch_options, row_pointers, weight_rows
 from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import MOST_COUNTED, MatmulConfig
@@ -52,6 +50,8 @@ def decode_kernel(
     start_n = tile * BLOCK_N
     if DEPENDENT:
         prefetch(w_ptr, start_n, split, N, K, BLOCK_N)
+        if source.x is not None:
+            prefetch_vectors(source, RECIPE)
     wait_for_inputs(DEPENDENT)
     if SPLIT_K > 1:
         counters.join(counters_ptr + tile)
@@ -71,18 +71,7 @@ def decode_kernel(
     w_rows, in_n = weight_rows(w_ptr, start_n, N, K, BLOCK_N)
     acc = accumulate(x_rows, in_m, w_rows, in_n, split * BLOCK_K, K, BLOCK_K, SPLIT_K)
     rows = packed_rows(0, M, N, BLOCK_M)
-    if SPLIT_K == 1:
-        store_tile(acc, rows, start_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
-    else:
-        AREA: tl.constexpr = BLOCK_M * BLOCK_N
-        offsets = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-        partials = partials_ptr + tile.to(tl.int64) * (SPLIT_K * AREA) + offsets
-        tl.store(partials + split * AREA, acc, in_m)
-        if counters.count(counters_ptr + tile, SPLIT_K, "acq_rel") == SPLIT_K - 1:
-            whole = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
-            for part in tl.static_range(SPLIT_K):
-                whole += tl.load(partials + part * AREA, in_m, 0, cache_modifier=".cg")
-            store_tile(whole, rows, start_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
+    store_sum(acc, partials_ptr, counters_ptr, rows, start_n, N, N % BLOCK_N == 0, SPLIT_K, ptrs, ACTIVATION, PARAM)
     if source.x is not None:
         counters.count(done, total, "relaxed")
 
@@ -104,11 +93,7 @@ def decode(
     if recipe is not None and m + tiles * split_k > MOST_COUNTED:
         raise BackendError(f"{tiles * split_k} programs are too many to count")
     out = runner.empty((m, n), epilogue.out_dtype, device)
-    partials = counts = None
-    if split_k > 1:
-        partials = runner.empty((tiles, split_k, config.block_m, config.block_n), torch.int32, device)
-    if split_k > 1 or recipe is not None:
-        counts = runner.empty((tiles + 2,), torch.int64, device)
+    partials, counts = scratch(tiles, config, runner, device, 0 if recipe is None else 2)
     runner.launch(
         decode_kernel,
         (tiles, split_k),

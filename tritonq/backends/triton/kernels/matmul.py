@@ -1,10 +1,10 @@
 """out = epilogue(x @ weight.T), for int8 x [M, K] and weight [N, K], accumulated exactly in int32.
 
-grouped      many rows: a program per tile, ordered so that neighbours share operands in L2
+grouped      many rows: a program per tile, ordered so that neighbours share operands in L2; or several, which split K
 persistent   many rows on sm_90 and later: a program per SM, whose TMA loads run ahead into its next tile
 
 The variants for few rows are in `decode`, and those in Gluon are in `hopper`.
-N and K are compile-time constants, so even shapes carry no masks. M is not, so a new length compiles nothing.
+N and K are compile-time constants, so even shapes carry no masks. M is not, so lengths with one tile share a binary.
 """
 
 import triton
@@ -13,8 +13,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tritonq.backends.triton import launch
+from tritonq.backends.triton.kernels import counters
 from tritonq.backends.triton.kernels.decode import decode
 from tritonq.backends.triton.kernels.epilogue import Pointers, arguments, packed_rows, store_tile
+from tritonq.backends.triton.kernels.split import scratch, store_sum
 from tritonq.backends.triton.kernels.tiles import (
     accumulate,
     aligned,
@@ -31,6 +33,8 @@ from tritonq.core.config import Epilogue, cdiv
 def grouped_kernel(
     x_ptr: tl.tensor,
     w_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
     M: tl.tensor,
     ptrs: Pointers,
     ACTIVATION: tl.constexpr,
@@ -41,12 +45,17 @@ def grouped_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     GROUP_M: tl.constexpr,
+    SPLIT_K: tl.constexpr,
 ) -> None:
-    start_m, start_n = tile_corner(tl.program_id(0), M, N, BLOCK_M, BLOCK_N, GROUP_M)
+    tile, split = tl.program_id(0), 0 if SPLIT_K == 1 else tl.program_id(1)
+    if SPLIT_K > 1:
+        counters.join(counters_ptr + tile)
+    start_m, start_n = tile_corner(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
     x_rows, in_m = row_pointers(x_ptr, start_m, M, K, BLOCK_M)
     w_rows, in_n = weight_rows(w_ptr, start_n, N, K, BLOCK_N)
-    acc = accumulate(x_rows, in_m, w_rows, in_n, 0, K, BLOCK_K, 1)
-    store_tile(acc, packed_rows(start_m, M, N, BLOCK_M), start_n, 0, N, N % BLOCK_N == 0, ptrs, ACTIVATION, PARAM)
+    acc = accumulate(x_rows, in_m, w_rows, in_n, split * BLOCK_K, K, BLOCK_K, SPLIT_K)
+    rows = packed_rows(start_m, M, N, BLOCK_M)
+    store_sum(acc, partials_ptr, counters_ptr, rows, start_n, N, N % BLOCK_N == 0, SPLIT_K, ptrs, ACTIVATION, PARAM)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -100,7 +109,8 @@ def matmul(
     rest = (m, *arguments(out, epilogue), n, k, block_m, block_n, block_k, config.group_m)
     tiles, options = cdiv(m, block_m) * cdiv(n, block_n), launch_options(config, gpu)
     if config.variant == "grouped":
-        runner.launch(grouped_kernel, (tiles,), device, x, weight, *rest, **options)
+        operands = (x, weight, *scratch(tiles, config, runner, device))
+        runner.launch(grouped_kernel, (tiles, config.split_k), device, *operands, *rest, config.split_k, **options)
     else:
         x_desc = TensorDescriptor(x, [m, k], [k, 1], [block_m, block_k])
         w_desc = TensorDescriptor(weight, [n, k], [k, 1], [block_n, block_k])

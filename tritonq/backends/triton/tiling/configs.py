@@ -12,6 +12,9 @@ from tritonq.core.config import BLOCK, cdiv
 #: Up to this many rows a matmul is bound by reading its weights, and takes the decode kernel.
 DECODE_ROWS = 64
 
+#: Up to this many rows K may be split. Beyond it, the partial sums would take too much memory.
+SPLIT_ROWS = 256
+
 #: Shared memory left for barriers and the compiler's own use.
 RESERVED_MEMORY = 1024
 
@@ -52,22 +55,24 @@ class MatmulConfig(NamedTuple):
     block_k: int
     num_warps: int
     num_stages: int
-    split_k: int = 1  # only for few rows
+    split_k: int = 1  # programs for each tile; only for few rows and for a "grouped" matmul
     group_m: int = 8  # rows of tiles that sweep the weights together; not for few rows
+
+    @property
+    def area(self) -> int:
+        return self.block_m * self.block_n
 
     def is_well_formed(self) -> bool:
         tile = ((self.block_m, 1, 256), (self.block_n, 1, 256), (self.block_k, 32, 1024))
-        rest = (
-            (self.num_warps, 1, 16),
-            (self.split_k, 1, 32 if self.variant in FEW_ROWS else 1),
-            (self.group_m, 1, 64),
-        )
-        known = self.variant in get_args(Variant)
-        return known and _powers_of_2(*tile, *rest) and type(self.num_stages) is int and 2 <= self.num_stages <= 16
+        rest = ((self.num_warps, 1, 16), (self.group_m, 1, 64))
+        counts = ((self.num_stages, 2, 16), (self.split_k, 1, 32 if self.variant in (*FEW_ROWS, "grouped") else 1))
+        return self.variant in get_args(Variant) and _powers_of_2(*tile, *rest) and _integers(*counts)
 
     def fits(self, gpu: Gpu, m: int, k: int) -> bool:
         """Whether it can serve up to `m` rows on `gpu`."""
         if self.variant in FEW_ROWS and m > min(self.block_m, DECODE_ROWS):
+            return False
+        if self.split_k > 1 and m > SPLIT_ROWS:
             return False
         if self.variant in ONE_TO_AN_SM and not (gpu.has_tma and self.block_k <= 256):
             return False
@@ -75,14 +80,14 @@ class MatmulConfig(NamedTuple):
             whole_rows = self.num_warps in (4, 8) and self.block_m >= 16 * self.num_warps and self.block_n >= 32
             if not (gpu.has_gluon_wgmma and whole_rows and self.block_k <= 256 and self.num_stages >= 3):
                 return False
-        accumulators = self.block_m * self.block_n // (32 * self.num_warps)
+        accumulators = self.area // (32 * self.num_warps)
         return accumulators <= 128 and self.shared_memory(gpu) <= gpu.shared_memory - RESERVED_MEMORY
 
     def shared_memory(self, gpu: Gpu) -> int:
         """Bytes of buffers. Where operands pass through registers, those hold the last stage."""
         buffers = self.num_stages if gpu.mma_reads_shared_memory else self.num_stages - 1
         # A persistent program's next loads overlap its epilogue, so the two cannot share their memory.
-        epilogue = self.block_m * self.block_n if self.variant in ONE_TO_AN_SM else 0
+        epilogue = self.area if self.variant in ONE_TO_AN_SM else 0
         return buffers * (self.block_m + self.block_n) * self.block_k + epilogue
 
     def max_registers(self, gpu: Gpu) -> int:
@@ -90,7 +95,7 @@ class MatmulConfig(NamedTuple):
 
         Left to itself, ptxas spills a few registers to reach an occupancy that shared memory rules out anyway.
         """
-        two_fit = 2 * self.shared_memory(gpu) <= gpu.shared_memory and 4 * self.block_m * self.block_n <= REGISTER_FILE
+        two_fit = 2 * self.shared_memory(gpu) <= gpu.shared_memory and 4 * self.area <= REGISTER_FILE
         programs = 2 if two_fit and self.variant not in ONE_TO_AN_SM else 1
         if self.variant == "specialized":  # the loader is a warp group, which hands on the registers that it spares
             return min(REGISTER_FILE // (32 * (self.num_warps + 4)), 255) // 8 * 8
@@ -108,4 +113,8 @@ CONFIG_TYPES |= dict.fromkeys(("matmul", "linear", "experts", "bmm", "conv", leg
 
 def _powers_of_2(*sizes: tuple[int, int, int]) -> bool:
     """Whether each (value, least, most) has a power of two within its bounds."""
-    return all(type(value) is int and least <= value <= most and value.bit_count() == 1 for value, least, most in sizes)
+    return _integers(*sizes) and all(value.bit_count() == 1 for value, _, _ in sizes)
+
+
+def _integers(*sizes: tuple[int, int, int]) -> bool:
+    return all(type(value) is int and least <= value <= most for value, least, most in sizes)

@@ -5,7 +5,13 @@ No rule picks a variant in `RISKY`. Only a tuning table does, whose entries have
 
 import functools
 
-from tritonq.backends.triton.tiling.configs import DECODE_ROWS, RESERVED_MEMORY, MatmulConfig, QuantizeConfig
+from tritonq.backends.triton.tiling.configs import (
+    DECODE_ROWS,
+    RESERVED_MEMORY,
+    SPLIT_ROWS,
+    MatmulConfig,
+    QuantizeConfig,
+)
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, Gpu
 from tritonq.core.config import BLOCK, cdiv, next_power_of_2
 from tritonq.core.errors import BackendError
@@ -16,9 +22,16 @@ RESIDENT_WIDTH = 32_768
 #: Adding up a split K takes three trips to L2, about as long as one SM takes to stream this many bytes.
 _SPLIT_COST = 96 * 1024
 
+#: `wave_cost` is no more exact than this, so a smaller tile or a split must promise more to be chosen.
+_COST_ERROR = 1.1
+
 MOST_SHARES = 256
 
-_TILES = ((128, 256), (128, 128), (64, 128), (64, 64), (64, 32))
+# The tiles for many rows, as (rows, columns, depth, warps, stages). They follow the winners in the int8 tunings that
+# GemLite ships for the A100 and A6000, the RTX 4090 and L40S, and the H100. Later cards take the most similar set.
+_AMPERE = ((128, 128, 64, 4, 4), (64, 128, 128, 4, 4), (64, 64, 128, 4, 4), (64, 32, 128, 4, 4))
+_ADA = ((256, 128, 64, 8, 4), *_AMPERE[:2], (64, 64, 256, 4, 3), (64, 32, 256, 4, 3))
+_HOPPER = ((128, 256, 128, 8, 4), (128, 128, 128, 8, 4), *((64, columns, 256, 4, 4) for columns in (128, 64, 32)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -48,7 +61,13 @@ def matmul_config(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
     if gpu == INTERPRETER:
         block_m, block_n = min(next_power_of_2(m), 128), min(next_power_of_2(n), 256)
         return MatmulConfig("decode" if m <= DECODE_ROWS else "grouped", block_m, block_n, _depth(256, k), 8, 2)
-    return _decode(gpu, m, n, k) if m <= DECODE_ROWS else _grouped(gpu, m, n, k)
+    if m <= DECODE_ROWS:
+        return _decode(gpu, m, n, k)
+    tiles = _tiles(gpu)
+    config = _grouped(gpu, tiles, m, n, k)
+    if m <= SPLIT_ROWS and programs(config, m, n) < gpu.sm_count:
+        return _grouped(gpu, [*tiles, *(part for tile in tiles for part in splits(tile, k))], m, n, k)
+    return config
 
 
 @functools.lru_cache(maxsize=4096)
@@ -58,7 +77,7 @@ def experts_config(gpu: Gpu, slots: int, experts: int, n: int, k: int) -> Matmul
     if slots <= DECODE_ROWS:
         return matmul_config(gpu, slots, width, k)._replace(split_k=1)
     # Routing is uneven, and a second tile would read an expert's weights again, so there is room for twice the mean.
-    return matmul_config(gpu, cdiv(2 * slots, experts), width, k)._replace(variant="grouped", split_k=1)
+    return batched_config(gpu, 1, cdiv(2 * slots, experts), width, k)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,7 +86,9 @@ def batched_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> MatmulConfig
     if gpu == INTERPRETER or m <= DECODE_ROWS:
         config = matmul_config(gpu, m, n * batch, k)
     else:
-        config = _grouped(gpu, m, n, k, batch)
+        # These kernels spend registers on their addresses, which leaves room for 64 accumulators in a thread.
+        tiles = [tile._replace(num_warps=tile.block_m // 16) for tile in _tiles(gpu) if tile.area <= 128 * 128]
+        config = _grouped(gpu, tiles, m, n, k, batch)
     return config._replace(variant="grouped", split_k=1, block_n=min(config.block_n, max(next_power_of_2(n), 16)))
 
 
@@ -93,30 +114,46 @@ def _decode(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
     split_k = min(1 << max((gpu.sm_count // cdiv(n, block_n)).bit_length() - 1, 0), 8)
     if block_n * (k - k // split_k) < _SPLIT_COST:
         split_k = 1
-    return _fit(MatmulConfig("decode", block_m, block_n, block_k, 4, 4, split_k), gpu, gpu.shared_memory)
+    stages = 5 if gpu.mma_reads_shared_memory and block_m == 64 else 4
+    return _fit(MatmulConfig("decode", block_m, block_n, block_k, 4, stages, split_k), gpu, gpu.shared_memory)
 
 
-def _grouped(gpu: Gpu, m: int, n: int, k: int, batch: int = 1) -> MatmulConfig:
+def _tiles(gpu: Gpu) -> list[MatmulConfig]:
+    family = _HOPPER if gpu.mma_reads_shared_memory else _ADA if gpu.arch == 89 or gpu.arch >= 120 else _AMPERE
+    return [MatmulConfig("grouped", *tile) for tile in family]
+
+
+def _grouped(gpu: Gpu, tiles: list[MatmulConfig], m: int, n: int, k: int, batch: int = 1) -> MatmulConfig:
+    """The first of `tiles` that ends about as soon as any, cut down to the problem and to the shared memory."""
+    tiles = [tile._replace(block_n=min(tile.block_n, max(next_power_of_2(n), 32))) for tile in tiles]
+    costs = {tile: wave_cost(gpu, tile, m, n, k, batch) for tile in tiles}
+    best = next(tile for tile in tiles if costs[tile] <= _COST_ERROR * min(costs.values()))
     # Triton waits for each int8 wgmma before it issues the next loads; it overlaps the two only for fp32 accumulators.
     # So on Hopper two programs share an SM, and one multiplies while the other loads. Two 128x256 tiles do not fit.
-    paired = gpu.arch == 90
-    tiles = [(rows, min(columns, max(next_power_of_2(n), 32))) for rows, columns in (_TILES[1:] if paired else _TILES)]
-    block_m, block_n = min(tiles, key=lambda tile: wave_cost(gpu, m, n, tile[0], tile[1], batch))
-    memory = gpu.shared_memory
-    if paired and batch * cdiv(m, block_m) * cdiv(n, block_n) > gpu.sm_count:
-        memory //= 2
-    if gpu.mma_reads_shared_memory:
-        block_k = 256 if paired or block_m == 64 else 128
-    else:
-        block_k = 128 if block_m == 64 else 64
-    return _fit(MatmulConfig("grouped", block_m, block_n, _depth(block_k, k), block_m // 16, 4), gpu, memory)
+    paired = gpu.arch == 90 and best.area <= 128 * 128 and batch * programs(best, m, n) > gpu.sm_count
+    return _fit(best._replace(block_k=_depth(best.block_k, k)), gpu, gpu.shared_memory // (2 if paired else 1))
 
 
-def wave_cost(gpu: Gpu, m: int, n: int, block_m: int, block_n: int, batch: int = 1) -> float:
-    """When the busiest SM finishes, in arbitrary units. A tile waits for its operands or for the tensor cores."""
+def splits(tile: MatmulConfig, k: int) -> list[MatmulConfig]:
+    """`tile` with K in parts of four steps or more. A thread that adds up more than 64 sums would spill."""
+    most = min(k // (4 * tile.block_k), 8) if tile.area <= 64 * 128 else 1
+    return [tile._replace(split_k=parts) for parts in range(2, most + 1)]
+
+
+def programs(tile: MatmulConfig, m: int, n: int) -> int:
+    return cdiv(m, tile.block_m) * cdiv(n, tile.block_n) * tile.split_k
+
+
+def wave_cost(gpu: Gpu, tile: MatmulConfig, m: int, n: int, k: int, batch: int = 1) -> float:
+    """When the busiest SM finishes, as the bytes that it could read from L2 in that time.
+
+    A tile waits for its operands or for the tensor cores. The longer wait hides most of the shorter one.
+    """
     products_per_byte = 100 if gpu.mma_reads_shared_memory else 50  # an SM's multiply rate over its L2 bandwidth
-    waves = cdiv(batch * cdiv(m, block_m) * cdiv(n, block_n), gpu.sm_count)
-    return waves * max(block_m + block_n, block_m * block_n / products_per_byte)
+    shorter, longer = sorted((tile.block_m + tile.block_n, tile.area / products_per_byte))
+    waves = cdiv(batch * programs(tile, m, n), gpu.sm_count)
+    adding_up = _SPLIT_COST + 4 * tile.area * tile.split_k if tile.split_k > 1 else 0
+    return waves * (longer + shorter / 4) * k / tile.split_k + adding_up
 
 
 def _depth(block_k: int, k: int) -> int:
