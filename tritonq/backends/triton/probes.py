@@ -23,7 +23,7 @@ from tritonq.backends.triton.kernels.quantize import quantize
 from tritonq.backends.triton.kernels.softmax import softmax
 from tritonq.backends.triton.kernels.sums import sums
 from tritonq.backends.triton.tiling import rules
-from tritonq.backends.triton.tiling.configs import FEW_ROWS, GLUON, ONE_TO_AN_SM, PLAIN, Config, MatmulConfig
+from tritonq.backends.triton.tiling.configs import FEW_ROWS, GLUON, ONE_TO_AN_SM, PLAIN, RISKY, Config, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, Gpu
 from tritonq.core import reference
 from tritonq.core.config import WIDE_BLOCK, Epilogue, Prologue, Quantizer, QuantParams, Window
@@ -49,7 +49,7 @@ def kind_of(op: str, config: Config) -> str:
     if config == PLAIN:
         return f"{op} plain"
     if op in ("matmul", "linear"):
-        return "matmul split" if config.variant == "decode" and config.split_k > 1 else f"matmul {config.variant}"
+        return "matmul split" if config.variant not in RISKY and config.split_k > 1 else f"matmul {config.variant}"
     return "experts decode" if (op, config.variant) == ("experts", "decode") else f"{op} grouped"
 
 
@@ -151,6 +151,7 @@ def _table(gpu: Gpu) -> dict[str, list[Callable[[_Probes], Pairs]]]:
     large = rules.deepest_pipeline(large._replace(variant="persistent"), gpu, gpu.shared_memory) or _WIDE
     for op, probe, configs in (
         ("matmul", _Probes.matmul, (PLAIN, _WIDE, _NARROW, _NARROW._replace(block_m=64), _SPLIT)),
+        ("matmul", _Probes.matmul, [MatmulConfig("grouped", 64, 128, 64, 4, 3, split_k=3)]),
         ("matmul", _Probes.matmul, [large._replace(variant=variant) for variant in ("persistent", *GLUON)]),
         ("matmul", _Probes.chain, [tile._replace(variant="quantizing") for tile in (_NARROW, _SPLIT)]),
         ("experts", _Probes.experts, (*_BATCHED, _NARROW)),
