@@ -65,8 +65,9 @@ def _serving(rows: pd.DataFrame) -> str:
 
 
 def _llama(rows: pd.DataFrame) -> str:
-    speeds = rows.dropna(subset="speedup").pivot_table("speedup", ["model", "phase", "mode", "batch"], "rival")
-    return _markdown(speeds.reset_index(), dict.fromkeys(map(str, speeds), ".2f") | {"batch": ".0f"})
+    rows = rows.dropna(subset="speedup").rename(columns={"prompt_tokens": "prompt"})
+    speeds = rows.pivot_table("speedup", ["model", "phase", "mode", "batch", "prompt"], "rival")
+    return _markdown(speeds.reset_index(), dict.fromkeys(map(str, speeds), ".2f") | {"batch": ".0f", "prompt": ".0f"})
 
 
 def _resnet(rows: pd.DataFrame) -> str:
