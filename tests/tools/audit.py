@@ -85,7 +85,8 @@ def faults(launch: Compiled, gpu: Gpu, case: Case) -> list[str]:
         if loads(launch) != (wanted := "tma" if variant in ONE_TO_AN_SM else "async"):
             found.append(f"no {wanted} loads")
         paired = gpu.arch == 90 and variant not in (*ONE_TO_AN_SM, *GLUON) and case.m > DECODE_ROWS
-        paired = paired and launch.grid[0] > gpu.sm_count and "m64n256" not in launch.ptx  # the widest tile runs alone
+        paired = paired and launch.grid[0] > gpu.sm_count
+        paired = paired and case.m * case.n <= 128 * 128 * launch.grid[0]  # a wider tile has its SM alone
         if paired and programs_per_sm(launch, gpu) < 2:
             found.append("two programs do not fit on an SM")
     return found

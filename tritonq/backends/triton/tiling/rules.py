@@ -63,7 +63,8 @@ def matmul_config(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
         return MatmulConfig("decode" if m <= DECODE_ROWS else "grouped", block_m, block_n, _depth(256, k), 8, 2)
     if m <= DECODE_ROWS:
         return _decode(gpu, m, n, k)
-    tiles = _tiles(gpu)
+    is_tight = gpu.arch // 10 == 10 and not gpu.mma_reads_shared_memory  # there a residual makes the largest tile spill
+    tiles = _light_tiles(gpu) if is_tight else _tiles(gpu)
     config = _grouped(gpu, tiles, m, n, k)
     if m <= SPLIT_ROWS and programs(config, m, n) < gpu.sm_count:
         return _grouped(gpu, [*tiles, *(part for tile in tiles for part in splits(tile, k))], m, n, k)
@@ -86,9 +87,7 @@ def batched_config(gpu: Gpu, batch: int, m: int, n: int, k: int) -> MatmulConfig
     if gpu == INTERPRETER or m <= DECODE_ROWS:
         config = matmul_config(gpu, m, n * batch, k)
     else:
-        # These kernels spend registers on their addresses, which leaves room for 64 accumulators in a thread.
-        tiles = [tile._replace(num_warps=tile.block_m // 16) for tile in _tiles(gpu) if tile.area <= 128 * 128]
-        config = _grouped(gpu, tiles, m, n, k, batch)
+        config = _grouped(gpu, _light_tiles(gpu), m, n, k, batch)
     return config._replace(variant="grouped", split_k=1, block_n=min(config.block_n, max(next_power_of_2(n), 16)))
 
 
@@ -121,6 +120,11 @@ def _decode(gpu: Gpu, m: int, n: int, k: int) -> MatmulConfig:
 def _tiles(gpu: Gpu) -> list[MatmulConfig]:
     family = _HOPPER if gpu.mma_reads_shared_memory else _ADA if gpu.arch == 89 or gpu.arch >= 120 else _AMPERE
     return [MatmulConfig("grouped", *tile) for tile in family]
+
+
+def _light_tiles(gpu: Gpu) -> list[MatmulConfig]:
+    """With at most 64 accumulators in a thread, for the kernels that need their registers for addresses."""
+    return [tile._replace(num_warps=tile.block_m // 16) for tile in _tiles(gpu) if tile.area <= 128 * 128]
 
 
 def _grouped(gpu: Gpu, tiles: list[MatmulConfig], m: int, n: int, k: int, batch: int = 1) -> MatmulConfig:
