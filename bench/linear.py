@@ -16,7 +16,7 @@ from tritonq.benchmark.linear import measure_layer, measure_roofline
 from tritonq.cli.arguments import placement
 
 #: The ends come first, so that a run which meets its deadline has the targets' shapes.
-_GPU_ROWS = (1, 4096, 16, 2048, 64, 256, 1024, 128, 512, 32, 8192)
+GPU_ROWS = (1, 4096, 16, 2048, 64, 256, 1024, 128, 512, 32, 8192)
 _CPU_ROWS = (1, 2, 4, 8, 16, 64, 512, 4096)
 _CPU_MODELS = ["smollm2-135m", "smollm2-360m", "smollm2-1.7b"]
 
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     cases = [
         (model, m, *shape, names)
         for model in models
-        for m in args.rows or (_GPU_ROWS if on_gpu else _CPU_ROWS)
+        for m in args.rows or (GPU_ROWS if on_gpu else _CPU_ROWS)
         for shape, names in (merged_shapes if on_gpu else distinct_shapes)(model).items()
     ]
 
@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         peers = peers | {OTHER_FLOAT: _other_float}
     rows: list[dict[str, Any]] = []
     for done, (model, m, n, k, names) in enumerate(tqdm(cases, desc="Layers", unit="shape", disable=None), start=1):
-        labels = {"model": model, "projections": "+".join(names), "count": len(names)}
+        labels = {"model": results.label(model, device), "projections": "+".join(names), "count": len(names)}
         beside = peers if m in (args.peer_rows or [m]) else {}
         rows += [labels | row | roofline._asdict() for row in measure_layer(m, n, k, device, dtype, roofline, beside)]
         frame = results.save("linear", rows, args, device, dtype)  # a crash later loses nothing
@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{rival} failed on {len(errors)} shapes: {errors.iloc[0]}")
     print(f"{frame.device.iloc[0]}: {roofline}\nSpeed over {frame.dtype.iloc[0]}, for a block's projections:")
     print(block_speedups(frame).round(2).to_string())
-    return 0
+    return results.UNFINISHED if done < len(cases) else 0
 
 
 if __name__ == "__main__":

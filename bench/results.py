@@ -1,6 +1,7 @@
 """Where rows go: bench/results/<device>/<benchmark>.csv."""
 
 import argparse
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -9,10 +10,18 @@ from typing import Any
 import pandas as pd
 import torch
 
+from tritonq import backends
+from tritonq.backends.triton.tiling import lookup
 from tritonq.benchmark.provenance import device_name, provenance
 from tritonq.cli.arguments import add_placement_arguments
 
 RESULTS = Path(__file__).parent / "results"
+
+#: After a model's name, in the rows that were measured with a tuning table.
+TUNED = ", tuned"
+
+#: The exit status of a benchmark that ran out of time, and has more to do.
+UNFINISHED = os.EX_TEMPFAIL
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -28,6 +37,12 @@ def folder(out: Path, device: torch.device) -> Path:
     path = out / re.sub(r"[^a-z0-9]+", "-", device_name(device).lower())
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def label(model: str, device: torch.device) -> str:
+    """Its name in the results, so that tuned rows do not replace untuned ones."""
+    gpu = backends.select(device).gpu
+    return model + TUNED if gpu is not None and lookup.count(gpu) else model
 
 
 def save(

@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
+from tritonq.cli.loading import random_model
+
 
 def _sizes(kind: str, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
     return {
@@ -26,6 +30,14 @@ MODELS = {
     "smollm2-1.7b": _sizes("llama", 2048, 8192, 24, 32, 32, 49_152) | {"tie_word_embeddings": True},
     "tiny": _sizes("llama", 64, 128, 2, 4, 2, 256),
 }
+
+
+def one_block_model(model: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """It makes all the launches of the whole model's blocks."""
+    import transformers
+
+    sizes = MODELS[model] | {"num_hidden_layers": 1, "vocab_size": 256}
+    return random_model(transformers.AutoConfig.for_model(**sizes), device, dtype)
 
 
 def distinct_shapes(model: str) -> dict[tuple[int, int], list[str]]:

@@ -6,19 +6,18 @@ import warnings
 from collections.abc import Sequence
 
 import pandas as pd
-import transformers
 
 import tritonq
 from bench import results
-from bench.shapes import MODELS, merged_shapes
+from bench.shapes import MODELS, merged_shapes, one_block_model
 from tritonq.backends.triton.tiling import keys
 from tritonq.cli.arguments import placement
-from tritonq.cli.loading import random_model
 from tritonq.tuner.autotune import tune
 from tritonq.tuner.survey import problems_of
 from tritonq.tuning_problems import LayerProblem, Problem
 
-_ROUNDS = ((16, 4096), (2048,), keys.BUCKETS["matmul"])
+#: Long prompts have the most to gain, and 2048 rows take nearly the same kernels as 4096.
+_ROUNDS = ((4096,), (2048,), (16,), (128, 256), keys.BUCKETS["matmul"])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,17 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     deadline = time.monotonic() + args.seconds
     device, dtype = placement(args)
-    config = transformers.AutoConfig.for_model(**MODELS[args.model] | {"num_hidden_layers": 1, "vocab_size": 256})
     with tritonq.use_backend("triton"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the budget")
-        fused = problems_of(tritonq.convert(random_model(config, device, dtype)))
-        lone: list[tuple[Problem, int | None]] = [
-            (LayerProblem(device, dtype, n, k), None) for n, k in merged_shapes(args.model)
+        # Where two have one key, the later is the one that is timed.
+        problems: list[tuple[Problem, int | None]] = [
+            *((LayerProblem(device, dtype, n, k), None) for n, k in merged_shapes(args.model)),
+            *problems_of(tritonq.convert(one_block_model(args.model, device, dtype))),
         ]
         frames = []
-        for problems, rows in (
-            (own, rows) for rows in ([args.rows] if args.rows else _ROUNDS) for own in (fused, lone)
-        ):
+        for rows in [args.rows] if args.rows else _ROUNDS:
             frames.append(tune(problems, rows, max(deadline - time.monotonic(), 1e-9)))
             frame = pd.concat(frames).drop_duplicates(["op", "dtypes", "epilogue", "n", "k", "m"])
             results.save("tune", [{"model": args.model, **row} for _, row in frame.iterrows()], args, device, dtype)
@@ -48,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         done.round(2).to_string(index=False),
         f"\n{len(done)} of {len(frame)} are tuned; a second run goes on from here.",
     )
-    return 0
+    return results.UNFINISHED if len(done) < len(frame) else 0
 
 
 if __name__ == "__main__":
