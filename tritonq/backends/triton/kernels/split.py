@@ -12,6 +12,7 @@ from torch import Tensor
 from tritonq.backends.triton import launch
 from tritonq.backends.triton.kernels import counters
 from tritonq.backends.triton.kernels.epilogue import Pointers, Rows, store_tile
+from tritonq.backends.triton.kernels.tiles import rolled
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 
 
@@ -42,8 +43,12 @@ def store_sum(
         tl.store(partials + tl.program_id(1) * AREA, acc, in_m)
         if counters.count(counters_ptr + tile, SPLIT_K, "acq_rel") == SPLIT_K - 1:
             whole = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
-            for part in tl.static_range(SPLIT_K):
-                whole += tl.load(partials + part * AREA, in_m, 0, cache_modifier=".cg")
+            if AREA <= 2048:  # registers hold all the parts, so their loads overlap
+                for part in tl.static_range(SPLIT_K):
+                    whole += tl.load(partials + part * AREA, in_m, 0, cache_modifier=".cg")
+            else:
+                for part in range(0, rolled(SPLIT_K)):
+                    whole += tl.load(partials + part * AREA, in_m, 0, cache_modifier=".cg")
             store_tile(whole, rows, start_n, 0, N, EVEN, ptrs, ACTIVATION, PARAM)
 
 
