@@ -103,7 +103,7 @@ class Devices(TorchDispatchMode):
             forbid_in_capture(func)
         if state.graph is not None and target and func._schema.is_mutable:
             state.graph.work.append(lambda: func(*args, **kwargs))
-            return kwargs.get("out", args[0])
+            return kwargs.get("out", args[0]) if func._schema.returns else None
         out = func(*args, **kwargs)
         if state.graph is not None and target and not func.is_view:
             pairs = functools.partial(zip, tensors_in(out), strict=True)
