@@ -8,7 +8,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -85,7 +85,7 @@ def _same_attention(models: dict[str, Any], device: torch.device) -> Iterator[No
         yield
 
 
-def _decode_steps(models: dict[str, Any], ids: Tensor) -> dict[str, timing.Call]:
+def _decode_steps(models: dict[str, Any], ids: Tensor) -> dict[str, Callable[[], Any]]:
     """For each model, a step after the prompt `ids` that can be repeated. They share the float model's cache."""
     cache = transformers.StaticCache(models["float"].config, max_cache_len=ids.shape[1] + 1)
     models["float"](ids, past_key_values=cache, logits_to_keep=1)

@@ -7,13 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import assert_same_codes
-from tritonq.backends.triton import dispatch
+from tests.tools.offline import compile_kernel
+from tritonq.backends.triton import dispatch, launch
 from tritonq.backends.triton.kernels.quantize import quantize
 from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import QuantizeConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 from tritonq.core import reference
-from tritonq.core.config import FLOAT_DTYPES, Prologue, Quantizer, round_up
+from tritonq.core.config import FLOAT_DTYPES, WIDE_BLOCK, Prologue, Quantizer, round_up
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -85,3 +86,34 @@ def test_prologues_are_pytorchs(kernel_device, config, kind):
     ):
         assert_same_codes(actual[0], wanted[0])
         torch.testing.assert_close(actual[1], wanted[1], rtol=1e-5, atol=0)
+
+
+def compiled_for_h100(m, k, quantizer, dependent=False):
+    binaries, gpu = [], KNOWN_GPUS[90]
+
+    class Compiler(launch.Runner):
+        def launch(self, kernel, grid, device, *args, **options):
+            binaries.append(compile_kernel(gpu, kernel, grid, *args, **options))
+
+    quantize(
+        torch.empty(1, k, dtype=torch.bfloat16), quantizer, rules.quantize_config(gpu, m, k), Compiler(), dependent
+    )
+    return binaries[0]
+
+
+@pytest.mark.triton
+def test_a_gated_row_takes_at_most_30_instructions_for_each_element():
+    k = 14336
+    gate = Prologue(torch.empty(1, k, dtype=torch.bfloat16), gate="silu")
+    binary = compiled_for_h100(4096, k, Quantizer(k, True, torch.empty(k), prologue=gate, block=WIDE_BLOCK))
+    executed = binary.asm["sass"].rpartition("EXIT")[0]  # after it comes the division's path for extreme values
+    assert 20 < executed.count(";") * 32 * binary.metadata.num_warps / k <= 30
+
+
+@pytest.mark.triton
+def test_a_lone_rows_vectors_are_prefetched_before_the_wait_and_loaded_before_the_norm():
+    norm = Prologue(None, torch.empty(4096, dtype=torch.bfloat16), norm="rms")
+    ptx = compiled_for_h100(1, 4096, Quantizer(4096, True, torch.empty(4096), prologue=norm), dependent=True).asm["ptx"]
+    before, _, after = ptx.partition("griddepcontrol.wait")
+    assert (before.count("prefetch.global"), before.count("ld.global")) == (2, 0)
+    assert after.rindex("ld.global") < after.index("bar.sync")
