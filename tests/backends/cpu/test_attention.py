@@ -94,6 +94,20 @@ def test_sequences_of_any_lengths_share_pages(cpu, spec, sequences, is_int8):
     assert_attends_as_the_reference(cpu, spec, qkv, memory, is_int8, CacheView(None, pages=pages), positions, True)
 
 
+@given(spec=specs(), cuts=st.sets(st.integers(1, 149), min_size=1, max_size=5))
+def test_on_a_paged_cache_no_result_depends_on_where_a_prompt_is_cut(cpu, spec, cuts):
+    spec, qkv, slots = spec._replace(window=0), torch.randn(1, 150, spec.inputs), torch.randperm(150)
+
+    def attend_in_parts(ends):
+        storage, outs = Storage(*torch.zeros(2, 1, spec.kv_heads, 150, spec.size)), []
+        for start, end in zip([0, *ends], ends, strict=False):
+            view = CacheView(storage, pages=Pages(torch.tensor([0, end - start]), torch.tensor([0, end]), slots[:end]))
+            outs.append(cpu.attention(spec)(qkv[:, start:end], [(view, Positions(is_causal=True))]))
+        return torch.cat(outs, dim=1)
+
+    assert torch.equal(attend_in_parts([*sorted(cuts | {147}), 150]), attend_in_parts([150]))
+
+
 def test_the_reference_is_pytorchs_attention():
     qkv, old, angles = torch.randn(2, 5, 64), torch.randn(2, 2, 2, 8, 8), torch.randn(1, 5, 4)
     query, key, value = qkv.unflatten(2, (-1, 8)).transpose(1, 2).split([4, 2, 2], dim=1)

@@ -46,6 +46,22 @@ static void append(const void *context, int64_t number, void *scratch) {
   }
 }
 
+// Where a paged batch cuts a prompt depends on the other requests, and on what its cache still holds. So all its tokens
+// take the arithmetic of `attend_few`, a few at a time, and no result depends on the cuts.
+static int attend_in_slices(const Heads *job, int64_t threads) {
+  for (int64_t i = 0; i < job->sequences; i++) {
+    const Sequence sequence = sequence_of(job, i);
+    for (int64_t first = 0; !has_few(sequence) && first < sequence.tokens; first += FEW_TOKENS) {
+      const int64_t end = MIN(first + FEW_TOKENS, sequence.tokens);
+      const int64_t rows[] = {sequence.row + first, sequence.row + end}, keys[] = {0, sequence.length + end};
+      Heads slice = *job;
+      slice.sequences = 1, slice.pages = &(Pages){1, rows, keys, sequence.slots};
+      if (attend_few(&slice, threads)) return 1;
+    }
+  }
+  return 0;
+}
+
 static int run_attention(const Call *call, const Attention *spec, const Context *context, const void *qkv, void *out) {
   const int64_t rows = call->batch * call->tokens, sequences = context->pages ? context->pages->sequences : call->batch;
   const Heads job = {*spec,
@@ -66,7 +82,9 @@ static int run_attention(const Call *call, const Attention *spec, const Context 
   for (int64_t i = 0; i < sequences; i++) most = MAX(most, sequence_of(&job, i).tokens);
   const int64_t tasks = sequences * CDIV(most, appended_per_task(&job));
   const int failed = !job.spans || run_tasks(append, &job, tasks, 3 * job.width * sizeof(float), call->threads) ||
-                     attend_few(&job, call->threads) || (most > FEW_TOKENS && attend_many(&job, most, call->threads));
+                     attend_few(&job, call->threads) ||
+                     (job.pages ? attend_in_slices(&job, call->threads)
+                                : most > FEW_TOKENS && attend_many(&job, most, call->threads));
   free(job.spans);
   return failed;
 }
