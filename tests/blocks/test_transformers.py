@@ -227,16 +227,28 @@ def test_a_patched_rotary_embedding_or_attention_function_is_called(monkeypatch)
     assert_same(logits(fused, ids), logits(plain, ids))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mistral", "gpt_oss"])
-def test_continuous_batching_runs_the_whole_stack_on_the_paged_cache(kind):
+@pytest.mark.parametrize(
+    ("kind", "kv_cache"),
+    [
+        ("llama", None),
+        ("gemma3_text", None),
+        ("mistral", None),
+        ("gpt_oss", None),
+        ("qwen2", "int8"),
+        ("mistral", "int8"),
+    ],
+)
+def test_continuous_batching_runs_the_whole_stack_on_the_paged_cache(kind, kv_cache):
     pytest.importorskip("psutil")
     if not hasattr(transformers, "ContinuousBatchingConfig"):
         pytest.skip("this transformers batches continuously only on a GPU")
+    if kv_cache and not transformers.__version__.startswith("5.27"):
+        pytest.skip("this transformers takes the shape of its paged cache from the config")
     prompts = [[5, 6, 7, 8], [9, 10], [11, 12, 13] * 2, [14, 15, 16] * 2]
     config = transformers.GenerationConfig(**GREEDY | {"max_new_tokens": 12, "min_new_tokens": 0}, eos_token_id=-1)
     batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=8)  # so prompts meet decoding
     mixed = {"layer_types": ["sliding_attention", "full_attention"]} if kind == "gemma3_text" else {}
-    model = tritonq.convert(build(kind, sliding_window=None if kind == "llama" else 8, **mixed))
+    model = tritonq.convert(build(kind, sliding_window=None if kind == "llama" else 8, **mixed), kv_cache=kv_cache)
     with native_calls() as counts:
         results = model.generate_batch(
             prompts, generation_config=config, continuous_batching_config=batching, progress_bar=False

@@ -11,7 +11,7 @@ from tritonq.blocks import int8_cache
 from tritonq.blocks.layouts import Arguments, SelfAttention, layout_of
 from tritonq.blocks.native import Native, NativeAttention, Shape
 from tritonq.blocks.planner import Planner
-from tritonq.introspect import attention_functions, fingerprints, kv_cache
+from tritonq.introspect import attention_functions, fingerprints
 from tritonq.introspect.attention_functions import has_usual_rotary
 
 
@@ -73,8 +73,7 @@ class Attention:
             query = query * layout.query_scale(module, named["position_ids"])[:, None, :, None].to(query.dtype)
             options["position_ids"] = named["position_ids"]
         if (cache := named.get(signature.cache)) is not None:
-            int8_cache.prepare(module, cache)
-            key, value = kv_cache.update(cache, key, value, module.layer_idx, named, others)
+            key, value = int8_cache.update(module, cache, key, value, named, others)
         options |= others  # a paged cache changes them
         function = attention_functions.function_of(module.config, modeling_module)
         dropout = layout.dropout * module.training

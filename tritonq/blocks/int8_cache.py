@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from tritonq.blocks.layouts import SelfAttention, kind_of, layout_of
 from tritonq.blocks.planner import NotFusableError
+from tritonq.core.attention import decode, encode
 from tritonq.core.errors import InputError
-from tritonq.introspect import attention_functions, fingerprints, kv_cache
+from tritonq.introspect import attention_functions, fingerprints, kv_cache, paged_cache
 
 #: The attribute that turns the int8 cache on for an attention module. Pickles hold it.
 _SETTING = "tritonq_kv_cache"
@@ -66,10 +67,23 @@ def prepare(module: Any, cache: Any) -> None:
     if cache is not None and is_wanted(module):
         layer = kv_cache.layer_for_int8(cache, module.layer_idx)
         if not layer.is_int8:
-            layer.make_int8(_key_offset(module))
+            layer.make_int8(key_offset(module))
 
 
-def _key_offset(module: Any) -> Tensor | None:
+def update(
+    module: Any, cache: Any, key: Tensor, value: Tensor, named: dict[str, Any], kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """`kv_cache.update`, in int8 if the module asks for that. A paged cache is handed the entries' bytes as floats."""
+    if not (is_wanted(module) and paged_cache.is_from_engine(cache)):
+        prepare(module, cache)
+        return kv_cache.update(cache, key, value, module.layer_idx, named, kwargs)
+    offset, dtype = key_offset(module), key.dtype
+    entries = encode(key, offset).view(dtype), encode(value).view(dtype)
+    keys, values = (x.view(torch.int8) for x in kv_cache.update(cache, *entries, module.layer_idx, named, kwargs))
+    return decode(keys, offset).to(dtype), decode(values).to(dtype)
+
+
+def key_offset(module: Any) -> Tensor | None:
     """The part of the keys' bias that is the same at every position. A large one would waste the int8 range."""
     layout: SelfAttention = layout_of(module)
     bias, size = getattr(layout.inputs[len(layout.inputs) // 2], "bias", None), layout.size

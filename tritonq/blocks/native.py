@@ -76,13 +76,17 @@ class NativeAttention:
         settings = (name, rotary, self._query_scale, self._is_causal, key, size, signature.names, id(module.config))
         self.kind = _interned(*settings, self.is_int8)  # attentions of one kind can share a `_Request`
 
+    @functools.cached_property
+    def key_offset(self) -> Tensor | None:
+        return int8_cache.key_offset(self.module()) if self.is_int8 else None
+
     def request(self, arguments: Arguments, x: Tensor) -> _Request | None:
         (batch, tokens, _), signature, cos, sin, scale = x.shape, self._signature, None, None, None
         cache, mask = arguments.get(signature.cache), arguments.get("attention_mask")
         if is_paged := cache is not None and not kv_cache.is_plain(cache):
-            if self.is_int8 or not paged_cache.is_paged(cache):
+            if not paged_cache.is_paged(cache):
                 return None
-            cache, mask = paged_cache.Batch(cache, arguments), None
+            cache, mask = paged_cache.Batch(cache, arguments, self.is_int8), None
         if attention_functions.asks_for_more(arguments, signature.names + (paged_cache.ARGUMENTS if is_paged else ())):
             return None
         if self._rotary is not None:
@@ -218,7 +222,7 @@ class Native:
                 view = scratch.get(heads) or CacheView(Storage(heads.empty(tokens), heads.empty(tokens)))
                 scratch[heads], view = view, view if mask_width in (0, tokens) else None
             elif type(cache) is paged_cache.Batch:
-                view = cache.view(attention.index, heads)
+                view = cache.view(attention.index, heads, attention.key_offset)
             else:
                 view = attention.reserve(request, tokens, layers)
             if view is None:

@@ -5,9 +5,10 @@ Its engine hands every block the slots to read and to write. These imply its mas
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tritonq.core.attention import CacheView, Pages, Storage
+from tritonq.core.attention import SCALE_BYTES, CacheView, Pages, Storage
 from tritonq.introspect import fingerprints
 from tritonq.introspect.kv_cache import Heads
 
@@ -24,23 +25,30 @@ def is_paged(cache: object) -> bool:
     return fingerprints.method_name(cache, "update") == "PagedAttentionCache.update"
 
 
+def is_from_engine(cache: object) -> bool:
+    """Whether it is the paged cache, or the stand-in with which the engine learns the shape of its entries."""
+    return is_paged(cache) or type(cache).__name__ == "HookedDummyCache"
+
+
 class Batch:
     """One step of the engine. Layers with the same kind of attention have one allocator, and share their pages."""
 
-    def __init__(self, cache: Any, arguments: dict[str, Any]) -> None:
-        self._cache, self._arguments = cache, arguments
+    def __init__(self, cache: Any, arguments: dict[str, Any], is_int8: bool = False) -> None:
+        """The cache has the model's dtype. With `is_int8`, its floats hold the bytes of int8 entries."""
+        self._cache, self._arguments, self._is_int8 = cache, arguments, is_int8
         self._pages: dict[int, Pages | None] = {}
 
-    def view(self, index: int, heads: Heads) -> CacheView | None:
+    def view(self, index: int, heads: Heads, key_offset: Tensor | None = None) -> CacheView | None:
         allocator = self._cache.layer_to_allocator[index]
         if allocator.index not in self._pages:
             self._pages[allocator.index] = self._pages_of(allocator, heads)
         pages = self._pages[allocator.index]
-        return None if pages is None else CacheView(_storage(allocator, index), pages=pages)
+        return None if pages is None else CacheView(_storage(allocator, index, self._is_int8, key_offset), pages=pages)
 
     def _pages_of(self, allocator: Any, heads: Heads) -> Pages | None:
         arguments, body = self._arguments, fingerprints.method_name(allocator, "update")
-        kind = (1, allocator.num_key_value_heads, allocator.head_dim, allocator.cache_dtype)
+        size = allocator.head_dim * heads.dtype.itemsize - SCALE_BYTES if self._is_int8 else allocator.head_dim
+        kind = (1, allocator.num_key_value_heads, size, allocator.cache_dtype)
         if body not in (_FULL, _SLIDING) or heads != (*kind, allocator.cache_tensor.device):
             return None
         query_starts, key_starts = arguments["cu_seq_lens_q"], arguments["cu_seq_lens_k"][allocator.layer_type]
@@ -54,11 +62,12 @@ class Batch:
         return Pages(query_starts.long(), key_starts.long(), read if len(read) else written)
 
 
-def _storage(allocator: Any, index: int) -> Storage:
+def _storage(allocator: Any, index: int, is_int8: bool, key_offset: Tensor | None) -> Storage:
     """The `Storage` of a layer, which is cached on the layer's key tensor."""
     keys, values = allocator._kv_token_views[index]
     if (storage := vars(keys).get("tritonq_storage")) is None:
-        storage = vars(keys)["tritonq_storage"] = Storage(_by_head(keys[: len(values)]), _by_head(values))
+        tensors = (_by_head(x.view(torch.int8) if is_int8 else x) for x in (keys[: len(values)], values))
+        storage = vars(keys)["tritonq_storage"] = Storage(*tensors, key_offset=key_offset)
     return storage
 
 
