@@ -58,10 +58,14 @@ def _scaling(rows: pd.DataFrame) -> str:
 
 
 def _serving(rows: pd.DataFrame) -> str:
-    rates = rows.pivot_table("tokens_per_second", ["model", "users"], "rival", sort=False)
-    ratio = {"over the faster float": rates.tritonq / rates.drop(columns="tritonq").max(axis=1)}
-    formats = dict.fromkeys(map(str, rates), ".1f") | dict.fromkeys(ratio, ".2f")
-    return _markdown(rates.assign(**ratio).reset_index(), formats)
+    """Each measure beside its peer, which is the faster of several floats."""
+    keys, is_ours = ["model", "measure"], rows.rival == "tritonq"
+    peers = rows[~is_ours].sort_values("median").drop_duplicates(keys, keep="last")
+    both = rows[is_ours].merge(peers, on=keys, suffixes=("", "_peer"))
+    columns = {"model": both.model.str.rpartition("/")[2], "measure": both.measure, "tritonq": both["median"]}
+    columns |= {"peer": both.rival_peer + both.median_peer.map(": {:.1f}".format)}
+    columns["ratio"] = both["median"] / both.median_peer
+    return _markdown(pd.DataFrame(columns), {"tritonq": ".1f", "ratio": ".2f"})
 
 
 def _llama(rows: pd.DataFrame) -> str:

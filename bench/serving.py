@@ -1,113 +1,118 @@
-"""`tritonq serve` beside `transformers serve` of the float model, with the same batching, through OpenAI's client."""
+"""The server with an int8 model, beside `generate` and beside the same server with the float model."""
 
-import os
+import logging
+import multiprocessing
 import socket
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from typing import Any
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
-import openai
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from bench import results
+import tritonq
+from bench import clients, results
+from tritonq.benchmark.generation import timed_generate
+from tritonq.cli import loading
 from tritonq.cli.arguments import placement
-from tritonq.cli.serve import engine_environment, engine_options
-from tritonq.core.config import dtype_name
+from tritonq.plugins.server import app, engines, guards
+from tritonq.plugins.server.service import Service
 
+PROSE = Path(__file__).parent / "texts" / "prose.txt"
 _TOPICS = ("rivers", "bread", "chess", "volcanoes", "printing", "bees", "glass", "railways")
-_LOADING_SECONDS = 1800
+_QUESTIONS = [f"Write a long essay on the history of {topic}." for topic in _TOPICS]
 
 
 @contextmanager
-def _server(command: list[str], environment: dict[str, str]) -> Iterator[tuple[openai.OpenAI, Callable[[], None]]]:
-    """A client, and a function that waits until the server answers it."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", *command, "--host", "127.0.0.1", "--port", str(port)]
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-
-    def wait() -> None:
-        for _ in range(_LOADING_SECONDS):
-            try:
-                client.models.list()
-                return
-            except openai.APIConnectionError:
-                if process.poll() is not None:
-                    break
-                time.sleep(1)
-        log.seek(0)
-        raise RuntimeError(f"{' '.join(command)} did not start:\n{log.read()}")
-
+def serving(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, cache_tokens: int) -> Iterator[str]:
+    """Serve the model from a thread, on loopback, and give the URL."""
     with (
-        client,
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment) as process,
+        closing(engines.Batching(model, cache_tokens=cache_tokens)) as engine,
+        socket.create_server(("127.0.0.1", 0)) as listener,
     ):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = app.server(Service(clients.MODEL, model, tokenizer, engine), guards.Access())
+        logging.getLogger("uvicorn.access").setLevel(logging.WARNING)
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
-            yield client, wait
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         finally:
-            process.terminate()
+            server.should_exit = True
+            thread.join()
 
 
-def _round(client: openai.OpenAI, model: str, users: int, tokens: int) -> tuple[float, float]:
-    """All users ask at once. Their new tokens per second, and the median seconds to the first token."""
+def client_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
-    def ask(user: int) -> tuple[int, float]:
-        chat: Any = [{"role": "user", "content": f"Write a long essay on the history of {_TOPICS[user % 8]}."}]
-        options: Any = {"max_tokens": tokens, "temperature": 0, "stream_options": {"include_usage": True}}
-        count, arrivals = 0, []
-        for chunk in client.chat.completions.create(model=model, messages=chat, stream=True, **options):
-            if chunk.choices and chunk.choices[0].delta.content:
-                arrivals.append(time.perf_counter() - start)
-            count = chunk.usage.completion_tokens if chunk.usage else count
-        if count != tokens:
-            raise RuntimeError(f"an answer ended after {count} of {tokens} tokens, so the rates would not compare")
-        return count, arrivals[0]
 
-    with ThreadPoolExecutor(users) as pool:
-        start = time.perf_counter()
-        counts, waits = zip(*pool.map(ask, range(users)), strict=True)
-        return sum(counts) / (time.perf_counter() - start), statistics.median(waits)
+def _usual_floats(device: torch.device) -> list[str]:
+    """Without instructions for it, bf16 is far slower than fp32."""
+    has_bf16 = device.type != "cpu" or torch.cpu.get_capabilities().get("avx512_bf16")
+    return ["float32", "bfloat16"] if has_bf16 else ["float32"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = results.parser(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--floats", nargs="+", default=["float32", "bfloat16"], help="a float server for each dtype")
-    parser.add_argument("--users", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--floats", nargs="+", help="a server for each dtype (default: float32, and a fast bfloat16)")
+    parser.add_argument("--users", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=48, help="in each answer")
-    parser.add_argument("--cache-tokens", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--prompt-tokens", type=int, default=1500, help="in the turn before a follow-up")
+    parser.add_argument("--cache-tokens", type=int, default=8192)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args(argv)
-    device, dtype = placement(args)
-    batching = engine_options(device, None, args.cache_tokens)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in batching.items() if name.startswith("cb_")]
-    shared = ["serve", args.model, "--device", str(device), "--dtype"]
-    commands = {"tritonq": ["tritonq", *shared, dtype_name(dtype), "--cache-tokens", str(args.cache_tokens)]}
-    for name in args.floats:
-        commands[name] = ["transformers.cli.transformers", *shared, name, "--continuous-batching", *flags]
+    (device, dtype), tokenizer = placement(args), loading.load_tokenizer(args.model)
+    models = {"tritonq": tritonq.convert(loading.load_model(args.model, device, dtype), embeddings=True)}
+    for name in args.floats or _usual_floats(device):
+        models[name] = loading.load_model(args.model, device, getattr(torch, name))
+    for model in models.values():
+        model.generation_config.eos_token_id = None  # so that every answer has the same length
 
-    measured: dict[tuple[int, str], list[tuple[float, float]]] = {}
+    chats = [[_QUESTIONS[user % len(_QUESTIONS)]] for user in range(args.users)]
+    question = [{"role": "user", "content": _QUESTIONS[0]}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt").input_ids
+    prose = tokenizer(PROSE.read_text(encoding="utf-8"), add_special_tokens=False).input_ids
+    one_user, users = "One user's decoding, tokens per second", f"{args.users} users, tokens per second"
+    follow_up = f"A follow-up to {args.prompt_tokens:,} tokens, ms to the first token"
+    measured: dict[tuple[str, str], list[float]] = defaultdict(list)
+
     with ExitStack() as stack:
-        environment = engine_environment(device)
-        servers = {rival: stack.enter_context(_server(own, environment)) for rival, own in commands.items()}
-        for client, wait in servers.values():
-            wait()
-            _round(client, args.model, max(args.users), 2)
-        for users in args.users * args.rounds:
-            for rival, (client, _) in servers.items():
-                measured.setdefault((users, rival), []).append(_round(client, args.model, users, args.tokens))
-    rows = []
-    for (users, rival), rounds in measured.items():
-        rates, waits = zip(*rounds, strict=True)
-        row = {"model": args.model, "users": users, "new_tokens": args.tokens, "rival": rival}
-        row |= {"tokens_per_second": statistics.median(rates), "lowest": min(rates), "highest": max(rates)}
-        rows.append(row | {"first_token_ms": 1e3 * statistics.median(waits)})
+        process = stack.enter_context(client_process())
+        urls = {
+            name: stack.enter_context(serving(model, tokenizer, args.cache_tokens)) for name, model in models.items()
+        }
+
+        def ask(name: str, chats: list[list[str]], tokens: int = args.tokens) -> list[clients.Timed]:
+            return process.submit(clients.ask, urls[name], chats, tokens).result()
+
+        for name in urls:
+            ask(name, chats[:2], 2)
+        timed_generate(models["tritonq"], prompt, 2)
+        for turn in range(args.rounds):
+            for _ in range(3):  # these are short, and their ratio is near 1
+                (alone,) = ask("tritonq", chats[:1])
+                measured[one_user, "tritonq"].append((args.tokens - 1) / (alone.last - alone.first))
+                times = timed_generate(models["tritonq"], prompt, args.tokens).times
+                measured[one_user, "generate"].append((args.tokens - 1) / (times[-1] - times[1]))
+            for name in urls:
+                measured[users, name].append(args.users * args.tokens / max(own.last for own in ask(name, chats)))
+            # Each round's text starts at another token, so that none of it is in the cache.
+            text = tokenizer.decode([prose[(turn + i) % len(prose)] for i in range(args.prompt_tokens)])
+            (first,) = ask("tritonq", [[text]])
+            (second,) = ask("tritonq", [[text, first.text, "Now say that in one short sentence."]], 1)
+            measured[follow_up, "tritonq"].append(1e3 * second.first)
+            measured[follow_up, "the first turn"].append(1e3 * first.first)
+
+    rows = [
+        {"model": args.model, "measure": measure, "rival": rival, "median": statistics.median(values)}
+        | {"lowest": min(values), "highest": max(values)}
+        for (measure, rival), values in measured.items()
+    ]
     print(results.save("serving", rows, args, device, dtype)[list(rows[0])].round(1).to_string(index=False))
     return 0
 

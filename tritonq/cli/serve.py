@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tritonq.plugins.server.engines import Engine
 
 
-_PACKAGES = ("transformers", "psutil", "pydantic", "starlette", "uvicorn")
+_PACKAGES = ("transformers", "pydantic", "starlette", "uvicorn")
 _KEY_VARIABLE = "TRITONQ_API_KEY"
 
 

@@ -6,7 +6,9 @@ that is the token that the job's sampler has chosen.
 
 import dataclasses
 import logging
+import sys
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -156,28 +158,29 @@ class Batching:
     """Many jobs at once, through transformers' continuous batching. Raises NotBatchableError if that cannot be."""
 
     def __init__(self, model: PreTrainedModel, max_tokens: int | None = None, cache_tokens: int | None = None) -> None:
-        self.context = _context(model, max_tokens)
+        cache_tokens = cache_tokens or (_CPU_CACHE_TOKENS if model.device.type == "cpu" else None)
+        self.context = min(_context(model, max_tokens), cache_tokens or sys.maxsize)
         self._jobs: dict[str, Job] = {}
-        self._closed = threading.Event()
+        self._closed, self._restarting = threading.Event(), threading.Lock()
+        _check_rotary(model, self.context)
         attention = model.config._attn_implementation
         try:
             self._manager = _manager(model, cache_tokens, _Chooser(self._choose))
-            self._scheduler, cache = self._manager.batch_processor.scheduler, self._manager.batch_processor.cache
-            if not cache.can_hold_request(self.context):
-                self.context = cache.max_single_request_tokens
-            self.context = min(self.context, cache_tokens or self.context)
-            _check_rotary(model, self.context)
             self._try_it()
-        except Exception as error:  # a model that does not take the paged cache fails in a way of its own
+        except Exception as error:  # each model that cannot take the paged cache fails in a way of its own
             model.set_attn_implementation(attention)
-            raise NotBatchableError(first_line(error)) from error
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise NotBatchableError(f"it does not run on transformers' paged cache ({cause})") from error
+        self._scheduler, cache = self._manager.batch_processor.scheduler, self._manager.batch_processor.cache
+        if not cache.can_hold_request(self.context):
+            self.context = cache.max_single_request_tokens
         self._watcher = threading.Thread(target=self._watch)
         self._watcher.start()
 
     def submit(self, job: Job) -> None:
         self._jobs[job.id] = job
-        if self._manager.add_request(job.prompt, job.id, job.max_tokens, eos_token_id=job.end_tokens) is None:
-            job.fail(RuntimeError("the engine is restarting after an error"))
+        while self._manager.add_request(job.prompt, job.id, job.max_tokens, eos_token_id=job.end_tokens) is None:
+            self._restart()
 
     def release(self, job: Job) -> None:
         if self._jobs.pop(job.id, None) is not None:
@@ -206,14 +209,21 @@ class Batching:
         else:
             job.choose(scores)
 
+    def _restart(self) -> None:
+        """An error in a step fails all the jobs, and ends the engine's thread."""
+        with self._restarting:
+            if self._manager.background_thread_status.can_accept_new_requests() is not None:
+                self._manager.join(time.perf_counter())
+                self._manager.start()
+
     def _watch(self) -> None:
         """Pass on the engine's errors, and keep it going."""
-        while not self._closed.is_set():
-            output = self._manager.get_result(timeout=0.1)
-            if output is not None and output.error is not None and (job := self._jobs.get(output.request_id)):
-                job.fail(RuntimeError(output.error))
-            if not self._manager.is_running():
-                self._manager.start()
+        while not self._closed.wait(0.05):
+            while (output := self._manager.get_result(timeout=0)) is not None:
+                if output.error is not None and (job := self._jobs.get(output.request_id)):
+                    job.fail(RuntimeError(output.error))
+            if not (self._manager.is_running() or self._manager.input_queue.empty()):  # a job came as it stopped
+                self._restart()
             # After its cache was full, the scheduler admits nobody until a request ends. A cancelled one never does.
             if not self._scheduler.active_requests:
                 self._scheduler.block_new_requests = False
@@ -223,7 +233,6 @@ def _manager(model: PreTrainedModel, cache_tokens: int | None, chooser: _Chooser
     """transformers' engine with its cache, not yet started."""
     is_cpu = model.device.type == "cpu"
     page = _CPU_PAGE_TOKENS if is_cpu else _GPU_PAGE_TOKENS
-    cache_tokens = cache_tokens or (_CPU_CACHE_TOKENS if is_cpu else None)
     config = ContinuousBatchingConfig(
         page_size=page,
         num_blocks=cache_tokens and -(-cache_tokens // page),
@@ -243,4 +252,4 @@ def _check_rotary(model: PreTrainedModel, context: int) -> None:
     """With LongRoPE, the longest request of a batch would choose the frequencies for all."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and context > (short := rope["original_max_position_embeddings"]):
-        raise ValueError(f"its rotary embedding changes after {short} tokens; --max-model-len {short} avoids that")
+        raise NotBatchableError(f"its rotary embedding changes after {short} tokens, which --max-model-len can avoid")
