@@ -66,8 +66,9 @@ def _storage(allocator: Any, index: int, is_int8: bool, key_offset: Tensor | Non
     """The `Storage` of a layer, which is cached on the layer's key tensor."""
     keys, values = allocator._kv_token_views[index]
     if (storage := vars(keys).get("tritonq_storage")) is None:
-        tensors = (_by_head(x.view(torch.int8) if is_int8 else x) for x in (keys[: len(values)], values))
-        storage = vars(keys)["tritonq_storage"] = Storage(*tensors, key_offset=key_offset)
+        dtype = torch.int8 if is_int8 else keys.dtype
+        storage = Storage(_by_head(keys[: len(values)].view(dtype)), _by_head(values.view(dtype)), key_offset)
+        vars(keys)["tritonq_storage"] = storage
     return storage
 
 
