@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import socket
 import statistics
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -82,6 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     measured: dict[tuple[str, str], list[float]] = defaultdict(list)
 
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, engines.environment(device)))
         process = stack.enter_context(client_process())
         urls = {
             name: stack.enter_context(serving(model, tokenizer, args.cache_tokens)) for name, model in models.items()

@@ -24,7 +24,9 @@ from tritonq.plugins.server import app, engines, guards
 
 
 @pytest.fixture(autouse=True)
-def _no_key(monkeypatch):
+def _own_settings(monkeypatch):
+    """The command sets these for its whole process."""
+    monkeypatch.setenv("TRANSFORMERS_SDPA_FORCE_GQA", "0")
     monkeypatch.delenv("TRITONQ_API_KEY", raising=False)
     monkeypatch.setattr(signal, "signal", lambda *args: None)
 

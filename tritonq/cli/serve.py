@@ -54,7 +54,7 @@ def _port(text: str) -> int:
 
 def run(args: argparse.Namespace) -> None:
     _check_installed()
-    from tritonq.plugins.server import app, guards
+    from tritonq.plugins.server import app, engines, guards
     from tritonq.plugins.server.service import Service
 
     access = guards.Access(_key(args), args.no_api_key)
@@ -68,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
     tokenizer = loading.load_tokenizer(args.model, **source)
     if not tokenizer("a", add_special_tokens=False).input_ids:
         raise InputError(f"the tokenizer files of {args.model} are missing")
+    os.environ.update(engines.environment(device))
     if args.backend:  # `use_backend` does not reach the engine's thread
         os.environ["TRITONQ_BACKEND"] = args.backend
 

@@ -82,6 +82,11 @@ class NotBatchableError(Exception):
     """Its text says why."""
 
 
+def environment(device: torch.device) -> dict[str, str]:
+    """A CPU's attention reads shared keys where they are, so transformers need not copy them for each head."""
+    return {"TRANSFORMERS_SDPA_FORCE_GQA": "1"} if device.type == "cpu" else {}
+
+
 def _context(model: PreTrainedModel, limit: int | None) -> int:
     return limit or getattr(model.config.get_text_config(), "max_position_embeddings", None) or _USUAL_CONTEXT
 

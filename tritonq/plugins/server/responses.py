@@ -95,7 +95,7 @@ class Response:
         if self._open is None or self._open["type"] != kind:
             yield from self._add({"id": f"{prefix}_{uuid.uuid4().hex}", "type": kind, "content": []} | fields)
             self._open = self._output[-1]
-            part = {"type": text_type, "text": ""} | ({"annotations": []} if kind == "message" else {})
+            part: Json = {"type": text_type, "text": ""} | ({"annotations": []} if kind == "message" else {})
             self._open["content"].append(part)
             yield self._text_event("content_part.added", part=part)
         self._open["content"][0]["text"] += text
