@@ -1,5 +1,6 @@
 """The server with an int8 model, beside `generate` and beside the same server with the float model."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -96,6 +97,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name in urls:
             ask(name, chats[:2], 2)
         timed_generate(models["tritonq"], prompt, 2)
+        gc.freeze()  # as `tritonq serve` does
+        stack.callback(gc.unfreeze)
         for turn in range(args.rounds):
             for _ in range(3):  # these are short, and their ratio is near 1
                 (alone,) = ask("tritonq", chats[:1])
