@@ -1,5 +1,6 @@
 """Servers in threads of the test's process, on loopback, with OpenAI's client."""
 
+import copy
 import socket
 import threading
 from contextlib import closing, contextmanager
@@ -54,7 +55,9 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def server(tiny):
-    with serving(tiny.model, tiny.tokenizer, engines.Batching(tiny.model, cache_tokens=CONTEXT)) as running:
+    """It has a model of its own: transformers changes a model's config during a call, so threads cannot share one."""
+    model = copy.deepcopy(tiny.model)
+    with serving(model, tiny.tokenizer, engines.Batching(model, cache_tokens=CONTEXT)) as running:
         yield running
 
 

@@ -58,7 +58,7 @@ class Response:
     def __init__(self, service: Service, request: schema.ResponseRequest) -> None:
         self.generation = generation = service.chat(as_chat(request), "input")
         header = {"id": f"resp_{generation.id}", "object": "response", "created_at": generation.created}
-        self._fields = header | {"model": generation.model} | request.model_dump(include=_ECHOED)
+        self._header = header | {"model": generation.model} | request.model_dump(include=_ECHOED)
         self._output: list[Json] = []
         self._open: Json | None = None  # the item whose text is being written
 
@@ -147,7 +147,7 @@ class Response:
         return {"type": f"response.{kind}", "output_index": len(self._output) - 1} | fields
 
     def _response(self, status: str, **fields: object) -> Json:
-        return self._fields | {"status": status, "output": self._output} | fields
+        return self._header | {"status": status, "output": self._output} | fields
 
 
 def _encode(event: Json, number: int) -> str:
