@@ -1,36 +1,49 @@
 """Tell vLLM which of its layers a checkpoint holds in int8, and refuse what it cannot serve."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import re
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from vllm.config import get_current_vllm_config
-from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.models.utils import WeightsMapper
 
-from tritonq.checkpoint import header, io, native
-from tritonq.checkpoint.restore import TRANSIENT
+from tritonq.checkpoint import header
 from tritonq.core.errors import CheckpointError
-from tritonq.introspect.origin import Origin, is_hub_name
-from tritonq.plugins.vllm.method import SHARED, Int8Method
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
-
+from tritonq.plugins.vllm.method import OPTIONAL, Entry, Int8Method
 
 _KINDS = ("linear", "embedding")
 
+#: They look for files that we do not write, or build the model without calling the plugin.
+_REFUSED_LOAD_FORMATS = ("pt", "npcache", "mistral", "tensorizer", "ipc_cache", "modelexpress")
+
+#: Where vLLM's models name a layer differently from transformers, and their weight mappers do not say so.
+_ALIASES = (
+    (r"^\.?((model|transformer|bert|roberta|modernbert)\.)?", ""),  # an embedder may lack the base model's name
+    (r"\.attention\.output\.qkv_proj$", ".attention.self.qkv_proj"),  # BERT
+    (r"^encoder_layer\.", ""),  # ModernBERT
+    (r"^pooling\.", "head."),  # ModernBERT
+)
+
+
+def key_of(name: str) -> str:
+    """The one name for a layer that vLLM knows by several."""
+    for pattern, replacement in _ALIASES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
 
 class Int8Config(QuantizationConfig):
-    def __init__(self, layers: dict[str, dict[str, Any]]) -> None:
+    def __init__(self, stored: Mapping[str, Entry]) -> None:
         super().__init__()
-        self._layers = layers
-        self._unchecked: Origin | None = None
+        self.stored = stored  # by the checkpoint's names
+        self._mappers: list[WeightsMapper] = []
+        self._int8_tables: set[str] = set()
+        self._index()
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Int8Config":
@@ -41,51 +54,59 @@ class Int8Config(QuantizationConfig):
                     f"vLLM cannot serve {name!r}, an int8 layer of the kind {entry['kind']!r}; "
                     "convert the model with such layers in `exclude`, or use `tritonq serve`"
                 )
-            if others := sorted(set(entry["optional"]) - set(SHARED)):
+            if others := sorted(set(entry["optional"]) - set(OPTIONAL)):
                 raise CheckpointError(
                     f"vLLM cannot serve {name!r}, which has zero points ({', '.join(others)}); "
                     "serve the checkpoint that it was imported from"
                 )
         return cls(layers)
 
-    def maybe_update_config(
-        self, model_name: str, hf_config: "PreTrainedConfig | None" = None, revision: str | None = None
-    ) -> None:
-        """vLLM calls it once, before it starts its workers."""
-        if Path(model_name).is_dir():
-            native.verify(Path(model_name))
-        elif is_hub_name(model_name):  # only a worker knows which folder vLLM downloads into
-            self._unchecked = Origin(model_name, revision)
-
-    def _check_download(self) -> None:
-        origin, self._unchecked = self._unchecked, None
-        if origin is not None and get_tensor_model_parallel_rank() == 0:
-            native.verify(io.download(origin._replace(cache_dir=get_current_vllm_config().load_config.download_dir)))
-
     def apply_vllm_mapper(self, mapper: WeightsMapper) -> None:
-        """Rename the layers as vLLM does. Its rules apply to the names of tensors."""
-        names = {mapper.map_name(f"{name}.codes"): entry for name, entry in self._layers.items()}
-        self._layers = {name.removesuffix(".codes"): entry for name, entry in names.items() if name is not None}
+        self._mappers.append(mapper)
+        self._index()
 
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        if not isinstance(layer, LinearBase | VocabParallelEmbedding):
+    def _index(self) -> None:
+        self.entries = {self.key_of_stored(name): entry for name, entry in self.stored.items()}
+
+    def key_of_stored(self, name: str) -> str:
+        """The key of a layer of the checkpoint. vLLM's mappers work on the names of tensors."""
+        name += ".codes"
+        for mapper in self._mappers:
+            name = mapper.map_name(name) or name
+        return key_of(name.removesuffix(".codes"))
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> LinearMethodBase | None:
+        if (load_format := get_current_vllm_config().load_config.load_format) in _REFUSED_LOAD_FORMATS:
+            raise CheckpointError(f"vLLM cannot load a tritonq checkpoint with --load-format {load_format}; omit it")
+        if isinstance(layer, LinearBase):
+            return self._int8_method(prefix) or UnquantizedLinearMethod()
+        if not isinstance(layer, VocabParallelEmbedding) or self._needs_float_table(layer, prefix):
             return None
-        self._check_download()
-        parent, dot, last = prefix.rpartition(".")
-        members = [last] if prefix in self._layers else self.packed_modules_mapping.get(last, [last])
-        entries = [self._layers.get(parent + dot + member) for member in members]
-        if any(entry != entries[0] for entry in entries):
+        if method := self._int8_method(prefix):
+            self._int8_tables.add(key_of(prefix))
+        return method
+
+    def _int8_method(self, prefix: str) -> Int8Method | None:
+        key = key_of(prefix)
+        parent, dot, last = key.rpartition(".")
+        names = [last] if key in self.entries else self.packed_modules_mapping.get(last, [last])
+        members = [parent + dot + name for name in names]
+        entry = self.entries.get(members[0])
+        if any(self.entries.get(member) != entry for member in members):
             raise CheckpointError(
-                f"vLLM joins {', '.join(members)} into {prefix!r}, so they must be converted alike: "
+                f"vLLM joins {', '.join(names)} into {prefix!r}, so they must be converted alike: "
                 "all in int8 with one recipe, or all in float"
             )
-        if entries[0] is None:
-            return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-        return Int8Method(prefix, entries[0]["optional"])
+        return None if entry is None else Int8Method(prefix, members, entry)
 
-    @staticmethod
-    def get_checkpoint_weight_mapper() -> WeightsMapper:
-        return WeightsMapper(weights_transforms=[_without_extras])
+    def _needs_float_table(self, layer: nn.Module, prefix: str) -> bool:
+        """Whether vLLM will use this output head or embedding table together with a float one."""
+        model = get_current_vllm_config().model_config
+        if not isinstance(layer, ParallelLMHead):  # a reranker takes its classifier from the rows of a float table
+            return hasattr(model.hf_config, "classifier_from_token")
+        owner = self.entries.get(key_of(prefix), {}).get("owner")
+        is_tied_to_float = owner is not None and self.key_of_stored(owner) not in self._int8_tables
+        return is_tied_to_float or model.runner_type == "pooling"  # which drops the head, or builds a float one
 
     def get_name(self) -> str:
         return header.FORMAT
@@ -100,8 +121,3 @@ class Int8Config(QuantizationConfig):
     @staticmethod
     def get_config_filenames() -> list[str]:
         return []
-
-
-def _without_extras(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Drop the stored buffers, which vLLM computes itself, and the empty placeholders of the weights."""
-    return ((name, tensor) for name, tensor in tensors if TRANSIENT not in name and tensor.numel())

@@ -1,0 +1,82 @@
+"""Tiny int8 models, their folders, and what our own code makes of them."""
+
+import json
+
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+import tritonq
+from tests import models
+from tests.support import sqnr
+from tests.vllm_plugin.engine import NEW_TOKENS, generate
+from tritonq.checkpoint.structure import structure_of
+
+SIZES = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 200, "initializer_range": 0.1}
+PROMPTS = [list(range(3, 90, 7)), [5, 9, 14]]
+
+
+def float_model(kind="llama", **sizes):
+    """vLLM runs Llama on transformers' modules, and Qwen3 on its own, whose o_proj has no bias."""
+    usual = {"pad_token_id": 0, "attention_bias": kind == "llama"} | ({} if kind == "falcon" else {"head_dim": 32})
+    return models.causal(kind, **SIZES | usual | sizes)
+
+
+def converted(model, **recipe):
+    return tritonq.convert(model, **{"calibration": [models.tokens(), torch.tensor(PROMPTS[:1])]} | recipe)
+
+
+def tokenizer():
+    """Token 7 is the word `w7`."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(models.VOCABULARY)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+
+
+def saved(model, folder, format="tritonq"):
+    tritonq.save(model, folder, format, tokenizer=tokenizer())
+    return folder
+
+
+def version_1(model, folder, without=()):
+    """As `save_pretrained` wrote it, without checksums."""
+    header = {"quant_method": "tritonq", "version": 1, "structure": structure_of(model)}
+    config = model.config.to_dict() | {"architectures": [type(model).__name__], "quantization_config": header}
+    tokenizer().save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items() if not name.startswith(without)}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def int8_bytes(tensors):
+    return sum({tensor.data_ptr(): tensor.numel() for tensor in tensors if tensor.dtype == torch.int8}.values())
+
+
+@torch.no_grad()
+def logits_of(model, answers):
+    """Those that each token of the answers to PROMPTS is chosen from."""
+    texts = (torch.tensor([prompt + answer[:-1]]) for prompt, answer in zip(PROMPTS, answers, strict=True))
+    return torch.cat([model(text).logits[:, -NEW_TOKENS:] for text in texts])
+
+
+def check_logits(llm, model):
+    answers, logits = generate(llm, PROMPTS)
+    print("SQNR", sqnr(logits, logits_of(model, answers)))
+    assert sqnr(logits, logits_of(model, answers)) > 30
+
+
+def clear_cases(model, count=4):
+    """Prompts of several lengths, and `generate`'s answers. No token of them is so near a tie that rounding decides."""
+    options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    prompts, answers = [], []
+    for length in list(range(2, 40, 3)) * 20:
+        ids = models.tokens(1, length)
+        result = model.generate(input_ids=ids, max_new_tokens=NEW_TOKENS, **options)
+        if torch.cat(result.logits).topk(2).values.diff().abs().min() > 0.15:
+            prompts.append(ids[0].tolist())
+            answers.append(result.sequences[0, length:].tolist())
+        if len(prompts) == count:
+            return prompts, answers
+    raise AssertionError("too few prompts have a clear answer")
