@@ -7,15 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.vllm_plugin.checkpoints import (
-    PROMPTS,
-    check_logits,
-    clear_cases,
-    converted,
-    float_model,
-    saved,
-    version_1,
-)
+from tests.vllm_plugin.checkpoints import PROMPTS, check_logits, clear_cases, converted, float_model, saved, version_1
 from tests.vllm_plugin.engine import engine, generate
 
 
@@ -61,9 +53,9 @@ def test_reloading_gives_the_new_model_in_the_same_memory(kind, mode, tmp_path, 
     with engine(saved(first, tmp_path / "first")) as llm:
         before = addresses(llm)
         reload(llm, weights_path=str(saved(second, tmp_path / "second")))
-        check_logits(llm, second)
+        check_logits(llm, second, is_all_int8=kind != "bloom")
         reload(llm, weights_iterator=reversed(third.state_dict().items()))
-        check_logits(llm, third)
+        check_logits(llm, third, is_all_int8=kind != "bloom")
         assert addresses(llm) == before
 
 
@@ -122,7 +114,7 @@ def test_an_update_that_does_not_fit_is_refused(change, message, tmp_path):
 @pytest.mark.parametrize("load_format", ["safetensors", "runai_streamer"])
 def test_another_reader_of_our_files(load_format, tmp_path):
     with engine(saved(model := varied("bloom"), tmp_path), load_format=load_format) as llm:
-        check_logits(llm, model)
+        check_logits(llm, model, is_all_int8=False)
 
 
 @pytest.mark.parametrize("write", [saved, version_1])

@@ -8,8 +8,17 @@ import transformers
 
 import tritonq
 from tests import models
-from tests.support import sqnr
-from tests.vllm_plugin.checkpoints import PROMPTS, SIZES, check_logits, converted, float_model, int8_bytes, saved
+from tests.vllm_plugin.checkpoints import (
+    PROMPTS,
+    SIZES,
+    check_close,
+    check_logits,
+    converted,
+    float_model,
+    int8_bytes,
+    outputs_of,
+    saved,
+)
 from tests.vllm_plugin.engine import engine
 
 ARCHITECTURES = (
@@ -61,7 +70,7 @@ def test_falcon_with_groups_of_heads(tmp_path):
 def test_a_table_that_vllm_has_only_in_float_is_dequantized(kind, is_tied, tmp_path, caplog):
     model = converted(float_model(kind, tie_word_embeddings=is_tied), embeddings=True)
     with engine(saved(model, tmp_path)) as llm:
-        check_logits(llm, model)
+        check_logits(llm, model, is_all_int8=kind == "falcon" and not is_tied)
     assert "only in float: 'word_embeddings'" in caplog.text
 
 
@@ -97,36 +106,25 @@ def encoder(kind, auto_class, **options):
     return auto_class.from_config(transformers.AutoConfig.for_model(kind, **SIZES | sizes | options)).eval()
 
 
-@torch.no_grad()
-def outputs_of(model):
-    """The first output for each prompt: its hidden states, or its logits."""
-    return [model(torch.tensor([prompt]))[0][0] for prompt in PROMPTS]
-
-
-def check_pooled(results, expected):
-    actual = torch.stack([result.outputs.data for result in results])
-    print("SQNR", sqnr(actual, torch.stack(expected)))
-    assert sqnr(actual, torch.stack(expected)) > 30
-
-
 def pooled(folder, task, **settings):
-    pooler = {"pooler_config": {"use_activation": False}, "runner": "pooling"}
-    with engine(folder, **pooler | settings) as llm:
-        return llm.encode(PROMPTS, pooling_task=task, use_tqdm=False)
+    with engine(folder, runner="pooling", pooler_config={"use_activation": False}, **settings) as llm:
+        return torch.stack([result.outputs.data for result in llm.encode(PROMPTS, pooling_task=task, use_tqdm=False)])
 
 
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "modernbert"])
 @pytest.mark.parametrize("embeddings", [False, True])
 def test_an_encoder_embeds_as_ours(kind, embeddings, tmp_path):
     model = converted(encoder(kind, transformers.AutoModel), embeddings=embeddings)
-    check_pooled(pooled(saved(model, tmp_path), "embed"), [states[0] for states in outputs_of(model)])
+    expected = torch.stack([states[0] for states in outputs_of(model)])
+    check_close(pooled(saved(model, tmp_path), "embed"), expected)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
 @pytest.mark.parametrize("has_head", [False, True])
 def test_a_decoder_embeds_as_ours(kind, has_head, tmp_path):
     model = converted(float_model(kind) if has_head else float_model(kind).base_model, embeddings=True)
-    check_pooled(pooled(saved(model, tmp_path), "embed"), [states[-1] for states in outputs_of(model.base_model)])
+    expected = torch.stack([states[-1] for states in outputs_of(model.base_model)])
+    check_close(pooled(saved(model, tmp_path), "embed"), expected)
 
 
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "modernbert", "qwen3"])
@@ -136,7 +134,7 @@ def test_a_classifier_scores_as_ours(kind, include, tmp_path):
     sizes = {"num_key_value_heads": 2, "head_dim": 32} if kind == "qwen3" else {}
     model = encoder(kind, transformers.AutoModelForSequenceClassification, num_labels=40, **sizes)
     model = converted(model, include=include)
-    check_pooled(pooled(saved(model, tmp_path), "classify"), outputs_of(model))
+    check_close(pooled(saved(model, tmp_path), "classify"), torch.stack(outputs_of(model)), kind == "qwen3")
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -145,4 +143,4 @@ def test_a_language_model_reranks_with_rows_of_its_int8_head(is_tied, tmp_path):
     model = converted(float_model("qwen3", tie_word_embeddings=is_tied), embeddings=True)
     reranker = {"classifier_from_token": [f"w{token}" for token in range(10, 50)], "method": "no_post_processing"}
     results = pooled(saved(model, tmp_path), "classify", convert="classify", hf_overrides=reranker)
-    check_pooled(results, [logits[-1, 10:50] for logits in outputs_of(model)])
+    check_close(results, torch.stack([logits[-1, 10:50] for logits in outputs_of(model)]), is_all_int8=False)

@@ -14,7 +14,7 @@ from tests.vllm_plugin.engine import NEW_TOKENS, generate
 from tritonq.checkpoint.structure import structure_of
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 200, "initializer_range": 0.1}
-PROMPTS = [list(range(3, 90, 7)), [5, 9, 14]]
+PROMPTS = [list(range(3, 90, 7)), [5, 9, 14], [61, 8]]
 
 
 def float_model(kind="llama", **sizes):
@@ -55,16 +55,30 @@ def int8_bytes(tensors):
 
 
 @torch.no_grad()
+def outputs_of(model, texts=PROMPTS):
+    """The first output for each text: its logits or hidden states. The reference has attention in float, as vLLM has."""
+    with tritonq.use_backend("reference"):
+        return [model(torch.tensor([text]))[0][0] for text in texts]
+
+
 def logits_of(model, answers):
     """Those that each token of the answers to PROMPTS is chosen from."""
-    texts = (torch.tensor([prompt + answer[:-1]]) for prompt, answer in zip(PROMPTS, answers, strict=True))
-    return torch.cat([model(text).logits[:, -NEW_TOKENS:] for text in texts])
+    texts = [prompt + answer[:-1] for prompt, answer in zip(PROMPTS, answers, strict=True)]
+    return torch.stack([logits[-NEW_TOKENS:] for logits in outputs_of(model, texts)])
 
 
-def check_logits(llm, model):
+def check_close(actual, expected, is_all_int8=True):
+    """vLLM's norms and attention round differently, which flips a code in some rows. The others are all but equal."""
+    rows = zip(actual.flatten(0, -2), expected.flatten(0, -2), strict=True)
+    best = max(sqnr(*pair) for pair in rows)
+    print("SQNR", sqnr(actual, expected), best)
+    assert sqnr(actual, expected) > 30
+    assert best > 90 or not is_all_int8
+
+
+def check_logits(llm, model, is_all_int8=True):
     answers, logits = generate(llm, PROMPTS)
-    print("SQNR", sqnr(logits, logits_of(model, answers)))
-    assert sqnr(logits, logits_of(model, answers)) > 30
+    check_close(logits, logits_of(model, answers), is_all_int8)
 
 
 def clear_cases(model, count=4):

@@ -4,8 +4,9 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import openai
 import torch
@@ -35,6 +36,7 @@ from vllm.utils.network_utils import get_open_port  # noqa: E402
 registry._run_in_subprocess = lambda inspect: inspect()  # which saves importing vLLM again for each architecture
 
 NEW_TOKENS = 6
+PIECEWISE = {"mode": 3, "custom_ops": ["none"]}
 _SETTINGS = {"dtype": "float32", "kv_cache_memory_bytes": 16 << 20, "max_model_len": 48, "max_num_seqs": 8}
 
 
@@ -42,14 +44,11 @@ _SETTINGS = {"dtype": "float32", "kv_cache_memory_bytes": 16 << 20, "max_model_l
 def engine(folder, **settings):
     eager = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
     usual = _SETTINGS | eager | {"logprobs_mode": "raw_logits", "max_logprobs": -1, "enable_prefix_caching": False}
-    try:
+    with mock.patch("gc.collect"), ExitStack() as stack:  # collecting would take most of the time
+        stack.callback(cleanup_dist_env_and_memory)
         llm = vllm.LLM(str(folder), **usual | settings)
-        try:
-            yield llm
-        finally:
-            llm.llm_engine.engine_core.shutdown()
-    finally:
-        cleanup_dist_env_and_memory()
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        yield llm
 
 
 def generate(llm, prompts, **options):
@@ -64,7 +63,14 @@ def generate(llm, prompts, **options):
 def server(folder, log, *arguments):
     """`vllm serve` with its own engine and worker processes, and OpenAI's client for it. It prints to the file `log`."""
     port = get_open_port()
-    command = [Path(sys.executable).with_name("vllm"), "serve", folder, "--host=127.0.0.1", f"--port={port}", *arguments]
+    command = [
+        Path(sys.executable).with_name("vllm"),
+        "serve",
+        folder,
+        "--host=127.0.0.1",
+        f"--port={port}",
+        *arguments,
+    ]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in _SETTINGS.items()]
     environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)

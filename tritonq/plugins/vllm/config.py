@@ -76,11 +76,13 @@ class Int8Config(QuantizationConfig):
         return key_of(name.removesuffix(".codes"))
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> LinearMethodBase | None:
+        if not isinstance(layer, LinearBase | VocabParallelEmbedding):
+            return None
         if (load_format := get_current_vllm_config().load_config.load_format) in _REFUSED_LOAD_FORMATS:
             raise CheckpointError(f"vLLM cannot load a tritonq checkpoint with --load-format {load_format}; omit it")
         if isinstance(layer, LinearBase):
             return self._int8_method(prefix) or UnquantizedLinearMethod()
-        if not isinstance(layer, VocabParallelEmbedding) or self._needs_float_table(layer, prefix):
+        if self._needs_float_table(layer, prefix):
             return None
         if method := self._int8_method(prefix):
             self._int8_tables.add(key_of(prefix))

@@ -120,14 +120,16 @@ class Int8Method(LinearMethodBase):
         """vLLM calls it after each load and reload. It does not check that a quantized layer got all its tensors."""
         received, self._received = self._received, set()
         names = tensors_of(self._entry)
-        missing = {name for name in names if (tensor := getattr(layer, name)).is_floating_point() and tensor.isnan().any()}
+        scales = (name for name in names if getattr(layer, name).is_floating_point())
+        missing = {name for name in scales if getattr(layer, name).isnan().any()}
         if received:  # some load formats fill the parameters directly
             missing |= {name for name in names for member in self.members if (member, name) not in received}
         if "owner" in self._entry and self._table is None:
             missing.add("codes")
         if missing:
             raise CheckpointError(f"the checkpoint lacks {', '.join(sorted(missing))} of {self._name!r}")
-        self._rotation = int((self._table or layer).rotation)
+        if self._rotation is None:
+            self._rotation = int((self._table or layer).rotation)
         if self._rotation not in (0, BLOCK, self._widest):
             raise CheckpointError(f"vLLM cannot serve {self._name!r}, which is rotated in blocks of {self._rotation}")
 

@@ -77,7 +77,8 @@ class Router:
                 parts = self._unfinished.setdefault(key, {})
                 parts[name] = tensor.clone()  # a streaming loader reuses its buffer
                 if len(parts) == len(tensors_of(self._config.entries[key])):
-                    yield f"{path}.weight", _dequantized(self._unfinished.pop(key), self._float_widths[key], self._dtype)
+                    del self._unfinished[key]
+                    yield f"{path}.weight", _dequantized(parts, self._float_widths[key], self._dtype)
             elif name == "codes":
                 # vLLM skips an empty weight that it has no use for, and stops if it has the layer under another name.
                 self._absent.append(path)
