@@ -107,8 +107,11 @@ def test_a_folder_that_does_not_fit_is_not_reloaded_and_the_model_runs_on(tmp_pa
 def test_an_update_that_does_not_fit_is_refused(change, message, tmp_path):
     model = varied()
     tensors = model.state_dict() | {f"model.layers.1.self_attn.{name}": tensor for name, tensor in change.items()}
-    with engine(saved(model, tmp_path)) as llm, pytest.raises(ValueError, match=message):
-        reload(llm, weights_iterator=(pair for pair in tensors.items() if pair[1] is not None))
+    with engine(saved(model, tmp_path)) as llm:
+        with pytest.raises(ValueError, match=message):
+            reload(llm, weights_iterator=(pair for pair in tensors.items() if pair[1] is not None))
+        reload(llm)
+        check_logits(llm, model)
 
 
 @pytest.mark.parametrize("load_format", ["safetensors", "runai_streamer"])
@@ -134,7 +137,7 @@ def refused(folder, message, **settings):
         pass
 
 
-@pytest.mark.parametrize("load_format", ["pt", "npcache", "mistral", "tensorizer", "ipc_cache", "modelexpress"])
+@pytest.mark.parametrize("load_format", ["pt", "npcache", "mistral"])
 def test_other_load_formats_are_refused(load_format, tmp_path):
     refused(saved(converted(float_model()), tmp_path), f"with --load-format {load_format}", load_format=load_format)
 

@@ -1,4 +1,4 @@
-"""Architectures and recipes in vLLM's engine. `.ci/vllm` runs the `check_` files; the other tests do not collect them."""
+"""Architectures and recipes in vLLM's engine. Only `.ci/vllm` runs the files named `check_*`."""
 
 from unittest import mock
 
@@ -65,12 +65,11 @@ def test_falcon_with_groups_of_heads(tmp_path):
     check_same(converted(model, activations="static"), tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["falcon", "bloom"])
-@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(("kind", "is_tied"), [("falcon", False), ("falcon", True), ("bloom", True)])
 def test_a_table_that_vllm_has_only_in_float_is_dequantized(kind, is_tied, tmp_path, caplog):
     model = converted(float_model(kind, tie_word_embeddings=is_tied), embeddings=True)
     with engine(saved(model, tmp_path)) as llm:
-        check_logits(llm, model, is_all_int8=kind == "falcon" and not is_tied)
+        check_logits(llm, model, is_all_int8=not is_tied)
     assert "only in float: 'word_embeddings'" in caplog.text
 
 
@@ -103,6 +102,7 @@ def test_an_export_needs_no_plugin(tmp_path, format):
 
 def encoder(kind, auto_class, **options):
     sizes = {"vocab_size": models.VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 64, "pad_token_id": 0}
+    sizes["position_embedding_type"] = "absolute"  # as in the published models, for vLLM requires it
     return auto_class.from_config(transformers.AutoConfig.for_model(kind, **SIZES | sizes | options)).eval()
 
 

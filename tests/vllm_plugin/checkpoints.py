@@ -6,6 +6,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from transformers.models.bloom.modeling_bloom import BloomGelu
 
 import tritonq
 from tests import models
@@ -16,10 +17,13 @@ from tritonq.checkpoint.structure import structure_of
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 200, "initializer_range": 0.1}
 PROMPTS = [list(range(3, 90, 7)), [5, 9, 14], [61, 8]]
 
+BloomGelu.forward = torch.nn.GELU().forward  # vLLM's BLOOM has the exact GELU, and transformers' an approximation
+
 
 def float_model(kind="llama", **sizes):
     """vLLM runs Llama on transformers' modules, and Qwen3 on its own, whose o_proj has no bias."""
-    usual = {"pad_token_id": 0, "attention_bias": kind == "llama"} | ({} if kind == "falcon" else {"head_dim": 32})
+    usual = {"pad_token_id": 0, "attention_bias": kind == "llama"}
+    usual |= {"falcon": {}, "gpt_neox": {"num_key_value_heads": 4}}.get(kind, {"head_dim": 32})
     return models.causal(kind, **SIZES | usual | sizes)
 
 
@@ -56,7 +60,7 @@ def int8_bytes(tensors):
 
 @torch.no_grad()
 def outputs_of(model, texts=PROMPTS):
-    """The first output for each text: its logits or hidden states. The reference has attention in float, as vLLM has."""
+    """The first output for each text: logits or hidden states. The reference has attention in float, as vLLM has."""
     with tritonq.use_backend("reference"):
         return [model(torch.tensor([text]))[0][0] for text in texts]
 

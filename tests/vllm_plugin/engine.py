@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import huggingface_hub.constants
 import openai
 import torch
 
@@ -27,6 +28,7 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
 }
+huggingface_hub.constants.HF_HUB_OFFLINE = True  # it has read the environment already
 
 import vllm  # noqa: E402
 from vllm.distributed import cleanup_dist_env_and_memory  # noqa: E402
@@ -61,16 +63,10 @@ def generate(llm, prompts, **options):
 
 @contextmanager
 def server(folder, log, *arguments):
-    """`vllm serve` with its own engine and worker processes, and OpenAI's client for it. It prints to the file `log`."""
+    """OpenAI's client for `vllm serve`, which has engine and worker processes, and prints to the file `log`."""
     port = get_open_port()
-    command = [
-        Path(sys.executable).with_name("vllm"),
-        "serve",
-        folder,
-        "--host=127.0.0.1",
-        f"--port={port}",
-        *arguments,
-    ]
+    command = [Path(sys.executable).with_name("vllm"), "serve", folder, *arguments]
+    command += ["--host=127.0.0.1", f"--port={port}"]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in _SETTINGS.items()]
     environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)

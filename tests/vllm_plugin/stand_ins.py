@@ -10,7 +10,7 @@ import torch
 
 
 def requests(slots, starts):
-    """For each request of a step: its place in the batch, its slot in the runner's state, and its tokens in the batch."""
+    """For each request of a step: its place in the batch, its slot in the runner's state, and its tokens."""
     for place, slot in enumerate(slots.tolist()):
         yield place, slot, slice(int(starts[place]), int(starts[place + 1]))
 
