@@ -1,12 +1,13 @@
 """A layer that is one product with one input: a linear layer or a convolution."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from tritonq.core.config import QuantParams
 from tritonq.core.spec import LayerSpec
+from tritonq.introspect.copies import without_matrices
 from tritonq.nn.layer import Int8Layer
 from tritonq.nn.scaling import Scaling
 
@@ -22,7 +23,8 @@ class SingleLayer(Int8Layer):
         rotate: bool = True,
         input_scale: Tensor | float | None = None,
     ) -> None:
-        self._build(layer, Scaling(multiplier, input_scale, rotate=rotate))
+        # New signs would change the range that a given scale was measured for.
+        self._build(layer, Scaling(multiplier, input_scale, rotate=rotate, flips=input_scale is None))
 
     @classmethod
     def from_float(
@@ -44,6 +46,10 @@ class SingleLayer(Int8Layer):
         result = cls.__new__(cls)
         result._build(layer, scaling)
         return result
+
+    @classmethod
+    def empty(cls, module: nn.Module, **_: Any) -> Self:
+        return cls.with_scaling(without_matrices(module), Scaling())
 
     def _build(self, layer: nn.Module, scaling: Scaling) -> None:
         raise NotImplementedError

@@ -14,7 +14,7 @@ from tritonq.core.config import BLOCK, WIDE_BLOCK, round_up
 from tritonq.core.errors import CheckpointError
 from tritonq.core.spec import LayerSpec
 from tritonq.core.weight import QuantizedWeight
-from tritonq.ops.linear import linear
+from tritonq.ops.layer import int8_layer as linear
 
 #: What a checkpoint's `quantization_config` says about one layer.
 Entry = Mapping[str, Any]
