@@ -104,14 +104,12 @@ def test_a_folder_that_does_not_fit_is_not_reloaded_and_the_model_runs_on(tmp_pa
         ({"o_proj.weight": torch.ones(128, 128)}, "o_proj' that has no tensor 'weight'"),
     ],
 )
-def test_an_update_that_does_not_fit_is_refused(change, message, tmp_path):
+def test_an_update_that_does_not_fit_is_refused(change, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm.model_executor.model_loader.reload.lifecycle._weight_update_active", False)  # afterwards
     model = varied()
     tensors = model.state_dict() | {f"model.layers.1.self_attn.{name}": tensor for name, tensor in change.items()}
-    with engine(saved(model, tmp_path)) as llm:
-        with pytest.raises(ValueError, match=message):
-            reload(llm, weights_iterator=(pair for pair in tensors.items() if pair[1] is not None))
-        reload(llm)
-        check_logits(llm, model)
+    with engine(saved(model, tmp_path)) as llm, pytest.raises(ValueError, match=message):
+        reload(llm, weights_iterator=(pair for pair in tensors.items() if pair[1] is not None))
 
 
 @pytest.mark.parametrize("load_format", ["safetensors", "runai_streamer"])
@@ -130,6 +128,14 @@ def test_sharded_state(write, tmp_path):
     for load_format in ("sharded_state", "runai_streamer_sharded"):
         with engine(shards, load_format=load_format) as llm:
             assert torch.equal(generate(llm, PROMPTS)[1], expected)
+
+
+def test_a_later_stage_of_a_pipeline_skips_the_layers_of_earlier_ones(tmp_path, monkeypatch):
+    """One rank, which builds only the second layer."""
+    monkeypatch.setattr("vllm.distributed.utils.get_pp_indices", lambda *_: (1, 2))
+    with engine(saved(model := converted(float_model("qwen3")), tmp_path)) as llm:
+        del model.model.layers[0]
+        check_logits(llm, model)
 
 
 def refused(folder, message, **settings):

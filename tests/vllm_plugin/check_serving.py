@@ -33,20 +33,30 @@ def test_a_compiled_server_answers_several_clients_with_our_tokens(tmp_path, mon
     assert "submod_4" in graph.read_text()  # it is cut before and after each of the two layers' attention
 
 
-def test_a_compiled_model_comes_back_from_the_cache_and_takes_new_weights(tmp_path, monkeypatch, caplog):
+def test_a_compiled_model_comes_back_from_the_cache_and_takes_new_weights(tmp_path, monkeypatch):
+    from vllm.compilation.counter import compilation_counter
+
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     first, second = (converted(float_model("qwen3", intermediate_size=512), embeddings=True) for _ in range(2))
     (prompts, answers), (later_prompts, later_answers) = clear_cases(first), clear_cases(second)
     folder = saved(first, tmp_path / "first")
     with engine(folder, enforce_eager=False, compilation_config=PIECEWISE) as llm:
         assert generate(llm, prompts)[0] == answers
-    assert "Directly load" not in caplog.text
     torch.compiler.reset()
-    with engine(folder, enforce_eager=False, compilation_config=PIECEWISE) as llm:
+    from_the_cache = compilation_counter.expect(num_aot_artifacts_loaded=1, num_aot_compiles=0)
+    with from_the_cache, engine(folder, enforce_eager=False, compilation_config=PIECEWISE) as llm:
         assert generate(llm, prompts)[0] == answers
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(saved(second, tmp_path / "second"))})
         assert generate(llm, later_prompts)[0] == later_answers
-    assert "Directly load" in caplog.text
+
+
+def test_the_cache_tells_apart_two_recipes_in_one_folder(tmp_path):
+    """The rotation is a constant of the compiled graph."""
+    keys = set()
+    for rotate in (False, True):
+        with engine(saved(converted(float_model("qwen3"), rotate=rotate), tmp_path)) as llm:
+            keys.add(llm.llm_engine.vllm_config.model_config.compute_hash())
+    assert len(keys) == 2
 
 
 def test_requests_with_and_without_an_adapter_get_our_tokens(tmp_path):

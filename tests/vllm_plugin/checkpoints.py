@@ -75,7 +75,6 @@ def check_close(actual, expected, is_all_int8=True):
     """vLLM's norms and attention round differently, which flips a code in some rows. The others are all but equal."""
     rows = zip(actual.flatten(0, -2), expected.flatten(0, -2), strict=True)
     best = max(sqnr(*pair) for pair in rows)
-    print("SQNR", sqnr(actual, expected), best)
     assert sqnr(actual, expected) > 30
     assert best > 90 or not is_all_int8
 

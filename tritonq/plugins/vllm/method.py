@@ -14,7 +14,7 @@ from tritonq.core.config import BLOCK, WIDE_BLOCK, round_up
 from tritonq.core.errors import CheckpointError
 from tritonq.core.spec import LayerSpec
 from tritonq.core.weight import QuantizedWeight
-from tritonq.ops.layer import int8_layer as linear
+from tritonq.ops.layer import int8_layer
 
 #: What a checkpoint's `quantization_config` says about one layer.
 Entry = Mapping[str, Any]
@@ -141,7 +141,7 @@ class Int8Method(LinearMethodBase):
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         x = F.pad(x, self._padding) if any(self._padding) else x
         spec = LayerSpec(self._width, x.dtype, bool(self._rotation), block=self._rotation or BLOCK)
-        return linear(x, spec, self._weight(layer, bias))
+        return int8_layer(x, spec, self._weight(layer, bias))
 
     def embedding(self, layer: nn.Module, ids: Tensor) -> Tensor:
         rows = self._weight(layer).rows(ids.reshape(-1))
