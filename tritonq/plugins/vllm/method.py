@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.model_executor.utils import set_weight_attrs
 
@@ -43,7 +44,7 @@ class Int8Method(LinearMethodBase):
         """`members` are the keys of the checkpoint's layers that vLLM joins into this one."""
         self._name, self.members, self._entry = name, members, entry
         self._rotation: int | None = entry.get("rotation")  # format 1 has it only among the tensors
-        self._table: nn.Module | None = None  # if this is a tied head
+        self._table: VocabParallelEmbedding | None = None  # if this is a tied head
         self._received: set[tuple[str, str]] = set()
         self._shared: dict[str, dict[str, Tensor]] = {}
 
@@ -83,7 +84,7 @@ class Int8Method(LinearMethodBase):
         # vLLM's models read a layer's dtype and device from this.
         layer.register_buffer("weight", torch.empty(0, dtype=params_dtype), persistent=False)
 
-    def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:
+    def tie_weights(self, layer: nn.Module, embed_tokens: VocabParallelEmbedding) -> nn.Module:
         """An int8 head has codes of its own unless the table is int8 too."""
         if "owner" in self._entry:
             self._table = embed_tokens

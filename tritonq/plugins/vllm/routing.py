@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ class Router:
     another pipeline stage).
     """
 
-    def __init__(self, model: nn.Module, config: Int8Config, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, config: Int8Config, dtype: torch.dtype) -> None:
         self._load_weights, self._config, self._dtype = model.load_weights, config, dtype
         self._int8_layers: dict[str, tuple[nn.Module, Int8Method]] = {}
         self._float_widths: dict[str, int] = {}
