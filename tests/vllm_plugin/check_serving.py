@@ -52,11 +52,14 @@ def test_a_compiled_model_comes_back_from_the_cache_and_takes_new_weights(tmp_pa
 
 def test_the_cache_tells_apart_two_recipes_in_one_folder(tmp_path):
     """The rotation is a constant of the compiled graph."""
-    keys = set()
-    for rotate in (False, True):
+    from vllm.config.utils import hash_config
+
+    keys = []
+    for rotate in (False, True, True):
+        torch.manual_seed(0)
         with engine(saved(converted(float_model("qwen3"), rotate=rotate), tmp_path)) as llm:
-            keys.add(llm.llm_engine.vllm_config.model_config.compute_hash())
-    assert len(keys) == 2
+            keys.append(hash_config(llm.llm_engine.vllm_config.model_config))
+    assert keys[0] != keys[1] == keys[2]
 
 
 def test_requests_with_and_without_an_adapter_get_our_tokens(tmp_path):
