@@ -1,5 +1,7 @@
 """Running statistics of an input's channels. Their size does not depend on how many rows they have seen."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ class Channels:
         self._squares = torch.zeros(sets, width, dtype=torch.float64, device="cpu")
         self._sums = torch.zeros_like(self._squares)
         self._shares = torch.zeros_like(self._squares)  # as if every row had length 1
+        self.most_rows = math.inf  # that count against the prior
         self.lowest, self.highest = 0.0, 0.0  # of all channels, with their signs
 
     def add(self, rows: Tensor, number: int = 0) -> bool:
@@ -63,4 +66,5 @@ class Channels:
         parts = (self._squares, self.peaks.double().square(), self._shares)
         energy = torch.stack([part / part.mean(dim=1, keepdim=True).clamp(min=1e-300) for part in parts]).mean(dim=0)
         prior = _PRIOR_ROWS * energy.median(dim=1, keepdim=True).values
-        return ((self.rows * energy + prior) / (self.rows + _PRIOR_ROWS)).sqrt().float()
+        rows = self.rows.clamp(max=self.most_rows)
+        return ((rows * energy + prior) / (rows + _PRIOR_ROWS)).sqrt().float()

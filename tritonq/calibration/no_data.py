@@ -13,6 +13,10 @@ from tritonq.calibration.trial import Example, trial_of
 from tritonq.core.errors import InputError, first_line
 from tritonq.introspect import tokens
 
+#: Noise gives a linear layer thousands of rows, which count as this many. Trusting them all cost ViT a decibel, while
+#: convolutions gained by it.
+_ROWS_OF_NOISE = 32
+
 
 class Run(NamedTuple):
     """A part of a model, one batch of its inputs, and what its layers read."""
@@ -58,6 +62,9 @@ def _observe(model: nn.Module, sources: Mapping[str, Source], example: Example) 
             if example.is_dummy and isinstance(table, nn.Embedding):
                 trial.before(table, check, table)
         groups = observe(trial, sources, example.batches, f"a batch of {example.label}")[0]
+    for group in groups:
+        if example.label != TOKEN_IDS and not isinstance(sources[group.sites[0].layer].module, nn.Conv1d | nn.Conv2d):
+            group.channels.most_rows = _ROWS_OF_NOISE
     is_guess = example.is_dummy and example.label == TOKEN_IDS and not tokens.is_from_transformers(model)
     if is_guess and example.batches[0].numel() not in looked_up:
         raise InputError("the model does not take token ids")

@@ -129,7 +129,7 @@ def describe_int8(model: "PreTrainedModel") -> str:
 def add_calibration_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", metavar="FILE", help=f"smooth on {DATA}; a .pt file of maxima; or 'self'")
     parser.add_argument(
-        "--no-smooth", dest="smooth", action="store_false", help="do not smooth, not even on made-up token ids"
+        "--no-smooth", dest="smooth", action="store_false", help="do not smooth, not even on made-up inputs"
     )
     parser.add_argument(
         "--activations",

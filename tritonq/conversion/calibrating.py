@@ -19,7 +19,6 @@ from tritonq.conversion.recipes import Calibrator, Recipes
 from tritonq.conversion.selection import Layer
 from tritonq.conversion.sources import ConvSource, LinearSource
 from tritonq.core.errors import InputError
-from tritonq.introspect import tokens
 from tritonq.introspect.tensor_parallel import is_shard
 
 
@@ -79,9 +78,6 @@ def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibr
     for run in runs:
         if run.example.label != TOKEN_IDS:  # so few rows could not show a harm, and the trial would triple the time
             calibrator = calibrator.drop_steps_that_raise_error(*run)
-    # Language models are large, and pool no outputs, so the slower rounding would not pay.
-    pooled = [run for run in runs if run.example.label != TOKEN_IDS and (data is None or not tokens.text_models(model))]
-    calibrator = calibrator._replace(with_means={group for run in pooled for group in run.groups})
     recipes = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
     if sample is not None:
         fed: set[str] = set()

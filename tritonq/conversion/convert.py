@@ -49,7 +49,7 @@ def convert(
             of model inputs (tensors, tuples of arguments or dicts of keywords), of strings or of chats; or a data set,
             or the path of a saved one or of a text, JSON, CSV or Parquet file; or "self", for a causal language model
             to write its own; or SmoothQuant's dict of each layer's channel maxima, or the path of its .pt file.
-            Without it, a model that takes token ids is smoothed on made-up ones.
+            Without it, the model is smoothed on made-up token ids or noise, if its inputs can be told.
         activations: "dynamic" gives each token a scale. "static" calibrates one for each layer.
         alpha: SmoothQuant's strength, 0 to 1. "auto" balances root mean squares instead, which suits the rotation.
         rotate: spread outliers with Hadamard blocks, which needs no data.
@@ -58,12 +58,12 @@ def convert(
         exclude: names or glob patterns of layers to keep in float. It wins over `include`.
         min_sqnr: layers whose signal-to-noise ratio on the calibration data is below this many dB stay float.
         fuse: in the blocks that tritonq knows, run each layer in one call with its norm, activation and residual.
-        example_inputs: one input (a tensor, a tuple of arguments or a dict of keywords) that shows which weights the
-            model uses directly. Calibration data serves too, and a transformers model needs neither.
+        example_inputs: one input (a tensor, a tuple of arguments or a dict of keywords) that shows what the model
+            takes, and which weights it uses directly. A model from transformers or diffusers needs none.
         format: what the model is to be saved as. "compressed-tensors" leaves out all that this cannot hold: rotation,
             layers other than nn.Linear, and the multipliers that cannot be folded into the module before them.
             "compressed-tensors-rotated" keeps the rotation of the layers whose input is whole blocks.
-        smooth: False gives no layer a multiplier, and runs no made-up token ids.
+        smooth: False smooths no layer, not even on made-up inputs.
         embeddings: also convert the output head and the embedding tables. Tied ones share one copy of their codes.
         tokenizer: for text as `calibration`, or its name. By default it is the one that the model was loaded with.
         text_fields: the fields that hold the text of each record of `calibration`, if they are not the usual ones.

@@ -47,7 +47,7 @@ class Calibrator(NamedTuple):
     for_compressed_tensors: bool = False  # the format has no place for padding, nor for a multiplier
     unrotated: Collection[Group] = ()  # the groups whose error the rotation raises
     unsmoothed: Collection[Group] = ()
-    with_means: Collection[Group] = ()  # the groups whose weights are rounded to suit their mean input
+    with_means: bool = True  # False saves time in a trial that only ranks other choices
 
     def drop_steps_that_raise_error(self, model: nn.Module, example: Example, groups: Sequence[Group]) -> "Calibrator":
         """Drop a group's rotation, its multiplier or both, where that lowers its error when `model` runs `example`.
@@ -64,7 +64,7 @@ class Calibrator(NamedTuple):
         choices, everyone = [], set(groups)
         for unrotated, unsmoothed in options:
             trial = self._replace(unrotated=everyone if unrotated else (), unsmoothed=everyone if unsmoothed else ())
-            choices.append(_scalings(trial._replace(groups=groups, with_means=()).dynamic()))
+            choices.append(_scalings(trial._replace(groups=groups, with_means=False).dynamic()))
         meters = quantization_error.measure(model, self.sources, choices, example)
         noises = [_noises(groups, its_meters) for its_meters in meters]
         chosen = {}
@@ -167,7 +167,7 @@ class Calibrator(NamedTuple):
         self, group: Group, chosen: smoothing.Smoothing, scale: float | None = None, remark: str = ""
     ) -> Recipes:
         scaling = self._rotation(group)._replace(input_scale=scale)
-        if group in self.with_means:
+        if self.with_means:
             scaling = scaling._replace(input_mean=group.channels.mean())
         dropped = {"rotated": self.unrotated, "smoothed": self.unsmoothed}
         steps = [name for name, groups in dropped.items() if group in groups]

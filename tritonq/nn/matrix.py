@@ -58,7 +58,7 @@ class Int8Matrix(Int8Layer):
         return weight if self._width() == weight.shape[1] else F.pad(weight, (0, self._width() - weight.shape[1]))
 
     def _quantized(self, weight: Tensor, multiplier: Tensor | None, mean: Tensor | None) -> tuple[Tensor, Tensor]:
-        codes, scales = quantize_weight(weight[None], multiplier, self.is_rotated, self._width(), self.block, mean)
+        codes, scales = quantize_weight(weight[None], multiplier, self.is_rotated, self._width(), self.block)
         return codes[0].detach(), scales[0].detach()
 
     def _rows(self, rows: slice) -> Tensor:

@@ -41,7 +41,7 @@ class Scaling(NamedTuple):
     stored: Stored | None = None  # it is smoothed and rotated already, as the other fields say
     block: int = BLOCK  # of the rotation
     flips: bool = True  # whether the multiplier is still to get the signs that go before a rotation
-    input_mean: Tensor | None = None  # [K]: the weights are rounded so that this input meets next to no error
+    input_mean: Tensor | None = None  # a convolution's rounding errors are made to cancel for it
 
     def signed(self, width: int, device: torch.device) -> Tensor | None:
         """The multiplier with those signs."""

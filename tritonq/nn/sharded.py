@@ -61,7 +61,6 @@ class ShardedLinear(nn.Linear):
         self._split = split = Split.of(layer.weight)
         if split.by_input and scaling.multiplier is not None:
             scaling = scaling._replace(multiplier=scaling.multiplier.split(split.sizes)[split.rank])
-        scaling = scaling._replace(input_mean=None)
         self.local = Int8Linear.with_scaling(linear_around(layer.weight.detach().to_local(), layer.training), scaling)
         self.register_parameter("bias", layer.bias)
 
