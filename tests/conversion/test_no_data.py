@@ -12,6 +12,7 @@ from tests import models
 from tests.support import sqnr
 from tritonq.calibration.channels import Channels
 from tritonq.calibration.smoothing import Columns, by_levels
+from tritonq.nn.layer import int8_layers
 
 
 def smoothed(model):
@@ -65,7 +66,7 @@ def test_any_model_that_takes_token_ids_is_smoothed(build):
 @pytest.mark.parametrize("options", [{"smooth": False}, {"rotate": False}, {"smooth": False, "calibration": "self"}])
 def test_it_can_be_turned_off(options):
     model = tritonq.convert(models.llama(), **options)
-    assert not any(name.endswith("multiplier") for name in model.state_dict())
+    assert not any(layer.is_smoothed for layer in int8_layers(model).values())
     assert not any("smooth" in reason for reason in reasons(model))
 
 
