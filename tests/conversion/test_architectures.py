@@ -14,6 +14,7 @@ from tests.support import run_python, sqnr
 from tritonq.conversion.sources import LinearSource
 from tritonq.core import reference
 from tritonq.core.config import Quantizer
+from tritonq.nn.scaling import Scaling
 
 
 @pytest.mark.parametrize("kind", models.ARCHITECTURES)
@@ -55,7 +56,7 @@ def test_with_rounding_off_smoothing_and_rotation_change_nothing(build):
     smoothed = {name: layer for name, layer in converted.named_modules() if isinstance(layer, tritonq.nn.Int8Linear)}
     for name, layer in smoothed.items():
         source = LinearSource(model.get_submodule(name))
-        weight = source.transform(source.module.weight, 1 / layer.multiplier, True)
+        weight = source.transform(source.module.weight, Scaling(1 / layer.multiplier, flips=False))
 
         def forward(x, layer=layer, weight=weight):
             rows = reference.smooth(x.flatten(end_dim=-2), Quantizer(weight.shape[1], multiplier=layer.multiplier))

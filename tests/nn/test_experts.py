@@ -104,8 +104,8 @@ def test_each_expert_is_smoothed_for_its_own_outlier_and_an_idle_one_is_reported
     )
     assert sqnr(smooth(x, index, weights), original(x, index, weights)) > 30
     assert sqnr(rough(x, index, weights), original(x, index, weights)) < 15
-    assert smooth.down_proj.multiplier.argmin(dim=1)[:3].tolist() == [0, 1, 2]
-    assert (smooth.down_proj.multiplier[3] == 1).all()
+    assert smooth.down_proj.multiplier.abs().argmin(dim=1)[:3].tolist() == [0, 1, 2]
+    assert (smooth.down_proj.multiplier.abs()[3] == 1).all()
     assert "1 experts not smoothed" in tritonq.report(smooth).to_frame().reason[1]
 
 

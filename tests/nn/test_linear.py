@@ -159,7 +159,7 @@ def test_copies_give_the_same_output():
 
 @pytest.mark.parametrize("multiplier", [torch.ones(3), torch.zeros(4), torch.full((4,), float("inf"))])
 def test_a_bad_multiplier_is_refused(multiplier):
-    with pytest.raises(tritonq.TritonqError, match="4 positive finite values"):
+    with pytest.raises(tritonq.TritonqError, match="4 non-zero finite values"):
         pair(4, 4, multiplier=multiplier)
 
 

@@ -318,8 +318,10 @@ class Int8Layer(Replacement):
                 self._set_optional({"multiplier": None})  # these codes are not smoothed
         elif prefix + "weight" in state_dict:
             self._quantize_entries(state_dict, prefix)
-        for name in (name for name in OPTIONAL if self._buffers[name] is None and prefix + name in state_dict):
-            self._set_optional({name: self._blank(name, state_dict[prefix + name].shape)})
+        for name in (name for name in OPTIONAL if prefix + name in state_dict):
+            shape, held = state_dict[prefix + name].shape, self._buffers[name]
+            if held is None or (held.shape != shape and name == "multiplier" and shape in self._multiplier_shapes()):
+                self._set_optional({name: self._blank(name, shape)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._read_buffers()
 
