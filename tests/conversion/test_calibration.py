@@ -30,7 +30,7 @@ def test_the_multiplier_is_smoothquants_over_all_batches_and_readers():
         tritonq.convert(model, calibration=iter(data), alpha=0.7)
     torch.testing.assert_close(model.left.multiplier.abs(), weight_peaks**0.3 / data.abs().amax((0, 1)) ** 0.7)
     assert torch.equal(model.left.multiplier, model.right.multiplier)
-    assert model.rare.multiplier is None
+    assert not model.rare.is_smoothed
     assert "never reached" in tritonq.report(model).to_frame().set_index("name").reason["rare"]
 
 
