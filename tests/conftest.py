@@ -53,6 +53,7 @@ def _own_verdicts():
 def _isolated(monkeypatch, tmp_path):
     torch.manual_seed(0)
     monkeypatch.delenv("TRITONQ_BACKEND", raising=False)
+    monkeypatch.setenv("TRITONQ_PRECOMPILE", "0")  # a test runs each of its layers at few lengths
     monkeypatch.setenv("TRITONQ_TUNING_TABLE", str(tmp_path / "cache" / "tuning.json"))
     lookup.reload()
     choice._resolve.cache_clear()
