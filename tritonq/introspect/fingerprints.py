@@ -41,7 +41,7 @@ _CACHE_NAMES = ("cache", "past_key_values")
 _IGNORED_FIELDS = ("annotation", "returns", "decorator_list", "type_comment", "type_params", "ctx", "kind")
 
 
-def _constant_when_traced(function: Any) -> Any:
+def constant_when_traced(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
     function._dynamo_marked_constant = True
     return function
@@ -62,7 +62,7 @@ def method_name(value: object, method: str) -> str:
     return "" if method in getattr(value, "__dict__", ()) else _method_name(type(value), method)
 
 
-@_constant_when_traced
+@constant_when_traced
 def _method_name(kind: type, method: str) -> str:
     return function_name(getattr(vars(kind).get(BASE, kind), method, None))
 
@@ -144,7 +144,7 @@ def signature_of(module: nn.Module) -> Signature:
     return Signature(names, dict(defaults), takes_others, cache, where)
 
 
-@_constant_when_traced
+@constant_when_traced
 def _signature(kind: type) -> tuple[Any, ...]:
     function = unwrapped(vars(kind).get(BASE, kind).forward)
     spec = inspect.getfullargspec(function)
