@@ -24,6 +24,7 @@ from bench.shapes import MODELS
 from tests.tools import stub_driver
 from tests.tools.offline import chosen
 from tritonq.backends.triton import launch, replay
+from tritonq.backends.triton.kernels.attention import attention_kernel
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 from tritonq.benchmark import timing
@@ -54,7 +55,9 @@ class _Tally(TorchDispatchMode):
         self._counted = set(block.modules()) - {block, block.self_attn}  # so not attention itself, nor the residuals
 
     def launch(self, kernel: Any, grid: Any, device: Any, *args: Any, **_: Any) -> None:
-        self.moved.append(sum({id(each): each.nbytes for each in flatten(args) if isinstance(each, Tensor)}.values()))
+        tensors = {id(each): each.nbytes for each in flatten(args) if isinstance(each, Tensor)}
+        if kernel is not attention_kernel:
+            self.moved.append(sum(tensors.values()))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
@@ -100,16 +103,17 @@ def work(name: str, *lengths: int) -> list[dict[str, Any]]:
 
 @torch.no_grad()
 def host_times(name: str, device: torch.device, dtype: torch.dtype, folder: Path) -> dict[str, float]:
-    """Milliseconds for one token through a model as deep as `name`, and so narrow that its arithmetic takes no time."""
+    """Milliseconds for the next token, in a model as deep as `name` and so narrow that its arithmetic takes no time."""
     models = rivals(MODELS["tiny"] | {"num_hidden_layers": MODELS[name]["num_hidden_layers"]}, dtype, device)
     if device.type == "cpu":
         stub_driver.install(folder)
     ids = torch.zeros(1, 1, dtype=torch.int64, device=device)
     replays: dict[str, dict[Any, Any]] = {rival: {} for rival in models}
+    caches = {rival: transformers.DynamicCache() for rival in models}
 
     def step(rival: str) -> None:
         replay.replays = replays[rival]
-        models[rival](ids)
+        models[rival](ids, past_key_values=caches[rival])
 
     with tritonq.use_backend("triton"), chosen(None):
         for rival in models:  # this records the launches, and the timed calls replay them

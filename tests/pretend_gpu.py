@@ -10,6 +10,7 @@ There are no streams, no races, no fake tensors, no autocast and no `torch.compi
 import contextlib
 import ctypes
 import functools
+import hashlib
 import threading
 import time
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from torch._library.custom_ops import OPDEFS
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
 
 from tests import support
 from tritonq.backends.triton import interpreter, launch, sandbox
@@ -144,9 +146,14 @@ class Event(SimpleNamespace):
 
 
 def run_kernel(kernel, *args, grid, warmup, **options):
-    """In place of Triton's launch. What it returns takes raw addresses, as a compiled kernel's launcher does."""
+    """In place of Triton's launch. What it returns takes raw addresses, as a compiled kernel's launcher does.
+
+    Its hash tells apart what Triton would compile apart.
+    """
+    _, specialization, _ = kernel.device_caches[0][-1](*args, **options)
+    name = hashlib.sha256(repr((kernel.fn.__name__, specialization, sorted(options.items()))).encode()).hexdigest()
     if warmup:
-        return None
+        return SimpleNamespace(hash=name, run=None)
     if any(gpu_of(own) != resolved("cuda") for own in tensors_in(args)):
         raise ValueError("Pointer argument cannot be accessed from Triton")
 
@@ -160,7 +167,9 @@ def run_kernel(kernel, *args, grid, warmup, **options):
     if any(hasattr(own, "block_shape") for own in args):
         return None
     rebuild = rebuilder(args)
-    return SimpleNamespace(function=0, packed_metadata=0, run=lambda *call: interpret(call[:3], rebuild(call[9:])))
+    return SimpleNamespace(
+        hash=name, function=0, packed_metadata=0, run=lambda *call: interpret(call[:3], rebuild(call[9:]))
+    )
 
 
 def rebuilder(recorded):
@@ -250,7 +259,7 @@ def install():
         synchronize=lambda device=None: forbid_in_capture(),
     )
     driver = {"get_current_device": lambda: state.index, "get_current_stream": lambda index: 0}
-    triton.runtime.driver.set_active(SimpleNamespace(**driver, get_current_target=lambda: None))
+    triton.runtime.driver.set_active(SimpleNamespace(**driver, get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     triton.JITFunction.run = run_kernel
 
     launch.gpu_of, timing.cold_copies = lambda device: launch.INTERPRETER, lambda nbytes, device: 1

@@ -132,10 +132,11 @@ def test_half_floats(kind, dtype):
 
 @pytest.mark.parametrize("tokens", [1, 70])
 @pytest.mark.parametrize("options", [{}, {"calibration": [models.tokens()], "activations": "static"}])
-def test_a_llama_block_takes_eight_launches_with_its_residuals(kernel_device, tokens, options):
+def test_a_llama_block_takes_eight_launches_and_one_for_a_tokens_attention(kernel_device, tokens, options):
     model = models.causal("llama", num_hidden_layers=1, max_position_embeddings=128).to(kernel_device)
     (fused, plain), ids = both(model, **options), models.tokens(1, tokens).to(kernel_device)
-    assert kernels(lambda: fused(ids)) == ["quantize", "decode" if tokens == 1 else "grouped"] * 4
+    layer = ["quantize", "decode" if tokens == 1 else "grouped"]
+    assert kernels(lambda: fused(ids)) == layer + ["attention"] * (tokens == 1) + layer * 3
     assert len(kernels(lambda: plain(ids))) == 14
     assert_same(fused(ids).logits, plain(ids).logits)
 
@@ -212,7 +213,7 @@ def test_attentions_and_hidden_states_are_tensors_and_asking_for_them_unfuses_no
         assert_same(*pair)
     assert tritonq.report(fused).fusions == before
     with tritonq.use_backend("triton"):
-        assert len(kernels(lambda: fused(ids))) == 16
+        assert len(kernels(lambda: fused(ids))) == 18
 
 
 def test_a_patched_rotary_embedding_or_attention_function_is_called(monkeypatch):

@@ -61,7 +61,10 @@ def faults(launch: Compiled, gpu: Gpu, case: Case) -> list[str]:
         found.append(f"needs {launch.shared_memory} bytes of shared memory, over {gpu.shared_memory}")
     if launch.is_dependent and touches_memory_early(launch):
         found.append("touches memory before it waits for the kernel before it")
-    if launch.kernel == "decode_kernel" and launch.is_dependent != gpu.has_dependent_launch:
+    if (
+        launch.kernel in ("decode_kernel", "attention_kernel", "norm_kernel")
+        and launch.is_dependent != gpu.has_dependent_launch
+    ):
         found.append("not a dependent launch")
     if launch.kernel == "quantize_kernel":
         aligned = case.k % 16 == 0  # rows of a ragged input do not start on 16 bytes
@@ -72,6 +75,13 @@ def faults(launch: Compiled, gpu: Gpu, case: Case) -> list[str]:
     elif launch.kernel in ("peaks_kernel", "pixels_kernel", "activation_kernel", "softmax_kernel", "sums_kernel"):
         if "NCHW" not in case.label and loads(launch) != "vector":
             found.append("no 16-byte loads")
+    elif launch.kernel == "attention_kernel":
+        if not re.search(r"mma\.sync\S*\.bf16\.bf16", launch.ptx):
+            found.append("no tensor-core instruction")
+        if not re.search(r"cp\.async\.c[ag]" if "int8" in case.label else r"cp\.async\.cg", launch.ptx):
+            found.append("no async loads")  # an int8 cache's entries start on 4 bytes, and not on 16
+        if "static" in case.label and "__assertfail" not in launch.ptx:
+            found.append("does not stop when the cache is full")
     elif launch.kernel in _PRODUCTS:
         if not tensor_core(launch):
             found.append("no int8 tensor-core instruction")

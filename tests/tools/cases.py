@@ -8,14 +8,17 @@ import torch
 
 from bench.shapes import CONVOLUTIONS, Convolution, distinct_shapes
 from tests.tools.offline import chosen
+from tritonq.backends.protocol import Form
+from tritonq.backends.triton import inputs, steps
 from tritonq.backends.triton.dispatch import Dispatcher
 from tritonq.backends.triton.kernels.matmul import matmul
 from tritonq.backends.triton.kernels.sums import sums
 from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import DECODE_ROWS, GLUON, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import Gpu
+from tritonq.core.attention import Attention
 from tritonq.core.config import WIDE_BLOCK, Epilogue, QuantParams, Window, group_width
-from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
+from tritonq.core.spec import NO_NORMS, LayerSpec, Norm, NormWeights
 from tritonq.core.weight import QuantizedWeight
 from tritonq.ops import bmm
 from tritonq.ops.activation import activation
@@ -152,6 +155,30 @@ def codes_case() -> Case:
     return Case("codes to codes", 0, 0, 0, call)
 
 
+def attention_case(label: str, spec: Attention, form: Form, dtype: torch.dtype = torch.bfloat16) -> Case:
+    """The rotary embedding turns whole heads."""
+
+    def call() -> None:
+        context = inputs.Maker(torch.device("meta")).context(spec, form._replace(rotary=(spec.size, dtype)), dtype)
+        qkv = torch.empty((*context[1].cos.shape[:2], spec.inputs), dtype=dtype, device="meta")  # type: ignore[union-attr]
+        Dispatcher().attention(qkv, spec, steps.operands_of(qkv, spec, context))
+
+    return Case(f"{label}, {form.cache}{' int8' * form.is_int8} cache", 1, spec.heads, spec.size, call)
+
+
+def decoder_cases() -> Iterator[Case]:
+    """Between them they have every step of the attention kernel."""
+    llama, head_norm = Attention(32, 8, 128, 0.1), Norm("rms", 256, 1e-6, _halves(256), offset=1.0)
+    gemma = Attention(8, 4, 256, 0.1, soft_cap=50.0, query_norm=head_norm, key_norm=head_norm)
+    yield attention_case("Llama-3-8B", llama, Form("dynamic"))
+    yield attention_case("Llama-3-8B", llama, Form("static", mask=torch.bool))
+    yield attention_case("Qwen2-7B", Attention(28, 4, 128, 0.1), Form("dynamic", True, True, mask=torch.bool))
+    yield attention_case("gpt-oss", Attention(64, 8, 64, 0.1, window=128, sinks=_halves(64)), Form("paged"))
+    yield attention_case("Gemma", gemma, Form("static", mask=torch.bfloat16))
+    x, norm = _halves(1, 1, 3584), Norm("rms", 3584, 1e-6, _halves(3584), offset=1.0)
+    yield Case("norm and residual", 1, 0, 3584, lambda: Dispatcher().add_norm(x, norm, 1.0, x))
+
+
 def cases(gpu: Gpu) -> Iterator[Case]:
     for m in ROWS:  # Llama-3-8B
         for n, k in distinct_shapes("llama-3-8b"):
@@ -178,3 +205,4 @@ def cases(gpu: Gpu) -> Iterator[Case]:
     yield from (conv_case(resnet[2], kind=kind) for kind in ("static", "codes"))
     yield from (conv_case(Convolution(64, 28, 128, 512), last, 1, "residual") for last in (True, False))
     yield from (bmm_case(32, 1024, 1024, 64), bmm_case(32, 1024, 64, 1024), codes_case())
+    yield from decoder_cases()

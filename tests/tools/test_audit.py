@@ -10,9 +10,11 @@ from triton.experimental.gluon.language.nvidia import hopper as gluon_hopper
 from tests.support import codes
 from tests.tools import audit, cases
 from tests.tools.offline import compile_launches
+from tritonq.backends.protocol import Form
 from tritonq.backends.triton.kernels import hopper, matmul
 from tritonq.backends.triton.tiling.configs import MatmulConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
+from tritonq.core.attention import Attention
 from tritonq.core.config import Epilogue
 
 pytestmark = pytest.mark.triton
@@ -74,3 +76,16 @@ def test_it_finds_a_dependent_launch_that_does_not_wait_first():
         assert audit.faults(launch, H100, case) == []
         late = dataclasses.replace(launch, ptx=launch.ptx.replace("griddepcontrol.wait", "") + "griddepcontrol.wait")
         assert audit.faults(late, H100, case) == ["touches memory before it waits for the kernel before it"]
+
+
+def test_it_finds_what_an_attention_kernel_lacks():
+    case = cases.attention_case("small", Attention(1, 1, 32, 0.1), Form("static"))
+    (launch,) = compile_launches(H100, case.call)
+    assert audit.faults(launch, H100, case) == []
+    for instruction, fault in (
+        ("mma.sync", "no tensor-core"),
+        ("cp.async.cg", "no async"),
+        ("__assertfail", "is full"),
+    ):
+        (found,) = audit.faults(dataclasses.replace(launch, ptx=launch.ptx.replace(instruction, "")), H100, case)
+        assert fault in found

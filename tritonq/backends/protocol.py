@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,27 @@ Bind = Callable[[LayerSpec, QuantizedWeight, NormWeights], Call]
 
 Context = tuple[CacheView, Positions]
 #: `call(x, contexts)`, for `x` [batch, tokens, features] and a context for each attention in it. `x` is not empty.
-DecoderCall = Callable[[Tensor, Sequence[Context]], Tensor]
+#: It returns None, and has done nothing, if it has no kernel for them.
+DecoderCall = Callable[[Tensor, Sequence[Context]], Tensor | None]
+
+
+class Form(NamedTuple):
+    """All about a context that a kernel may be compiled for. Lengths are not among that."""
+
+    cache: Literal["dynamic", "static", "paged"]  # a static cache has its length in a tensor
+    is_int8: bool = False
+    has_key_offset: bool = False
+    rotary: tuple[int, torch.dtype] | None = None  # the width and the dtype of its tables
+    scales_queries: bool = False
+    mask: torch.dtype | None = None
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether its address leads to values. That of a wrapper, a meta tensor or a freed one is only an offset."""
+    try:
+        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+    except RuntimeError:  # it has no storage at all
+        return False
 
 
 def _reference_attention(spec: Attention) -> DecoderCall:
@@ -49,6 +69,9 @@ class Backend(NamedTuple):
     attention_tokens: float = 0  # `attention` beats PyTorch's for up to this many new tokens in a sequence
     stack: Callable[[Sequence[Half], int, torch.dtype], DecoderCall] | None = None  # halves in turn, as one call
     stack_rows: float = math.inf  # `stack` beats separate linear layers for up to this many rows
+    routes: bool = True  # whether `stack` takes a mixture of experts
+    # `precompile(halves, attentions, x)` readies the kernels of those for every length, for inputs like `x`.
+    precompile: Callable[[Sequence[Half], Sequence[tuple[Attention, Form]], Tensor], None] | None = None
     watch: Callable[..., Callable[[], bool]] | None = None  # a quicker check for `nn.plans`: see `cpu.watch`
 
     gpu: Gpu | None = None  # the key of its tuning results

@@ -1,5 +1,6 @@
 """Self-attention: two int8 calls around the attention op, or around the model's own rotary embedding and function."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -27,7 +28,7 @@ class Attention:
         residual: bool = False,
     ) -> None:
         self._layout, self.signature, first = layout, fingerprints.signature_of(module), layout.inputs[0]
-        planner.inspected += module.children()
+        planner.inspected += list(module.children())  # the compiler of torch 2.11 cannot add a generator
         if layout.after is not None:
             planner.skip(layout.after)
         self.project = planner.step(*layout.inputs, norm=norm)
@@ -35,10 +36,11 @@ class Attention:
         self._sizes = sizes = layout.split(self.project.sizes)
         widths = [layout.size] * 2 if layout.norms_each_head else sizes
         norms = [planner.norm(head_norm, widths[i], first) for i, head_norm in enumerate(layout.norms)]
+        self._plan_native = functools.partial(NativeAttention, layout=layout, sizes=sizes, norms=norms, layer=first)
         self.native: NativeAttention | None = None
         self._op: Native | None = None
         if (backend := planner.backend(first)) is not None and backend.attention_tokens:
-            self.native = planner.attempt(lambda: NativeAttention(module, layout, sizes, norms, planner))
+            self.native = planner.attempt(lambda: self._plan_native(module, planner=planner))
             if self.native is not None:
                 shape = Shape(sum(sizes), first.float_dtype, first.compute_device)
                 self._op = Native(backend, shape, (), [self.native])
@@ -56,10 +58,20 @@ class Attention:
         qkv, weights = self.project(x), None
         is_native = self._op is not None and not (wants_weights and self._op.attentions[0].is_eager)
         out = self._op(qkv, [arguments]) if is_native else None  # type: ignore[misc]
+        if torch.compiler.is_compiling() and not wants_weights:
+            out = self._traced(module, qkv, arguments)
         if out is None:
             out, weights = self._in_pytorch(module, qkv, arguments)
             out = out.reshape(*x.shape[:-1], -1)
         return out.contiguous() if self.output is None else self.output(out, residual), weights
+
+    def _traced(self, module: nn.Module, qkv: Tensor, arguments: Arguments) -> Tensor | None:
+        """Our attention for one token on a static cache, which is the step that `generate` compiles."""
+        if not (kv_cache.is_static(arguments.get(self.signature.cache)) and qkv.dim() == 3 and qkv.shape[1] == 1):
+            return None
+        planner = Planner()
+        native = planner.attempt(lambda: self._plan_native(module, planner=planner))
+        return None if native is None else native.traced(qkv, arguments)
 
     def _in_pytorch(self, module: Any, qkv: Tensor, arguments: Arguments) -> tuple[Tensor, Tensor | None]:
         layout, signature = self._layout, self.signature

@@ -47,11 +47,13 @@ class FusedHalf:
         if not is_mixture:
             planner.attempt(lambda: self._plan_steps(planner, cache_name))
         layer = next((module for module in branch.module.modules() if isinstance(module, Int8Layer)), None)
-        if layer is None or (backend := planner.backend(layer)) is None or backend.stack is None:
-            if is_mixture:
-                planner.obstacles.append((branch.module, "routes in PyTorch on this back end"))
+        backend = None if layer is None else planner.backend(layer)
+        routes = backend is not None and backend.stack is not None and backend.routes
+        if is_mixture and not routes:
+            planner.obstacles.append((branch.module, "routes in PyTorch on this back end"))
+        if layer is None or backend is None or backend.stack is None:
             return
-        if is_mixture or (self._steps and (self.attention is None or self.attention.native is not None)):
+        if (is_mixture and routes) or (self._steps and (self.attention is None or self.attention.native is not None)):
             self.native = planner.attempt(lambda: self._plan_native(planner, layer, backend))
         if self.native is None and not self._steps and branch.before is not None:
             self._norm = _lone_norm(branch.before, layer, planner, backend)

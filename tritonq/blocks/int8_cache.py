@@ -66,10 +66,10 @@ def prepare(module: Any, cache: Any) -> None:
     if cache is not None and is_wanted(module):
         layer = kv_cache.layer_for_int8(cache, module.layer_idx)
         if not layer.is_int8:
-            layer.make_int8(_key_offset(module))
+            layer.make_int8(key_offset(module))
 
 
-def _key_offset(module: Any) -> Tensor | None:
+def key_offset(module: Any) -> Tensor | None:
     """The part of the keys' bias that is the same at every position. A large one would waste the int8 range."""
     layout: SelfAttention = layout_of(module)
     bias, size = getattr(layout.inputs[len(layout.inputs) // 2], "bias", None), layout.size

@@ -3,14 +3,14 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tritonq import backends
-from tritonq.backends.protocol import Context
+from tritonq.backends.protocol import Context, Form
 from tritonq.blocks import int8_cache
 from tritonq.blocks.layouts import Arguments, SelfAttention
 from tritonq.blocks.planner import NotFusableError, Planner
@@ -19,6 +19,8 @@ from tritonq.core.config import FLOAT_DTYPES
 from tritonq.core.decoder import Half
 from tritonq.core.spec import Norm
 from tritonq.introspect import attention_functions, fingerprints, kv_cache, paged_cache
+from tritonq.nn.layer import Int8Layer
+from tritonq.ops.attention import attention as attention_op
 from tritonq.ops.checks import needs_dispatcher
 
 #: The layers of a cache that have reserved slots for a call, each with its view.
@@ -38,13 +40,20 @@ class NativeAttention:
     """How the calls of one attention module map onto the attention op. It does not keep the module alive."""
 
     def __init__(
-        self, module: Any, layout: SelfAttention, sizes: Sequence[int], norms: Sequence[Norm], planner: Planner
+        self,
+        module: Any,
+        layout: SelfAttention,
+        sizes: Sequence[int],
+        norms: Sequence[Norm],
+        planner: Planner,
+        layer: Int8Layer,
     ) -> None:
+        """`layer` is one of its projections."""
         signature, options = fingerprints.signature_of(module), layout.options(module)
         modeling_module = fingerprints.namespace(signature.namespace)
         (query, key, value), size = sizes, layout.size
         selected = planner.rely_on(attention_functions.function_of, module.config, modeling_module)
-        name = fingerprints.function_name(selected)
+        name = attention_functions.name_of(selected)
         function = attention_functions.FUNCTIONS.get(name)
         rotary = planner.rely_on(attention_functions.rotary_of, modeling_module) if layout.has_rotary else None
         if function is None or attention_functions.asks_for_more(options, ("scaling", *function.takes)):
@@ -65,16 +74,19 @@ class NativeAttention:
             soft_cap=float(applied.get("softcap") or 0),
             query_norm=norms[0] if norms else None,
             key_norm=norms[1] if norms else None,
-            sinks=planner.tensor(module, applied.get("s_aux"), (query // size,)),
+            sinks=planner.tensor(module, applied.get("s_aux"), (query // size,), device=layer.compute_device),
         )
         if key != value or key % size or query % size or not self.spec.is_sound():
             raise _fallback_error(module, "its heads differ in size")
         self.module, self.index = weakref.ref(module), getattr(module, "layer_idx", 0)
         self.is_eager, self.is_int8 = function.is_eager, int8_cache.is_wanted(module)
         self._signature, self._rotary, self._query_scale = signature, rotary, layout.query_scale
+        self._is_decoder = layout.is_decoder
         self._is_causal = not function.is_eager and getattr(module, "is_causal", True)
-        settings = (name, rotary, self._query_scale, self._is_causal, key, size, signature.names, id(module.config))
-        self.kind = _interned(*settings, self.is_int8)  # attentions of one kind can share a `_Request`
+        self.kind: object = None  # attentions of one kind can share a `_Request`
+        if not torch.compiler.is_compiling():
+            settings = (name, rotary, self._query_scale, self._is_causal, key, size, signature.names, id(module.config))
+            self.kind = _interned(*settings, self.is_int8)
 
     def request(self, arguments: Arguments, x: Tensor) -> _Request | None:
         (batch, tokens, _), signature, cos, sin, scale = x.shape, self._signature, None, None, None
@@ -99,6 +111,30 @@ class NativeAttention:
         heads = kv_cache.Heads(batch, self.spec.kv_heads, self.spec.size, x.dtype, x.device)
         return _Request(Positions(cos, sin, scale, mask, is_causal), cache, heads, 0 if mask is None else mask.shape[3])
 
+    def traced(self, qkv: Tensor, arguments: Arguments) -> Tensor | None:
+        """The result of the registered op, for a call with a static cache that is being compiled."""
+        if (request := self.request(arguments, qkv)) is None:
+            return None
+        view = kv_cache.static_view(request.cache, self.index, request.heads, self.is_int8)
+        if view is None or view.storage.keys.shape[2] != request.mask_width:
+            return None
+        return attention_op(qkv, self.spec, view, request.positions)
+
+    def forms(self, arguments: Arguments, x: Tensor) -> list[Form]:
+        """The form of its context with each kind of cache and mask, in calls that are otherwise like this one."""
+        if (request := self.request(arguments, x)) is None:
+            return []
+        cos, mask = request.positions.cos, x.dtype if self.is_eager else torch.bool
+        has_offset = self.is_int8 and int8_cache.key_offset(self.module()) is not None
+        rotary = None if cos is None else (cos.shape[-1], cos.dtype)
+        form = Form("dynamic", self.is_int8, has_offset, rotary, self._query_scale is not None)
+        forms = [form, form._replace(mask=mask)]
+        if self._is_decoder:
+            forms.append(form._replace(cache="static", mask=mask))
+        if self._is_decoder and not self.is_int8:
+            forms.append(form._replace(cache="paged"))
+        return forms
+
     def reserve(self, request: _Request, tokens: int, reserved: _Reserved) -> CacheView | None:
         """Reserve slots for `tokens` in its layer of a plain cache, and add that layer and its view to `reserved`."""
         positions, cache, heads, mask_width = request
@@ -110,9 +146,13 @@ class NativeAttention:
             return None
         view, width = reservation
         reserved.append((layer, view))
+        if mask_width:
+            return view if width == mask_width else None
         # Without a mask PyTorch shows every key, or aligns a causal one with the first key and not with the last.
-        is_same = view.length == 0 if positions.is_causal else width == (mask_width or view.length + tokens)
-        return view if is_same else None
+        if isinstance(view.length, Tensor) and not view.length.is_cpu:  # reading it would wait for the device
+            return None
+        length = int(view.length)
+        return view if (length == 0 if positions.is_causal else width == length + tokens) else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -163,7 +203,8 @@ class Native:
         self.max_tokens = backend.attention_tokens if attentions else math.inf
         is_dense = any(half.first is not None and half.router is None for half in halves)
         self.max_rows = backend.stack_rows if is_dense else math.inf
-        self._call: Callable[..., Tensor] | None = None
+        self._call: backends.DecoderCall | None = None
+        self._is_compiled = backend.precompile is None or shape.device.type == "cpu"
 
     @staticmethod
     def joined(parts: Sequence["Native | None"]) -> "Native | None":
@@ -186,8 +227,12 @@ class Native:
         if type(x) is not Tensor or x.is_nested or x.dim() != 3 or needs_dispatcher(x, None):
             return None
         batch, tokens, features = x.shape
-        is_small = 0 < batch * tokens <= self.max_rows and tokens <= self.max_tokens
-        if not is_small or (features, x.dtype, x.device) != self.shape:
+        if batch * tokens == 0 or (features, x.dtype, x.device) != self.shape:
+            return None
+        if not self._is_compiled:  # even for a prompt, which it may not take
+            self._precompile(x, calls)
+        longest = paged_cache.longest(calls[0], tokens) if calls and tokens > self.max_tokens else tokens
+        if batch * tokens > self.max_rows or longest > self.max_tokens:
             return None
         if (reservation := self._reserve(x, calls)) is None:
             return None
@@ -196,10 +241,17 @@ class Native:
             backend: Any = self.backend
             halves, shape = self.halves, self.shape
             self._call = backend.stack(halves, *shape[:2]) if halves else backend.attention(self.attentions[0].spec)
-        out = self._call(x, contexts)
-        for layer, view in reserved:
-            layer.commit(view, tokens)
+        if (out := self._call(x, contexts)) is not None:
+            for layer, view in reserved:
+                layer.commit(view, tokens)
         return out
+
+    def _precompile(self, x: Tensor, calls: Sequence[Arguments]) -> None:
+        pairs = zip(self.attentions, calls, strict=False)
+        forms = [(attention.spec, form) for attention, arguments in pairs for form in attention.forms(arguments, x)]
+        if self.backend.precompile is not None:
+            self.backend.precompile(self.halves, forms, x)
+        self._is_compiled = True
 
     def _reserve(self, x: Tensor, calls: Sequence[Arguments]) -> tuple[list[Context], _Reserved] | None:
         """The context of each attention, and each layer of the cache with its view. It runs for every token."""

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 UNKNOWN = "has a forward that tritonq does not know"
 
+_CPU = torch.device("cpu")
 _FORWARDS = (Int8Linear.forward, Int8Conv2d.forward)  # as they are before anyone patches them
 
 
@@ -78,7 +79,9 @@ class Planner:
 
     def rely_on(self, function: Callable[..., Result], *args: Any) -> Result:
         """Return `function(*args)`, and record that the plan holds only while that result stays the same."""
-        self.facts[function, *map(id, args)] = plans.Fact(function, args, result := function(*args))
+        result = function(*args)
+        if not torch.compiler.is_compiling():  # the compiler has guards of its own
+            self.facts[function, *map(id, args)] = plans.Fact(function, args, result)
         return result
 
     def add_dependencies_of(self, other: "Planner") -> None:
@@ -89,7 +92,8 @@ class Planner:
     def backend(self, layer: Int8Layer) -> backends.Backend | None:
         """The back end for native calls on the layer's device, if there is one. A traced call makes no native calls."""
         is_eager = not (torch.compiler.is_compiling() or self.ignores_hooks)
-        return backends.select(layer.compute_device) if is_eager and layer.compute_device.type == "cpu" else None
+        device = layer.compute_device
+        return backends.select(device) if is_eager and device.type in ("cpu", "cuda") else None
 
     def skip(self, module: nn.Module) -> None:
         """Bypass a dropout. Raises unless it does nothing."""
@@ -159,12 +163,17 @@ class Planner:
         return norm
 
     def tensor(
-        self, module: nn.Module, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype | None = None
+        self,
+        module: nn.Module,
+        tensor: Tensor | None,
+        shape: tuple[int, ...],
+        dtype: torch.dtype | None = None,
+        device: torch.device = _CPU,
     ) -> Tensor | None:
-        """Return `tensor`, after checking that a back end can read it in place: the module holds it, as CPU floats."""
+        """Return `tensor`, after checking that a back end can read it in place: the module holds it, as floats."""
         if tensor is not None:
             _check_stored(module, [tensor])
-            is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.shape == shape
+            is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.device == device and tensor.shape == shape
             if not (is_plain and tensor.dtype in (FLOAT_DTYPES if dtype is None else (dtype,))):
                 raise NotFusableError(module, "has a tensor of an unexpected kind, shape or device")
         return tensor
@@ -219,6 +228,8 @@ def _check_vectors(module: nn.Module, vectors: list[Tensor | None], layer: Int8L
     for vector in vectors:
         if vector is not None and (vector.dtype, vector.device) != (layer.float_dtype, layer.compute_device):
             raise NotFusableError(module, "has another dtype or device than its layer")
+        if not (vector is None or torch.compiler.is_compiling() or type(vector) in (Tensor, nn.Parameter)):
+            raise NotFusableError(module, "has a tensor of an unexpected kind, shape or device")
     _check_stored(module, vectors)
 
 

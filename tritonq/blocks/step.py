@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq import backends
+from tritonq.backends.protocol import has_memory
 from tritonq.core.decoder import Projection
 from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight, concatenated
@@ -46,13 +47,13 @@ class Step:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not isinstance(x, Tensor) or x.is_nested:
             return self._one_by_one(x, residual)
-        if needs_dispatcher(x, None):
+        if is_traced := needs_dispatcher(x, None):
             call, out_shape = self._prepare(x, True)
         else:
             last_kind, call, out_shape = self._last
             if last_kind != (kind := (x.shape, x.dtype, x.device, self._conv is not None and x.stride())):
                 _, call, out_shape = self._last = (kind, *self._prepare(x, x.numel() == 0))
-        if call is None or not (residual is None or self._can_add(residual, out_shape)):
+        if call is None or not (residual is None or self._can_add(residual, out_shape, is_traced)):
             return self._one_by_one(x, residual)
         return call(x, residual)
 
@@ -77,9 +78,11 @@ class Step:
         weight = concatenated(self._weights())
         return None if weight is None else Projection(self.spec, weight, self._norms)
 
-    def _can_add(self, residual: object, shape: tuple[int, ...]) -> bool:
+    def _can_add(self, residual: object, shape: tuple[int, ...], is_traced: bool) -> bool:
         if not isinstance(residual, Tensor) or residual.is_nested:
             return False
+        if not (is_traced or (type(residual) in (Tensor, nn.Parameter) and has_memory(residual))):
+            return False  # only the dispatcher knows how to read it
         return residual.shape == shape and residual.dtype == self.spec.out_dtype and residual.device == self._device
 
     def _weights(self) -> list[QuantizedWeight]:

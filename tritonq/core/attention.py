@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tritonq.core import reference
@@ -64,11 +65,19 @@ class Storage:
 
 
 class Pages(NamedTuple):
-    """The layout of a paged batch, in int64. The new tokens of all its sequences are packed into one row."""
+    """The layout of a paged batch, in int64. The new tokens of all its sequences are packed into one row.
+
+    Tokens after those of the last sequence pad the row. They are not cached, and their output is 0.
+    """
 
     query_starts: Tensor  # [sequences + 1]: where each sequence's new tokens start
     key_starts: Tensor  # [sequences + 1]: where each sequence's part of `slots` starts
     slots: Tensor  # the cache slot of every token of each sequence, with the new tokens last
+    longest: int = 0  # no sequence has more new tokens; or 0, if that is not known
+
+    @property
+    def tables(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query_starts, self.key_starts, self.slots
 
 
 class CacheView(NamedTuple):
@@ -76,7 +85,7 @@ class CacheView(NamedTuple):
 
     storage: Storage
     start: int = 0
-    length: int = 0
+    length: int | Tensor = 0  # one int64 in a tensor is read on its device, and the op adds the new tokens to it
     pages: Pages | None = None
 
 
@@ -112,8 +121,8 @@ def decode(entries: Tensor, offset: Tensor | None = None) -> Tensor:
 def attend(spec: Attention, qkv: Tensor, view: CacheView, positions: Positions) -> Tensor:
     (batch, tokens, _), storage, mask = qkv.shape, view.storage, positions.mask
     query, key, value = qkv.float().unflatten(2, (-1, spec.size)).split([spec.heads, *[spec.kv_heads] * 2], dim=2)
-    query = _apply_rope(_normalized(query, spec.query_norm), positions, spec.turns_pairs) * spec.scale
-    key = _apply_rope(_normalized(key, spec.key_norm), positions, spec.turns_pairs)
+    query = _apply_rope(normalized(query, spec.query_norm), positions, spec.turns_pairs) * spec.scale
+    key = _apply_rope(normalized(key, spec.key_norm), positions, spec.turns_pairs)
     if positions.query_scale is not None:
         query = query * positions.query_scale[:, :, None, None]
     query, key, value = (heads.flatten(0, 1).transpose(0, 1) for heads in (query, key, value))
@@ -125,10 +134,13 @@ def attend(spec: Attention, qkv: Tensor, view: CacheView, positions: Positions) 
         sequence_mask = None if mask is None else mask[sequence % len(mask), 0]
         weights = _attention_weights(spec, query[:, rows], keys, length, sequence_mask, positions.is_causal)
         outs.append((weights @ values.repeat_interleave(spec.heads // spec.kv_heads, dim=0)).transpose(0, 1))
-    return torch.cat(outs).reshape(batch, tokens, -1).to(qkv.dtype)
+    if isinstance(view.length, Tensor):
+        view.length.add_(tokens)
+    out = torch.cat(outs).flatten(1)
+    return F.pad(out, (0, 0, 0, batch * tokens - len(out))).view(batch, tokens, -1).to(qkv.dtype)
 
 
-def _normalized(heads: Tensor, norm: Norm | None) -> Tensor:
+def normalized(heads: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return heads
     prologue = Prologue(None, norm.weight, norm.bias, norm.kind, norm.eps, norm.offset)
@@ -149,9 +161,10 @@ def _sequences(
 ) -> Iterator[tuple[int, slice, int, Tensor]]:
     """For each sequence: its index in the storage, its input rows, its number of past tokens, and its keys' slots."""
     if (pages := view.pages) is None:
-        count = view.length + tokens if mask is None else mask.shape[-1]
+        length = int(view.length)
+        count = length + tokens if mask is None else mask.shape[-1]
         slots = torch.arange(view.start, view.start + count, device=view.storage.keys.device)
-        yield from ((i, slice(i * tokens, (i + 1) * tokens), view.length, slots) for i in range(batch))
+        yield from ((i, slice(i * tokens, (i + 1) * tokens), length, slots) for i in range(batch))
         return
     rows, keys = (itertools.pairwise(starts.tolist()) for starts in (pages.query_starts, pages.key_starts))
     for (first, last), (start, end) in zip(rows, keys, strict=True):

@@ -1,10 +1,14 @@
 """The halves of a decoder block, as records that a back end can run in one call."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from tritonq.core.attention import Attention
+from tritonq.core.attention import Attention, normalized
+from tritonq.core.config import FLOAT_DTYPES
+from tritonq.core.errors import InputError
 from tritonq.core.spec import LayerSpec, Norm, NormWeights
 from tritonq.core.weight import QuantizedWeight
 
@@ -65,6 +69,11 @@ class Half(NamedTuple):
         candidates = (self.first, self.second, *(() if self.router is None else self.router.shared))
         return [projection for projection in candidates if projection is not None]
 
+    @property
+    def adds_in_epilogue(self) -> bool:
+        """Whether nothing comes between the second projection and the residual."""
+        return self.after is None and self.scale == 1
+
     def fits(self, features: int) -> bool:
         """Whether the sizes of its parts match, from an input of `features` values to an output of the same size."""
         first, second, attention, router = self.first, self.second, self.attention, self.router
@@ -78,6 +87,20 @@ class Half(NamedTuple):
             return _sizes_match(first, second, features, second.inputs)
         is_valid = attention.is_sound() and second.inputs == attention.heads * attention.size and not second.spec.gate
         return is_valid and _sizes_match(first, second, features, attention.inputs)
+
+
+def check_stack(halves: Sequence[Half], features: int, dtype: torch.dtype) -> None:
+    """Raise unless each half takes and gives `features` floats of `dtype`."""
+    specs = [projection.spec for half in halves for projection in half.projections]
+    is_float = dtype in FLOAT_DTYPES and all(spec.out_dtype == dtype and spec.x_scale is None for spec in specs)
+    if not (halves and is_float and all(half.fits(features) for half in halves)):
+        raise InputError("the sizes or dtypes of a decoder block's layers do not fit each other")
+
+
+def add_norm(x: Tensor, norm: Norm | None, scale: float, residual: Tensor | None) -> Tensor:
+    """`residual + scale * norm(x)`, computed in fp32."""
+    y = normalized(x.float(), norm) * scale
+    return (y if residual is None else y + residual).to(x.dtype)
 
 
 def _sizes_match(first: Projection, second: Projection, features: int, middle: int) -> bool:

@@ -63,6 +63,12 @@ def function_of(config: Any, modeling_module: ModuleType) -> Callable[..., Any]:
     return modeling_module.eager_attention_forward if name == "eager" else functions[name]
 
 
+@fingerprints.constant_when_traced
+def name_of(function: Callable[..., Any]) -> str:
+    """The name of its body, if that is known. `FUNCTIONS` goes by it."""
+    return fingerprints.function_name(function)
+
+
 def asks_for_more(options: dict[str, Any], known: tuple[str, ...] = ()) -> bool:
     """Whether any of these options for an attention function could change its result, beside the `known` ones."""
     return any(
@@ -76,12 +82,19 @@ def has_usual_rotary(modeling_module: ModuleType, cos: Tensor, x: Tensor) -> boo
 
 
 def rotary_of(modeling_module: ModuleType) -> Rotary | None:
-    helper = vars(modeling_module).get("_apply_rotary_emb") or vars(modeling_module).get("rotate_half")
-    return _rotary(modeling_module.apply_rotary_pos_emb, helper)
+    name = "_apply_rotary_emb" if hasattr(modeling_module, "_apply_rotary_emb") else "rotate_half"
+    helper = getattr(modeling_module, name, None)
+    is_whole = callable(modeling_module.apply_rotary_pos_emb) and callable(helper)  # the compiler guards what is read
+    return _ROTARIES.get(_rotary_bodies(modeling_module.__name__, helper)) if is_whole else None
+
+
+@fingerprints.constant_when_traced
+def _rotary_bodies(namespace: str, helper: object) -> tuple[str, str]:
+    return _bodies(fingerprints.namespace(namespace).apply_rotary_pos_emb, helper)
 
 
 @functools.lru_cache(maxsize=256)
-def _rotary(function: object, helper: object) -> Rotary | None:
+def _bodies(function: object, helper: object) -> tuple[str, str]:
     if isinstance(function, torch.nn.Module):  # the `kernels` package wraps it in one, so that it can be swapped
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    return _ROTARIES.get((fingerprints.function_name(function), fingerprints.function_name(helper)))
+    return fingerprints.function_name(function), fingerprints.function_name(helper)

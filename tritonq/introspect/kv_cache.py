@@ -33,9 +33,12 @@ class Heads(NamedTuple):
     def empty(self, slots: int) -> Tensor:
         return torch.empty((self.batch, self.heads, slots, self.size), dtype=self.dtype, device=self.device)
 
+    def as_stored(self, is_int8: bool) -> "Heads":
+        return self._replace(size=self.size + SCALE_BYTES, dtype=torch.int8) if is_int8 else self
+
     def describes(self, *tensors: Tensor) -> bool:
-        first = tensors[0]
-        fit = all(type(x) is Tensor and (*x.shape[:2], *x.shape[3:], x.dtype, x.device) == self for x in tensors)
+        first, facts = tensors[0], (*self,)  # the compiler of torch 2.11 finds no tuple equal to a NamedTuple
+        fit = all(type(x) is Tensor and (*x.shape[:2], *x.shape[3:], x.dtype, x.device) == facts for x in tensors)
         return fit and all(x.shape == first.shape for x in tensors)
 
 
@@ -54,6 +57,11 @@ def is_plain(cache: Any) -> bool:
     return fingerprints.method_name(cache, "update") == "Cache.update" and not cache.offloading
 
 
+def is_static(cache: Any) -> bool:
+    return cache is not None and is_plain(cache) and cache.is_compileable
+
+
+@fingerprints.constant_when_traced
 def unknown_update() -> str | None:
     """The name of an `update` method of transformers' default cache that tritonq does not know, if there is one."""
     caches = fingerprints.namespace("transformers.cache_utils")
@@ -72,6 +80,16 @@ def layer_of(cache: Any, index: int) -> "Adapter | None":
     if fingerprints.BASE not in vars(type(layer)):
         layer.__class__ = _adapted(adapter, fingerprints.own_class(layer))
     return layer
+
+
+def static_view(cache: Any, index: int, heads: Heads, is_int8: bool) -> CacheView | None:
+    """The view of layer `index` of a plain cache, if it is static and in use. A compiler can trace this."""
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
+    if fingerprints.method_name(layer, "update") != "StaticLayer.update" or not layer.is_initialized:
+        return None
+    keys, values, length = layer.keys, layer.values, layer.cumulative_length
+    fits = getattr(layer, "is_int8", False) == is_int8 and heads.as_stored(is_int8).describes(keys, values)
+    return CacheView(Storage(keys, values, getattr(layer, "key_offset", None)), 0, length) if fits else None
 
 
 def layer_for_int8(cache: Any, index: int) -> "Adapter":
@@ -110,7 +128,7 @@ class Adapter(abc.ABC):
         self.is_int8, self.key_offset = True, key_offset
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        base: Any = super()
+        base: Any = super(Adapter, self)  # noqa: UP008 (the compiler of torch 2.11 needs the arguments)
         if not self.is_int8:
             return base.update(key_states, value_states, *args, **kwargs)
         old = int(base.get_seq_length()) if key_states.requires_grad or value_states.requires_grad else None
@@ -124,7 +142,7 @@ class Adapter(abc.ABC):
 
     def _entries(self, heads: Heads) -> Heads | None:
         """The description of the layer's tensors, or None if they cannot store `heads`."""
-        entries = heads._replace(size=heads.size + SCALE_BYTES, dtype=torch.int8) if self.is_int8 else heads
+        entries = heads.as_stored(self.is_int8)
         if not self.is_initialized or (self.keys.dim() == 1 and self.keys.dtype == entries.dtype):
             super().update(entries.empty(0), entries.empty(0))  # type: ignore[misc]
         return entries if entries.describes(self.keys, self.values) else None
@@ -246,7 +264,7 @@ class _Sliding(_Dynamic):
     def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
         if self.sliding_window < 2 or (reserved := super().reserve(heads, tokens)) is None:
             return None
-        storage, start, length, _ = reserved[0]
+        (storage, start, _, _), length = reserved[0], reserved[1] - tokens
         unseen = length - self.sliding_window + 1
         return reserved if unseen <= 0 else (CacheView(storage, start + unseen, length - unseen), reserved[1] - unseen)
 
@@ -260,19 +278,23 @@ class _Sliding(_Dynamic):
 
 
 class _Static(Adapter):
+    """Its length is a tensor, which the op reads and advances. So nothing waits for a GPU, and graphs stay valid."""
+
     cumulative_length: Tensor
 
     def reserve(self, heads: Heads, tokens: int) -> tuple[CacheView, int] | None:
         if self._entries(heads) is None or not (self.keys.is_contiguous() and self.values.is_contiguous()):
             return None
-        return self._view(int(self.get_seq_length()), tokens)  # type: ignore[attr-defined]
+        return self._view(tokens)
 
-    def _view(self, length: int, tokens: int) -> tuple[CacheView, int] | None:
-        slots, storage = self.keys.shape[2], Storage(self.keys, self.values, self.key_offset)
-        return (CacheView(storage, 0, length), slots) if length + tokens <= slots else None
+    def _view(self, tokens: int) -> tuple[CacheView, int] | None:
+        slots, length = self.keys.shape[2], self.cumulative_length
+        if type(length) is not Tensor or (length.is_cpu and int(length) + tokens > slots):  # on a GPU, the op checks
+            return None
+        return CacheView(Storage(self.keys, self.values, self.key_offset), 0, length), slots
 
     def commit(self, view: CacheView, tokens: int) -> None:
-        self.cumulative_length.add_(tokens)
+        pass
 
 
 class _StaticSliding(_Static):
@@ -280,18 +302,16 @@ class _StaticSliding(_Static):
 
     cumulative_length_int: int
 
-    def _view(self, length: int, tokens: int) -> tuple[CacheView, int] | None:
-        if length + tokens <= (slots := self.keys.shape[2]):
-            return super()._view(length, tokens)
+    def _view(self, tokens: int) -> tuple[CacheView, int] | None:
+        if (length := self.cumulative_length_int) + tokens <= (slots := self.keys.shape[2]):
+            return super()._view(tokens)
         old = [tensor[:, :, 1:] if length >= slots else tensor[:, :, :length] for tensor in (self.keys, self.values)]
         keys, values = (F.pad(tensor, (0, 0, 0, tokens)) for tensor in old)
         return CacheView(Storage(keys, values, self.key_offset), 0, old[0].shape[2]), keys.shape[2]
 
     def commit(self, view: CacheView, tokens: int) -> None:
         self.cumulative_length_int += tokens
-        if view.storage.keys is self.keys:
-            super().commit(view, tokens)
-        else:
+        if view.storage.keys is not self.keys:
             self.keys.copy_(view.storage.keys[:, :, -self.keys.shape[2] :])
             self.values.copy_(view.storage.values[:, :, -self.keys.shape[2] :])
 

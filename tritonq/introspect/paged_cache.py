@@ -24,6 +24,12 @@ def is_paged(cache: object) -> bool:
     return fingerprints.method_name(cache, "update") == "PagedAttentionCache.update"
 
 
+def longest(arguments: dict[str, Any], tokens: int) -> int:
+    """The most new tokens in one sequence, in a call of a block whose input has `tokens` in a row."""
+    most = arguments.get("max_length_q")
+    return most if type(most) is int else tokens
+
+
 class Batch:
     """One step of the engine. Layers with the same kind of attention have one allocator, and share their pages."""
 
@@ -45,13 +51,13 @@ class Batch:
             return None
         query_starts, key_starts = arguments["cu_seq_lens_q"], arguments["cu_seq_lens_k"][allocator.layer_type]
         read, written = arguments["read_index"][allocator.index], arguments["write_index"][allocator.index]
-        if int(query_starts[-1]) != len(written):  # the batch is padded
+        if query_starts.is_cpu and int(query_starts[-1]) != len(written):  # only a GPU's kernel takes a padded batch
             return None
         if body == _SLIDING and arguments["max_length_k"][allocator.layer_type] > allocator.sliding_window:
             return None  # its slots are a ring, in which new tokens would overwrite those that they have to see
         if body == _SLIDING and len(read):
             read = read.masked_scatter(read == allocator.sentinel_index, written)
-        return Pages(query_starts.long(), key_starts.long(), read if len(read) else written)
+        return Pages(query_starts.long(), key_starts.long(), read if len(read) else written, longest(arguments, 0))
 
 
 def _storage(allocator: Any, index: int) -> Storage:

@@ -1,6 +1,7 @@
 """Compare what reaches the CUDA driver from a replay and from a plain launch. `test_replay.py` runs it in a process."""
 
 import ctypes
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ from tests.tools import stub_driver
 from tritonq.backends.triton import launch, replay
 from tritonq.backends.triton.tiling import lookup, table
 from tritonq.backends.triton.tiling.configs import MatmulConfig
+from tritonq.core.attention import Attention, CacheView, Positions, Storage
+from tritonq.core.decoder import Half, Projection
 from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
 from tritonq.core.weight import join
 from tritonq.ops.fused import bind
@@ -130,6 +133,26 @@ class Activating(Fused):
         return bind(LayerSpec(128, x.dtype, True, activation="relu"), self.weights(), NO_NORMS)(x)
 
 
+class Attending(nn.Module):
+    """The attention half of a block. Each has a cache of another length and capacity, and a mask to match."""
+
+    lengths = itertools.cycle((7, 1, 16))
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (tritonq.nn.Int8Linear.from_float(nn.Linear(*own)) for own in ((64, 96), (64, 64)))
+        self.length = next(self.lengths)
+        for name in ("keys", "values"):
+            self.register_buffer(name, torch.zeros(2, 1, 2 * self.length + 1, 16).bfloat16())
+        self.register_buffer("mask", torch.ones(2, 1, 1, self.length + 1, dtype=torch.bool))
+
+    def forward(self, x):
+        layers = (Projection(own.spec(x.dtype), own.quantized_weight(), NO_NORMS) for own in (self.first, self.second))
+        half = Half(*layers, Attention(4, 1, 16, 0.0))  # the bits of another scale would look like an address
+        context = CacheView(Storage(self.keys, self.values), self.length, self.length), Positions(mask=self.mask)
+        return tritonq.backends.select(x.device).stack([half], 64, x.dtype)(x, [context])
+
+
 def conv_layer(**options):
     return tritonq.nn.Int8Conv2d.from_float(nn.Conv2d(64, 32, 3, padding=1), **options)
 
@@ -160,6 +183,7 @@ def main(folder):
     for shape in ((2, 3), (3, 2)):
         check(Gated, (*shape, 256), ["quantize", "decode"])
         check(Activating, (*shape, 128), ["quantize", "decode"])
+    check(Attending, (2, 1, 64), ["quantize", "decode", "attention", "quantize", "decode"])
     check(lambda: conv_layer().to(memory_format=torch.channels_last), (2, 64, 9, 9), ["peaks", "pixels", "conv"])
     check(conv_layer, (2, 64, 9, 9), ["peaks", "pixels", "conv"])
     check(lambda: conv_layer(input_scale=0.1), (2, 64, 9, 9), ["fill", "pixels", "conv"])

@@ -14,7 +14,7 @@ from tritonq.backends.cpu.library import DTYPES, FUNCTIONS
 from tritonq.backends.protocol import Context, DecoderCall
 from tritonq.core.attention import SCALE_BYTES, Attention, Pages, Positions, Storage
 from tritonq.core.config import FLOAT_DTYPES
-from tritonq.core.decoder import Half, Projection, Router
+from tritonq.core.decoder import Half, Projection, Router, check_stack
 from tritonq.core.errors import InputError
 from tritonq.core.spec import Norm
 
@@ -26,10 +26,7 @@ def attention(library: ctypes.CDLL, spec: Attention) -> DecoderCall:
 
 
 def stack(library: ctypes.CDLL, halves: Sequence[Half], features: int, dtype: torch.dtype) -> DecoderCall:
-    specs = [projection.spec for half in halves for projection in half.projections]
-    is_float = dtype in FLOAT_DTYPES and all(spec.out_dtype == dtype and spec.x_scale is None for spec in specs)
-    if not (halves and is_float and all(half.fits(features) for half in halves)):
-        raise InputError("the sizes or dtypes of a decoder block's layers do not fit each other")
+    check_stack(halves, features, dtype)
     job = Job("Call", features=features, count=len(halves))
     job.refer_to_array("halves", list(map(_half_job, halves)))
     attentions = [half.attention for half in halves if half.attention is not None]
@@ -51,6 +48,9 @@ def _bind(
         fields.batch, fields.tokens, fields.dtype = batch, tokens, DTYPES[x.dtype]
         fields.x, fields.out, fields.contexts = x.data_ptr(), out.data_ptr(), words.buffer_info()[0]
         run(function, fields)
+        for view, _ in contexts:
+            if type(view.length) is Tensor:
+                view.length.add_(tokens)
         return out
 
     return call
@@ -80,7 +80,8 @@ def _context_words(
     words: list[int] = []
     kept: dict[int, _Checked] = {}
     for ((storage, start, length, pages), positions), (kv_heads, size) in zip(contexts, heads, strict=True):
-        storage_at, shape, capacity, _ = storage.checked or _check_storage(storage)
+        checked, length = storage.checked, int(length)
+        storage_at, shape, capacity, _ = checked if type(checked) is _Checked else _check_storage(storage)
         if id(positions) not in kept:
             kept[id(positions)] = _check_positions(positions, batch, tokens)
         positions_at, rotary_dim, mask_width, _ = kept[id(positions)]
@@ -140,9 +141,9 @@ def _check_positions(positions: Positions, batch: int, tokens: int) -> _Checked:
 
 def _check_pages(pages: Pages) -> _Checked:
     job, count = Job("Pages", sequences=len(pages.query_starts) - 1), len(pages.query_starts)
-    for name, tensor in pages._asdict().items():
+    for name, tensor in zip(Pages._fields, pages.tables, strict=False):
         job.point(name, tensor, len(tensor) if name == "slots" else count, (torch.int64,))
-    rows, keys, slots = (tensor.numpy() for tensor in pages)
+    rows, keys, slots = (tensor.numpy() for tensor in pages.tables)
     new, seen = rows[1:] - rows[:-1], keys[1:] - keys[:-1]
     if rows[0] or min(keys[0], slots.min(), len(slots) - keys[-1]) < 0 or (new < 0).any() or (seen < new).any():
         raise mismatch_error("pages", pages.slots, "a slot for each token of each sequence")

@@ -32,4 +32,4 @@ def _attends(backend: Backend, tokens: int, is_int8: int) -> bool:
     positions = Positions(angles.cos(), angles.sin(), is_causal=True)
     ours, theirs = (CacheView(Storage(*(encode(old) if is_int8 else old.clone())), 0, 20) for _ in range(2))
     actual, expected = backend.attention(spec)(qkv, [(ours, positions)]), attend(spec, qkv, theirs, positions)
-    return torch.allclose(actual, expected, rtol=0, atol=2e-2 if is_int8 else 2e-3)
+    return actual is not None and torch.allclose(actual, expected, rtol=0, atol=2e-2 if is_int8 else 2e-3)

@@ -22,7 +22,7 @@ _LOCK = threading.Lock()
 
 def run(kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     # A GPU overflows and makes NaN in silence; NumPy would warn.
-    with _LOCK, np.errstate(all="ignore"):
+    with _LOCK, np.errstate(all="ignore"), _bf16_operands():
         if not isinstance(kernel, triton.JITFunction):  # TRITON_INTERPRET=1 is set
             kernel[grid](*args, **options)
             return
@@ -43,6 +43,24 @@ def _internals() -> tuple[Any, Any]:
 def _interpreted(function: Callable[..., Any]) -> Any:
     interpreted_function, _ = _internals()
     return interpreted_function(function)
+
+
+@contextmanager
+def _bf16_operands() -> Iterator[None]:
+    """The interpreter holds bf16 as its bits, which its `dot` and its cast from integers would take for the values."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    dot, cast = builder.create_dot, builder.cast_impl
+
+    def widened(operand: Any) -> Any:
+        return cast(operand, tl.float32) if operand.dtype == tl.bfloat16 else operand
+
+    builder.create_dot = lambda a, b, *rest: dot(widened(a), widened(b), *rest)
+    builder.create_si_to_fp = lambda x, to: cast(cast(x, tl.float32) if to.scalar == tl.bfloat16 else x, to)
+    try:
+        yield
+    finally:
+        del builder.create_dot, builder.create_si_to_fp
 
 
 @contextmanager

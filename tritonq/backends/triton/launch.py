@@ -1,6 +1,9 @@
 """Run a kernel where its tensors are: compiled on their GPU and its current stream, or in the interpreter."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,8 +11,10 @@ import triton
 from triton import JITFunction as Kernel
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tritonq.backends.triton import interpreter
+from tritonq.backends.protocol import has_memory
+from tritonq.backends.triton import interpreter, records
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, Gpu
+from tritonq.core.errors import InputError
 
 #: A configuration cannot be compiled or loaded. A failed compiler pass raises a bare RuntimeError, and
 #: another Triton may have moved parts of Gluon.
@@ -18,9 +23,29 @@ BUILD_ERRORS = (triton.CompilationError, OutOfResources, PTXASError, RuntimeErro
 _major, _minor = triton.__version__.split(".")[:2]
 TRITON = (int(_major), int(_minor))
 
+_meant: ContextVar[torch.device | None] = ContextVar("tritonq_meant_device", default=None)
+
+
+@contextmanager
+def standing_for(device: torch.device) -> Iterator[None]:
+    """Inside this block, tensors on the meta device get the kernels and tiles of `device`."""
+    token = _meant.set(device)
+    try:
+        yield
+    finally:
+        _meant.reset(token)
+
+
+def meant(device: torch.device) -> torch.device:
+    return _meant.get() or device
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    return _gpu_of(meant(device))
+
 
 @functools.cache
-def gpu_of(device: torch.device) -> Gpu:
+def _gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return INTERPRETER
     card: Any = torch.cuda.get_device_properties(device)
@@ -43,8 +68,26 @@ def obstacle(device: torch.device) -> str | None:
     return None
 
 
+def address_of(tensor: torch.Tensor) -> int:
+    """Raises InputError for a tensor without memory, from whose address a kernel would crash the GPU."""
+    if has_memory(tensor):
+        return tensor.data_ptr()
+    raise InputError(
+        f"a {type(tensor).__name__} of {tensor.dtype} {list(tensor.shape)} on {tensor.device} has no memory of its "
+        "own, so an int8 layer cannot read it; unwrap, gather or load it first"
+    )
+
+
+def readable(tensor: torch.Tensor) -> torch.Tensor:
+    """A weight as a kernel reads it: contiguous, and as an alias whose memory no `.data =` can free."""
+    address_of(tensor)
+    return tensor.detach().contiguous()
+
+
 def launch(kernel: Kernel, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> Any:
     """Returns the compiled kernel, or None from the interpreter."""
+    for tensor in records.tensors_in(args):
+        address_of(tensor)
     if device.type != "cuda":
         return interpreter.run(kernel, grid, *args, **options)
     if device.index == torch.cuda.current_device():

@@ -11,22 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonq.backends.protocol import Form
 from tritonq.backends.triton import launch, replay
 from tritonq.backends.triton.kernels.activation import activation
 from tritonq.backends.triton.kernels.bmm import bmm
 from tritonq.backends.triton.kernels.conv import conv
 from tritonq.backends.triton.kernels.decode import quantize_and_decode
+from tritonq.backends.triton.kernels.dependent import late_copy_kernel
 from tritonq.backends.triton.kernels.experts import experts
 from tritonq.backends.triton.kernels.matmul import matmul
+from tritonq.backends.triton.kernels.norm import add_norm
 from tritonq.backends.triton.kernels.pixels import pixels
 from tritonq.backends.triton.kernels.quantize import quantize
 from tritonq.backends.triton.kernels.softmax import softmax
 from tritonq.backends.triton.kernels.sums import sums
+from tritonq.backends.triton.steps import Step, attention_step, wrong_values
 from tritonq.backends.triton.tiling import rules
 from tritonq.backends.triton.tiling.configs import FEW_ROWS, GLUON, ONE_TO_AN_SM, PLAIN, Config, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, Gpu
 from tritonq.core import reference
+from tritonq.core.attention import Attention
 from tritonq.core.config import WIDE_BLOCK, Epilogue, Prologue, Quantizer, QuantParams, Window
+from tritonq.core.spec import Norm
 
 #: Two kinds that are ways to launch. The others are kernels, or the variants that `kind_of` names.
 DEPENDENT, REPLAY = "dependent launch", "cached launch"
@@ -40,6 +46,9 @@ _SPLIT = _NARROW._replace(split_k=2)
 _BATCHED = (PLAIN, _WIDE, _NARROW._replace(variant="grouped"))
 _N, _K = 296, 832
 _WINDOW = Window((3, 2), (2, 1), (1, 2), (1, 1), (1, 1))
+
+#: The trips to L2, one after another, that hold the GPU back while the host queues a chain of launches.
+_IDLE_ROUNDS = 100_000
 
 
 def kind_of(op: str, config: Config) -> str:
@@ -114,12 +123,25 @@ class _Probes:
         if replayed:
             recorder = replay.Recorder((out.clone(), *fixed))
             again = recorder.replay(layer(recorder.inputs[0], recorder))  # type: ignore[arg-type]
+        if dependent:
+            layer(out, launch.RUNNER)  # so that no launch of the chain waits for the compiler
+            out = self._late_copy(out)
         for _ in range(1 + self._runs):  # nothing waits for the GPU in between
             out = layer(out, launch.RUNNER) if again is None else again([part.data_ptr() for part in (out, *fixed)])
         for _ in range(1 + self._runs):
             codes, scale = reference.quantize(x, quantizer)
             x = reference.matmul(codes, weight, epilogue._replace(x_scale=scale))
         yield out, x
+
+    def _late_copy(self, x: Tensor) -> Tensor:
+        """A copy that holds NaN until long after the next launch has started, so one that does not wait goes wrong.
+
+        The launches after that one pile up meanwhile, and then overlap as they do in a CUDA graph.
+        """
+        out, idle = torch.full_like(x, torch.nan), x.new_zeros(1, dtype=torch.int32)
+        arguments = x, out, idle, _IDLE_ROUNDS, x.numel(), True
+        launch.launch(late_copy_kernel, (1,), x.device, *arguments, launch_pdl=True, enable_fp_fusion=False)
+        return out
 
     def _both(self, launcher: Callable[..., Any], *args: Any, **options: Any) -> Pairs:
         expected, moved = getattr(reference, launcher.__name__)(*args), self._moved(args)
@@ -166,19 +188,33 @@ def _table(gpu: Gpu) -> dict[str, list[Callable[[_Probes], Pairs]]]:
     return table
 
 
+def _steps() -> dict[str, list[Step]]:
+    """The kinds whose results are not exact. They are tried on random inputs, as a model's own steps are."""
+    vector, x = (
+        torch.empty(64, dtype=torch.float16, device="meta"),
+        torch.empty(3, 64, dtype=torch.float16, device="meta"),
+    )
+    norm, rotary = Norm("rms", 64, 1e-5, vector), (64, torch.float16)
+    spec = Attention(6, 2, 64, 0.125, query_norm=norm, key_norm=norm)
+    forms = Form("static", rotary=rotary, mask=torch.bool), Form("paged", is_int8=True, rotary=rotary)
+    return {
+        "attention": [attention_step(spec, form, torch.float16, False) for form in forms],
+        "add_norm": [Step("add_norm", add_norm, (x, norm, 0.5, x)).described()],
+    }
+
+
 def kinds(gpu: Gpu) -> list[str]:
-    return list(_table(gpu))
+    return [*_table(gpu), *_steps()]
 
 
 def fault(kind: str, device: torch.device) -> str | None:
     """How `kind` differs from the reference, if it does."""
+    if (steps := _steps().get(kind)) is not None:
+        return next(filter(None, (step.fault(device) for step in steps)), None)
     for probe in _table(launch.gpu_of(device))[kind]:
         for actual, expected in probe(_Probes(device)):
             if not is_same(actual := actual.cpu(), expected):
-                wrong = (actual != expected).nonzero()
-                first = tuple(wrong[0].tolist())
-                values = f"{actual[first].item():g} in place of {expected[first].item():g}"
-                return f"{len(wrong)} of {expected.numel()} values are wrong; the first, at {list(first)}, is {values}"
+                return wrong_values(actual, expected, actual != expected)
     return None
 
 

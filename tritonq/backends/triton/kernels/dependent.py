@@ -21,6 +21,25 @@ def wait_for_inputs(DEPENDENT: tl.constexpr) -> None:
         gdc_launch_dependents()
 
 
+@triton.jit(do_not_specialize=["rounds"])
+def late_copy_kernel(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    idle_ptr: tl.tensor,
+    rounds: tl.tensor,
+    COUNT: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """For the self-check. It lets the next kernel start, idles for `rounds` trips to L2, and only then copies."""
+    BLOCK: tl.constexpr = 1024
+    wait_for_inputs(DEPENDENT)
+    for _ in range(rounds):
+        tl.atomic_add(idle_ptr, 1)
+    offs = tl.arange(0, BLOCK)
+    for start in range(0, COUNT, BLOCK):
+        tl.store(out_ptr + start + offs, tl.load(x_ptr + start + offs, start + offs < COUNT), start + offs < COUNT)
+
+
 @triton.jit
 def prefetch(
     w_ptr: tl.tensor, start_n: tl.tensor, split: tl.tensor, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr
