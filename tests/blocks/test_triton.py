@@ -100,13 +100,14 @@ def test_a_prompt_takes_pytorchs_attention_with_no_mask_and_unrepeated_keys(kern
     assert [(key.shape[1:3], own["attn_mask"], own["is_causal"]) for key, own in seen] == [((2, 17), None, True)] * 2
 
 
-def test_continuous_batching_runs_on_the_paged_cache(monkeypatch):
+@pytest.mark.parametrize("kv_cache", [None, "int8"])
+def test_continuous_batching_runs_on_the_paged_cache(kv_cache, monkeypatch):
     pytest.importorskip("psutil")
     if not transformers.__version__.startswith("5.27"):
         pytest.skip("this transformers has another paged cache")
     monkeypatch.setenv("TRITONQ_BACKEND", "triton")  # the engine has a thread of its own
     model, prompts, real = (
-        tritonq.convert(build("llama", num_hidden_layers=1)),
+        tritonq.convert(build("llama", num_hidden_layers=1), kv_cache=kv_cache),
         [[5, 6, 7] * 4, [9, 10] * 4],
         launch.launch,
     )

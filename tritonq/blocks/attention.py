@@ -85,8 +85,7 @@ class Attention:
             query = query * layout.query_scale(module, named["position_ids"])[:, None, :, None].to(query.dtype)
             options["position_ids"] = named["position_ids"]
         if (cache := named.get(signature.cache)) is not None:
-            int8_cache.prepare(module, cache)
-            key, value = kv_cache.update(cache, key, value, module.layer_idx, named, others)
+            key, value = int8_cache.update(module, cache, key, value, named, others)
         options |= others  # a paged cache changes them
         function = attention_functions.function_of(module.config, modeling_module)
         dropout = layout.dropout * module.training

@@ -88,13 +88,17 @@ class NativeAttention:
             settings = (name, rotary, self._query_scale, self._is_causal, key, size, signature.names, id(module.config))
             self.kind = _interned(*settings, self.is_int8)
 
+    @functools.cached_property
+    def key_offset(self) -> Tensor | None:
+        return int8_cache.key_offset(self.module()) if self.is_int8 else None
+
     def request(self, arguments: Arguments, x: Tensor) -> _Request | None:
         (batch, tokens, _), signature, cos, sin, scale = x.shape, self._signature, None, None, None
         cache, mask = arguments.get(signature.cache), arguments.get("attention_mask")
         if is_paged := cache is not None and not kv_cache.is_plain(cache):
-            if self.is_int8 or not paged_cache.is_paged(cache):
+            if not paged_cache.is_paged(cache):
                 return None
-            cache, mask = paged_cache.Batch(cache, arguments), None
+            cache, mask = paged_cache.Batch(cache, arguments, self.is_int8), None
         if attention_functions.asks_for_more(arguments, signature.names + (paged_cache.ARGUMENTS if is_paged else ())):
             return None
         if self._rotary is not None:
@@ -122,17 +126,15 @@ class NativeAttention:
 
     def forms(self, arguments: Arguments, x: Tensor) -> list[Form]:
         """The form of its context with each kind of cache and mask, in calls that are otherwise like this one."""
-        if (request := self.request(arguments, x)) is None:
-            return []
-        cos, mask = request.positions.cos, x.dtype if self.is_eager else torch.bool
-        has_offset = self.is_int8 and int8_cache.key_offset(self.module()) is not None
-        rotary = None if cos is None else (cos.shape[-1], cos.dtype)
-        form = Form("dynamic", self.is_int8, has_offset, rotary, self._query_scale is not None)
+        rotary, mask = None, x.dtype if self.is_eager else torch.bool
+        if self._rotary is not None:
+            if not _are_rotary_tables(tables := arguments["position_embeddings"], x):
+                return []
+            rotary = self._rotary.table(tables[0]).shape[-1], tables[0].dtype
+        form = Form("dynamic", self.is_int8, self.key_offset is not None, rotary, self._query_scale is not None)
         forms = [form, form._replace(mask=mask)]
         if self._is_decoder:
-            forms.append(form._replace(cache="static", mask=mask))
-        if self._is_decoder and not self.is_int8:
-            forms.append(form._replace(cache="paged"))
+            forms += (form._replace(cache="static", mask=mask), form._replace(cache="paged"))
         return forms
 
     def reserve(self, request: _Request, tokens: int, reserved: _Reserved) -> CacheView | None:
@@ -270,7 +272,7 @@ class Native:
                 view = scratch.get(heads) or CacheView(Storage(heads.empty(tokens), heads.empty(tokens)))
                 scratch[heads], view = view, view if mask_width in (0, tokens) else None
             elif type(cache) is paged_cache.Batch:
-                view = cache.view(attention.index, heads)
+                view = cache.view(attention.index, heads, attention.key_offset)
             else:
                 view = attention.reserve(request, tokens, layers)
             if view is None:

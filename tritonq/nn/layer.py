@@ -13,22 +13,22 @@ from tritonq.core.config import BLOCK, FLOAT_DTYPES, QuantParams, max_depth
 from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.core.weight import QuantizedWeight
 from tritonq.nn import plans
-from tritonq.nn.scaling import Scaling, Stored, check_finite, positive
+from tritonq.nn.replacement import OPTIONAL, Replacement
+from tritonq.nn.scaling import Scaling, Stored, check_finite, checked_scale
 from tritonq.nn.weight import FloatWeight
 from tritonq.ops.checks import is_transformed
 
 #: The widest input whose padded rows cannot overflow int32.
 MAX_IN_FEATURES = max_depth() // BLOCK * BLOCK
-OPTIONAL = ("multiplier", "input_scale", "input_zero_point", "weight_sum", "weight_zero_point")
 
 
-class Int8Layer(nn.Module):
+class Int8Layer(Replacement):
     """Scales stay fp32 when the module is cast.
 
     Buffers:
         codes: int8: the weights, smoothed and rotated, with the inputs last and padded to a multiple of 64.
         weight_scale: fp32, one for each output.
-        multiplier: fp32, the SmoothQuant factor on each input, or None.
+        multiplier: fp32, the SmoothQuant factor on each input, times the sign that goes before the rotation; or None.
         input_scale: fp32 [1], the static scale of the smoothed and rotated input, or None for dynamic scales.
         rotation: int32 []: the Hadamard block size, or 0 for none.
         input_zero_point: int32 [1], or None. It goes with `input_scale`.
@@ -49,6 +49,8 @@ class Int8Layer(nn.Module):
     _label: str
     _FIXED: tuple[str, ...] = ()  # the options that cannot change, because the codes depend on them
     takes_codes = False
+    is_transposed = False  # the float weight is [in, out]
+    owner: "Int8Layer | None" = None  # whose codes it shares
     is_read_directly = False
     _is_hf_initialized = True  # keeps transformers from initialising its weight
     # The host's copies of what the buffers say, which `forward` reads without waiting for the device.
@@ -70,15 +72,16 @@ class Int8Layer(nn.Module):
             raise InputError(f"{label} needs an output and 1 to {most} inputs, for int32 to hold a sum")
         shapes = self._multiplier_shapes()
         shape = shapes[-1] if scaling.multiplier is not None and scaling.multiplier.dim() == 2 else shapes[0]
-        multiplier = positive(f"the multiplier of {label}", scaling.multiplier, shape, device)
-        input_scale = positive(f"the input scale of {label}", scaling.input_scale, (1,), device)
+        multiplier = checked_scale(f"the multiplier of {label}", scaling.multiplier, shape, device, is_signed=True)
+        multiplier = scaling._replace(multiplier=multiplier).signed(shape[-1], device)
+        input_scale = checked_scale(f"the input scale of {label}", scaling.input_scale, (1,), device)
         self._set_rotation(scaling.block * scaling.rotate, shifted or zero_point is not None)
         if stored is None:
             check_finite(label, weight)
-            codes, scale = self._quantized(weight, multiplier, scaling.rotate)
+            codes, scale = self._quantized(weight, multiplier, scaling.input_mean)
         else:
             codes = self._laid_out(stored.codes).contiguous()
-            scale = positive(f"the weight scale of {label}", stored.scale, codes.shape[:-1], device)  # type: ignore[assignment]
+            scale = checked_scale(f"the weight scale of {label}", stored.scale, codes.shape[:-1], device)  # type: ignore[assignment]
 
         def integers(*values: int) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
@@ -157,6 +160,11 @@ class Int8Layer(nn.Module):
         self._like = self._like.to(dtype)
 
     @property
+    def is_smoothed(self) -> bool:
+        """Whether the multiplier holds more than signs."""
+        return self.multiplier is not None and (self.multiplier.is_meta or bool((self.multiplier.abs() != 1).any()))
+
+    @property
     def compute_device(self) -> torch.device:
         """Where the layer runs, even while its codes are offloaded."""
         return self._like.device
@@ -203,7 +211,7 @@ class Int8Layer(nn.Module):
         """A tensor of `weight_shape()` in the layout of the codes, padded with zeros."""
         raise NotImplementedError
 
-    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, mean: Tensor | None) -> tuple[Tensor, Tensor]:
         raise InputError(f"{self._label} cannot take a float weight in this way")
 
     def weight_shape(self) -> tuple[int, ...]:
@@ -225,6 +233,10 @@ class Int8Layer(nn.Module):
     def weight(self) -> FloatWeight:
         """A read-only stand-in with the float weight's shape, dtype and device."""
         return FloatWeight.of(self, self._like.expand(self.weight_shape()), self._dequantize, None)
+
+    @torch.inference_mode(False)
+    def float_parameter(self) -> nn.Parameter:
+        return nn.Parameter(self._dequantize())
 
     def rescale(self, factor: float) -> None:
         """Multiply the weight by a positive number."""
@@ -266,7 +278,7 @@ class Int8Layer(nn.Module):
         raise InputError(f"{self._label} is int8, so its weight cannot be initialised again")
 
     def _options_repr(self) -> str:
-        options = f"bias={self.bias is not None}, smoothed={self.multiplier is not None}, rotate={self.is_rotated}"
+        options = f"bias={self.bias is not None}, smoothed={self.is_smoothed}, rotate={self.is_rotated}"
         return options + ("" if self.input_scale is None else ", static=True")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -349,8 +361,8 @@ class Int8Layer(nn.Module):
             return  # it is reported as unexpected, and the codes as missing
         check_finite(self._label, weight)
         weight = state_dict.pop(prefix + "weight").detach().to(self._like.device)
-        weight = weight.T if getattr(self, "is_transposed", False) else weight
-        codes, scale = self._quantized(weight, self.multiplier, self.is_rotated)
+        weight = weight.T if self.is_transposed else weight
+        codes, scale = self._quantized(weight, self.multiplier, None)
         new = {name: self._buffers[name] for name in (*OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
         new["weight_sum"] = None if self.weight_sum is None else codes.sum(dim=-1, dtype=torch.int32)
         state_dict.update({prefix + name: tensor for name, tensor in new.items() if tensor is not None})

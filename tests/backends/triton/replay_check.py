@@ -20,7 +20,7 @@ from tritonq.core.attention import Attention, CacheView, Positions, Storage
 from tritonq.core.decoder import Half, Projection
 from tritonq.core.spec import NO_NORMS, LayerSpec, NormWeights
 from tritonq.core.weight import join
-from tritonq.ops.fused import bind
+from tritonq.ops.layer import bind
 from tritonq.tuning_problems import problem_of
 
 binaries, seen = {}, []
