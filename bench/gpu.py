@@ -70,7 +70,7 @@ def step(name: str, arguments: list[str], seconds: float, log: Path, **environme
         process = subprocess.Popen(
             [sys.executable, "-u", "-m", *arguments],
             cwd=_ROOT,
-            env=os.environ | environment,
+            env=os.environ | {"TRITONQ_PRECOMPILE": "0"} | environment,  # a step uses few lengths
             stdout=file,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -98,11 +98,11 @@ class _Run(NamedTuple):
 
     def take(self, name: str, seconds: float) -> dict[str, str]:
         """The outcome of each process of that step. `tritonq doctor` times nothing, so it runs beside the check."""
-        own = _STEPS[name]
-        command = [own.command, *(self._pytest_options() if name == "tests" else self.setting)]
-        command += (own.options if self.device.type == "cuda" else own.rehearsal).split()
-        command += [] if own.slack is None else [f"--seconds={seconds - own.slack}"]
-        table = str(self.folder / ("tuning.json" if own.tuned else "no-tuning.json"))
+        entry = _STEPS[name]
+        command = [entry.command, *(self._pytest_options() if name == "tests" else self.setting)]
+        command += (entry.options if self.device.type == "cuda" else entry.rehearsal).split()
+        command += [] if entry.slack is None else [f"--seconds={seconds - entry.slack}"]
+        table = str(self.folder / ("tuning.json" if entry.tuned else "no-tuning.json"))
 
         def run(name: str, command: list[str]) -> str:
             return step(name, command, seconds, self.folder / f"{name}.log", TRITONQ_TUNING_TABLE=table)
@@ -165,11 +165,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     outcomes: dict[str, str] = {}
     report = [f"{len(names)} steps to run, on {args.commit}"]
     for at, name in enumerate(names):
-        own, began, compiled = _STEPS[name], time.monotonic(), _compiled()
+        entry, began, compiled = _STEPS[name], time.monotonic(), _compiled()
         left = start + args.seconds - began - _GRACE_SECONDS
-        seconds = min(left, left * own.overrun * own.share / sum(_STEPS[later].share for later in names[at:]))
+        seconds = min(left, left * entry.overrun * entry.share / sum(_STEPS[later].share for later in names[at:]))
         new = run.take(name, seconds) if seconds >= _LEAST_SECONDS else {name: _UNFINISHED}
-        table_will_grow = own.tuned and "tune" not in (name, *done)
+        table_will_grow = entry.tuned and "tune" not in (name, *done)
         if set(new.values()) == {_PASSED} and not table_will_grow:
             done.add(name)
             with run.done.open("a") as file:
