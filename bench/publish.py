@@ -58,15 +58,30 @@ def _scaling(rows: pd.DataFrame) -> str:
 
 
 def _serving(rows: pd.DataFrame) -> str:
-    rates = rows.pivot_table("tokens_per_second", ["model", "users"], "rival", sort=False)
-    ratio = {"over the faster float": rates.tritonq / rates.drop(columns="tritonq").max(axis=1)}
-    formats = dict.fromkeys(map(str, rates), ".1f") | dict.fromkeys(ratio, ".2f")
-    return _markdown(rates.assign(**ratio).reset_index(), formats)
+    """Each measure beside its peer, which is the faster of several floats."""
+    keys, is_ours = ["model", "measure"], rows.rival == "tritonq"
+    peers = rows[~is_ours].sort_values("median").drop_duplicates(keys, keep="last")
+    both = rows[is_ours].merge(peers, on=keys, suffixes=("", "_peer"))
+    columns = {"model": both.model.str.rpartition("/")[2], "measure": both.measure, "tritonq": both["median"]}
+    columns |= {"peer": both.rival_peer + both.median_peer.map(": {:.1f}".format)}
+    columns["ratio"] = both["median"] / both.median_peer
+    return _markdown(pd.DataFrame(columns), {"tritonq": ".1f", "ratio": ".2f"})
 
 
 def _llama(rows: pd.DataFrame) -> str:
-    speeds = rows.dropna(subset="speedup").pivot_table("speedup", ["model", "phase", "mode", "batch"], "rival")
-    return _markdown(speeds.reset_index(), dict.fromkeys(map(str, speeds), ".2f") | {"batch": ".0f"})
+    rows = rows.dropna(subset="speedup").rename(columns={"prompt_tokens": "prompt"})
+    speeds = rows.pivot_table("speedup", ["model", "phase", "mode", "batch", "prompt"], "rival")
+    return _markdown(speeds.reset_index(), dict.fromkeys(map(str, speeds), ".2f") | {"batch": ".0f", "prompt": ".0f"})
+
+
+def _noise(rows: pd.DataFrame) -> str:
+    cells = rows.pivot_table("kl", ["model", "outputs"], "recipe", sort=False)
+    return _markdown(cells.reset_index(), dict.fromkeys(cells.columns, ".5f"))
+
+
+def _diffusion(rows: pd.DataFrame) -> str:
+    cells = rows.assign(psnr=rows.psnr.map("{:.1f}".format) + rows.worst_psnr.map(" ({:.1f})".format))
+    return _markdown(cells.set_index(["recipe", "sampler"]).psnr.unstack(sort=False).reset_index(), {})
 
 
 def _resnet(rows: pd.DataFrame) -> str:
@@ -162,6 +177,8 @@ _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "llama": _llama,
     "tasks": _tasks,
     "resnet": _resnet,
+    "noise": _noise,
+    "diffusion": _diffusion,
     "conv": _conv,
     "blocks": _blocks,
     "host": _host,

@@ -62,6 +62,10 @@ def linear_layers(draw, most=300):
     elif prologue:
         spec = spec._replace(norm=prologue, eps=0.01, offset=draw(st.sampled_from([0.0, 1.0])))
         norms = NormWeights(*(torch.randn(k).to(dtype) if draw(st.booleans()) else None for _ in range(2)))
+    if groups := draw(st.sampled_from([0, 0, 1, min(rows, 3), rows])):  # as in a diffusion transformer
+        kind = draw(st.sampled_from([dtype, torch.float32]))
+        modulation = torch.randn(2, groups, k).to(kind) if spec.norm else ()
+        norms = NormWeights(*modulation, gain=torch.rand(groups, n).to(kind))
     return (spec, weight, norms), (x, _residual(draw, spec, (rows, n)))
 
 

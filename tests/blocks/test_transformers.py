@@ -132,10 +132,11 @@ def test_half_floats(kind, dtype):
 
 @pytest.mark.parametrize("tokens", [1, 70])
 @pytest.mark.parametrize("options", [{}, {"calibration": [models.tokens()], "activations": "static"}])
-def test_a_llama_block_takes_eight_launches_with_its_residuals(kernel_device, tokens, options):
+def test_a_llama_block_takes_eight_launches_and_one_for_a_tokens_attention(kernel_device, tokens, options):
     model = models.causal("llama", num_hidden_layers=1, max_position_embeddings=128).to(kernel_device)
     (fused, plain), ids = both(model, **options), models.tokens(1, tokens).to(kernel_device)
-    assert kernels(lambda: fused(ids)) == ["quantize", "decode" if tokens == 1 else "grouped"] * 4
+    layer = ["quantize", "decode" if tokens == 1 else "grouped"]
+    assert kernels(lambda: fused(ids)) == layer + ["attention"] * (tokens == 1) + layer * 3
     assert len(kernels(lambda: plain(ids))) == 14
     assert_same(fused(ids).logits, plain(ids).logits)
 
@@ -212,7 +213,7 @@ def test_attentions_and_hidden_states_are_tensors_and_asking_for_them_unfuses_no
         assert_same(*pair)
     assert tritonq.report(fused).fusions == before
     with tritonq.use_backend("triton"):
-        assert len(kernels(lambda: fused(ids))) == 16
+        assert len(kernels(lambda: fused(ids))) == 18
 
 
 def test_a_patched_rotary_embedding_or_attention_function_is_called(monkeypatch):
@@ -227,16 +228,28 @@ def test_a_patched_rotary_embedding_or_attention_function_is_called(monkeypatch)
     assert_same(logits(fused, ids), logits(plain, ids))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "mistral", "gpt_oss"])
-def test_continuous_batching_runs_the_whole_stack_on_the_paged_cache(kind):
+@pytest.mark.parametrize(
+    ("kind", "kv_cache"),
+    [
+        ("llama", None),
+        ("gemma3_text", None),
+        ("mistral", None),
+        ("gpt_oss", None),
+        ("qwen2", "int8"),
+        ("mistral", "int8"),
+    ],
+)
+def test_continuous_batching_runs_the_whole_stack_on_the_paged_cache(kind, kv_cache):
     pytest.importorskip("psutil")
     if not hasattr(transformers, "ContinuousBatchingConfig"):
         pytest.skip("this transformers batches continuously only on a GPU")
+    if kv_cache and not transformers.__version__.startswith("5.27"):
+        pytest.skip("this transformers takes the shape of its paged cache from the config")
     prompts = [[5, 6, 7, 8], [9, 10], [11, 12, 13] * 2, [14, 15, 16] * 2]
     config = transformers.GenerationConfig(**GREEDY | {"max_new_tokens": 12, "min_new_tokens": 0}, eos_token_id=-1)
     batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=8)  # so prompts meet decoding
     mixed = {"layer_types": ["sliding_attention", "full_attention"]} if kind == "gemma3_text" else {}
-    model = tritonq.convert(build(kind, sliding_window=None if kind == "llama" else 8, **mixed))
+    model = tritonq.convert(build(kind, sliding_window=None if kind == "llama" else 8, **mixed), kv_cache=kv_cache)
     with native_calls() as counts:
         results = model.generate_batch(
             prompts, generation_config=config, continuous_batching_config=batching, progress_bar=False

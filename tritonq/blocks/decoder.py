@@ -47,27 +47,30 @@ class FusedHalf:
         if not is_mixture:
             planner.attempt(lambda: self._plan_steps(planner, cache_name))
         layer = next((module for module in branch.module.modules() if isinstance(module, Int8Layer)), None)
-        if layer is None or (backend := planner.backend(layer)) is None or backend.stack is None:
-            if is_mixture:
-                planner.obstacles.append((branch.module, "routes in PyTorch on this back end"))
+        backend = None if layer is None else planner.backend(layer)
+        routes = backend is not None and backend.stack is not None and backend.routes
+        if is_mixture and not routes:
+            planner.obstacles.append((branch.module, "routes in PyTorch on this back end"))
+        if layer is None or backend is None or backend.stack is None:
             return
-        if is_mixture or (self._steps and (self.attention is None or self.attention.native is not None)):
+        if (is_mixture and routes) or (self._steps and (self.attention is None or self.attention.native is not None)):
             self.native = planner.attempt(lambda: self._plan_native(planner, layer, backend))
         if self.native is None and not self._steps and branch.before is not None:
             self._norm = _lone_norm(branch.before, layer, planner, backend)
 
     def _plan_steps(self, planner: Planner, cache_name: str | None) -> None:
         module, before = self._branch.module, self._branch.before
+        layout: Any = self._branch.layout or planner.read(module, Mlp if cache_name is None else SelfAttention)
         if cache_name is None:
-            self._steps = mlp.steps(planner.read(module, Mlp), planner, before, self._fuses_residual)
+            self._steps = mlp.steps(layout, planner, before, self._fuses_residual)
             return
-        attention = Attention(module, planner.read(module, SelfAttention), planner, before, self._fuses_residual)
+        attention = Attention(module, layout, planner, before, self._fuses_residual)
         if attention.signature.cache != cache_name or attention.output is None:  # of another version or family
             raise NotFusableError(module, UNKNOWN)
         self.attention, self._steps = attention, (attention.project, attention.output)
 
     def _plan_native(self, planner: Planner, layer: Int8Layer, backend: Backend) -> Native:
-        module, before, after, _, _ = self._branch
+        module, before, after = self._branch[:3]
         attentions: Any = [] if self.attention is None else [self.attention.native]
         if self._steps:
             first, second = map(planner.projection, self._steps)
@@ -86,7 +89,7 @@ class FusedHalf:
     def __call__(self, x: Tensor, arguments: Arguments) -> Tensor:
         if self.native is not None and (out := self.native(x, [arguments])) is not None:
             return out
-        module, before, after, _, _ = self._branch
+        module, before, after = self._branch[:3]
         residual = x if self._fuses_residual else None
         if self.attention is not None:
             y, _ = self.attention(module, x, residual, arguments)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from tritonq import backends
+from tritonq.backends.protocol import has_memory
+from tritonq.core.config import FLOAT_DTYPES
 from tritonq.core.decoder import Projection
 from tritonq.core.spec import LayerSpec, NormWeights
 from tritonq.core.weight import QuantizedWeight, concatenated
@@ -23,6 +25,7 @@ class Members(NamedTuple):
     batch_norm: nn.Module | None
     residual: bool
     activation: nn.Module | None
+    is_modulated: bool = False  # each call brings a shift and a scale for the norm, or a gain before the residual
 
 
 class Step:
@@ -40,21 +43,57 @@ class Step:
         self._x_dtype = self._dtype if spec.x_scale is None else torch.int8
         self._features, self._outputs = spec.in_features * (2 if spec.gate else 1), sum(self.sizes)
         self._calls: dict[LayerSpec, backends.Call] = {}
+        self._joined: list[QuantizedWeight] = []
         # From the last eager call: the kind of its input, the call that was prepared, and the shape of its output.
         self._last: tuple[Any, ...] = (None, None, None)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not isinstance(x, Tensor) or x.is_nested:
             return self._one_by_one(x, residual)
-        if needs_dispatcher(x, None):
+        if is_traced := needs_dispatcher(x, None):
             call, out_shape = self._prepare(x, True)
         else:
             last_kind, call, out_shape = self._last
             if last_kind != (kind := (x.shape, x.dtype, x.device, self._conv is not None and x.stride())):
                 _, call, out_shape = self._last = (kind, *self._prepare(x, x.numel() == 0))
-        if call is None or not (residual is None or self._can_add(residual, out_shape)):
+        if call is None or not (residual is None or self._can_add(residual, out_shape, is_traced)):
             return self._one_by_one(x, residual)
         return call(x, residual)
+
+    def with_modulation(self, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+        """The step with `norm(x) * (1 + scale) + shift` in the place of its norm."""
+        if self._can_modulate(x, self._features, shift, scale):
+            return self._call_with(NormWeights(scale.flatten(0, 1), shift.flatten(0, 1)), x, None)
+        normed = self.members.norm(x) * (1 + scale) + shift  # type: ignore[misc]
+        return self._from_the_layers_on(normed.to(x.dtype), None)
+
+    def with_gain(self, x: Tensor, residual: Tensor, gain: Tensor) -> Tensor:
+        """`residual + gain * layer(x)`"""
+        out_shape = (*x.shape[:-1], self._outputs)
+        if self._can_modulate(x, self._outputs, gain) and self._can_add(residual, out_shape, needs_dispatcher(x, None)):
+            return self._call_with(NormWeights(gain=gain.flatten(0, 1)), x, residual)
+        return (residual + gain * self._from_the_layers_on(x, None)).to(residual.dtype)
+
+    def _can_modulate(self, x: Tensor, width: int, *vectors: Tensor) -> bool:
+        """Whether each has a vector for all of `x` [batch, tokens, features], for each sample or for each token."""
+        batch, tokens, features = x.shape
+        shapes = (1, 1, width), (batch, 1, width), (batch, tokens, width)
+        is_alike = all(
+            part.shape == vectors[0].shape and part.dtype in FLOAT_DTYPES and part.device == x.device
+            for part in vectors
+        )
+        return (
+            is_alike
+            and vectors[0].shape in shapes
+            and (features, x.dtype, x.device) == (self._features, self._dtype, self._device)
+        )
+
+    def _call_with(self, norms: NormWeights, x: Tensor, residual: Tensor | None) -> Tensor:
+        if needs_dispatcher(x, None):
+            return apply(self.spec, self._weights(), norms, x, residual)
+        if not self._joined:
+            self._joined = self._weights() if (whole := self.as_one_layer()) is None else [whole.weight]
+        return bind(self.spec, self._joined, norms)(x, residual)
 
     def _prepare(self, x: Tensor, is_traced: bool) -> tuple[backends.Call | None, Any]:
         """The call for inputs like `x`, if the fused one can take them, and the shape of its output."""
@@ -77,16 +116,18 @@ class Step:
         weight = concatenated(self._weights())
         return None if weight is None else Projection(self.spec, weight, self._norms)
 
-    def _can_add(self, residual: object, shape: tuple[int, ...]) -> bool:
+    def _can_add(self, residual: object, shape: tuple[int, ...], is_traced: bool) -> bool:
         if not isinstance(residual, Tensor) or residual.is_nested:
             return False
+        if not (is_traced or (type(residual) in (Tensor, nn.Parameter) and has_memory(residual))):
+            return False  # only the dispatcher knows how to read it
         return residual.shape == shape and residual.dtype == self.spec.out_dtype and residual.device == self._device
 
     def _weights(self) -> list[QuantizedWeight]:
         return [layer.quantized_weight() for layer in self.members.layers]
 
     def _one_by_one(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        norm, gate, layers, batch_norm, _, activation = self.members
+        norm, gate = self.members[:2]
         if self.spec.x_scale is not None and isinstance(x, Tensor) and x.dtype == torch.int8:
             x = ((x.float() - self.spec.x_zero_point) * self.spec.x_scale).to(self._dtype)
         if norm is not None:
@@ -94,6 +135,10 @@ class Step:
         if gate is not None:
             x, up = x.chunk(2, dim=-1)
             x = gate(x) * up
+        return self._from_the_layers_on(x, residual)
+
+    def _from_the_layers_on(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        layers, batch_norm, activation = self.members.layers, self.members.batch_norm, self.members.activation
         y = layers[0](x) if len(layers) == 1 else torch.cat([layer(x) for layer in layers], dim=-1)
         y = y if batch_norm is None else batch_norm(y)
         y = y if residual is None else y + residual

@@ -78,7 +78,7 @@ class Int8Layer(Replacement):
         self._set_rotation(scaling.block * scaling.rotate, shifted or zero_point is not None)
         if stored is None:
             check_finite(label, weight)
-            codes, scale = self._quantized(weight, multiplier, scaling.rotate)
+            codes, scale = self._quantized(weight, multiplier, scaling.input_mean)
         else:
             codes = self._laid_out(stored.codes).contiguous()
             scale = checked_scale(f"the weight scale of {label}", stored.scale, codes.shape[:-1], device)  # type: ignore[assignment]
@@ -211,7 +211,7 @@ class Int8Layer(Replacement):
         """A tensor of `weight_shape()` in the layout of the codes, padded with zeros."""
         raise NotImplementedError
 
-    def _quantized(self, weight: Tensor, multiplier: Tensor | None, rotate: bool) -> tuple[Tensor, Tensor]:
+    def _quantized(self, weight: Tensor, multiplier: Tensor | None, mean: Tensor | None) -> tuple[Tensor, Tensor]:
         raise InputError(f"{self._label} cannot take a float weight in this way")
 
     def weight_shape(self) -> tuple[int, ...]:
@@ -318,8 +318,10 @@ class Int8Layer(Replacement):
                 self._set_optional({"multiplier": None})  # these codes are not smoothed
         elif prefix + "weight" in state_dict:
             self._quantize_entries(state_dict, prefix)
-        for name in (name for name in OPTIONAL if self._buffers[name] is None and prefix + name in state_dict):
-            self._set_optional({name: self._blank(name, state_dict[prefix + name].shape)})
+        for name in (name for name in OPTIONAL if prefix + name in state_dict):
+            shape, held = state_dict[prefix + name].shape, self._buffers[name]
+            if held is None or (held.shape != shape and name == "multiplier" and shape in self._multiplier_shapes()):
+                self._set_optional({name: self._blank(name, shape)})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._read_buffers()
 
@@ -362,7 +364,7 @@ class Int8Layer(Replacement):
         check_finite(self._label, weight)
         weight = state_dict.pop(prefix + "weight").detach().to(self._like.device)
         weight = weight.T if self.is_transposed else weight
-        codes, scale = self._quantized(weight, self.multiplier, self.is_rotated)
+        codes, scale = self._quantized(weight, self.multiplier, None)
         new = {name: self._buffers[name] for name in (*OPTIONAL, "rotation")} | {"codes": codes, "weight_scale": scale}
         new["weight_sum"] = None if self.weight_sum is None else codes.sum(dim=-1, dtype=torch.int32)
         state_dict.update({prefix + name: tensor for name, tensor in new.items() if tensor is not None})

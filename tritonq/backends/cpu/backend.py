@@ -39,6 +39,7 @@ def backend() -> Backend:
         "experts": layers.experts,
         "bmm": steps.matmul,
         "attention": decoder.attention,
+        "turn": decoder.turn,
         "stack": decoder.stack,
         "watch": watch.watch,
     }

@@ -14,7 +14,7 @@ from tritonq.backends.cpu.library import DTYPES, FUNCTIONS
 from tritonq.backends.protocol import Context, DecoderCall
 from tritonq.core.attention import SCALE_BYTES, Attention, Pages, Positions, Storage
 from tritonq.core.config import FLOAT_DTYPES
-from tritonq.core.decoder import Half, Projection, Router
+from tritonq.core.decoder import Half, Projection, Router, check_stack
 from tritonq.core.errors import InputError
 from tritonq.core.spec import Norm
 
@@ -25,11 +25,21 @@ def attention(library: ctypes.CDLL, spec: Attention) -> DecoderCall:
     return _bind(library.attend, job, [spec], FLOAT_DTYPES, spec.heads * spec.size)
 
 
+def turn(library: ctypes.CDLL, qkv: Tensor, spec: Attention, cos: Tensor | None, sin: Tensor | None) -> Tensor:
+    (batch, tokens, _), out = qkv.shape, qkv.new_empty(qkv.shape)
+    positions, context = _check_positions(Positions(cos, sin), batch, tokens).job, Job("Context")
+    if positions.fields.turned > spec.size:
+        raise InputError(f"a rotary embedding of {positions.fields.turned} channels cannot turn heads of {spec.size}")
+    context.refer_to(positions=positions)
+    job = Job("Call", batch=batch, tokens=tokens, features=spec.inputs, out=out.data_ptr())
+    job.point("x", qkv, batch * tokens * spec.inputs, FLOAT_DTYPES, "dtype")
+    job.refer_to(attention=_attention_job(spec), contexts=context)
+    job.run(library.turn)
+    return out
+
+
 def stack(library: ctypes.CDLL, halves: Sequence[Half], features: int, dtype: torch.dtype) -> DecoderCall:
-    specs = [projection.spec for half in halves for projection in half.projections]
-    is_float = dtype in FLOAT_DTYPES and all(spec.out_dtype == dtype and spec.x_scale is None for spec in specs)
-    if not (halves and is_float and all(half.fits(features) for half in halves)):
-        raise InputError("the sizes or dtypes of a decoder block's layers do not fit each other")
+    check_stack(halves, features, dtype)
     job = Job("Call", features=features, count=len(halves))
     job.refer_to_array("halves", list(map(_half_job, halves)))
     attentions = [half.attention for half in halves if half.attention is not None]
@@ -39,7 +49,7 @@ def stack(library: ctypes.CDLL, halves: Sequence[Half], features: int, dtype: to
 def _bind(
     function: Kernel, job: Job, specs: list[Attention], dtypes: Sequence[torch.dtype], outputs: int
 ) -> DecoderCall:
-    features, heads = job.fields.features, [(spec.kv_heads, spec.size) for spec in specs]
+    features, heads = job.fields.features, [(spec.kv_heads, spec.size, spec.heads, spec.is_cross) for spec in specs]
 
     def call(x: Tensor, contexts: Sequence[Context]) -> Tensor:
         x = x.contiguous()
@@ -51,6 +61,9 @@ def _bind(
         fields.batch, fields.tokens, fields.dtype = batch, tokens, DTYPES[x.dtype]
         fields.x, fields.out, fields.contexts = x.data_ptr(), out.data_ptr(), words.buffer_info()[0]
         run(function, fields)
+        for view, _ in contexts:
+            if type(view.length) is Tensor:
+                view.length.add_(tokens)
         return out
 
     return call
@@ -59,8 +72,8 @@ def _bind(
 class _Checked(NamedTuple):
     """The job of a storage, of positions or of pages, with the two sizes that each call must check.
 
-    `shape` and `extent` are (sequences, heads, size) and the number of slots for a storage; the rotary dimension and
-    the mask's width for positions; and (1, tokens) and the number of slots in use for pages.
+    `shape` and `extent` are (sequences, heads, size) and the number of slots for a storage; the rotary dimension with the
+    bias's shape, and the mask's width, for positions; and (1, tokens) and the number of slots in use for pages.
     """
 
     address: int
@@ -74,24 +87,27 @@ def _checked(job: Job, shape: Any, extent: int) -> _Checked:
 
 
 def _context_words(
-    contexts: Sequence[Context], heads: list[tuple[int, int]], batch: int, tokens: int
+    contexts: Sequence[Context], heads: list[tuple[int, int, int, bool]], batch: int, tokens: int
 ) -> tuple["array.array[int]", dict[int, _Checked]]:
     """An array of `Context` structs, and the jobs that it points to. Layers share their positions and their pages."""
     words: list[int] = []
     kept: dict[int, _Checked] = {}
-    for ((storage, start, length, pages), positions), (kv_heads, size) in zip(contexts, heads, strict=True):
-        storage_at, shape, capacity, _ = storage.checked or _check_storage(storage)
+    for ((storage, start, given, pages), positions), sizes in zip(contexts, heads, strict=True):
+        checked, length, (kv_heads, size, query_heads, is_cross) = storage.checked, int(given), sizes
+        storage_at, shape, capacity, _ = checked if type(checked) is _Checked else _check_storage(storage)
         if id(positions) not in kept:
             kept[id(positions)] = _check_positions(positions, batch, tokens)
-        positions_at, rotary_dim, mask_width, _ = kept[id(positions)]
+        positions_at, (rotary_dim, bias), mask_width, _ = kept[id(positions)]
         if pages is None:
-            pages_at, available = 0, capacity - start
-            fits = start >= 0 <= length and length + tokens <= (mask_width or available) <= available
+            pages_at, available, end = 0, capacity - start, length if is_cross else length + tokens
+            fits = start >= 0 <= length and 0 < end <= (mask_width or available) <= available
+            fits = fits and not (is_cross and type(given) is Tensor)
+            fits = fits and (bias is None or (bias[0] == query_heads and bias[2] >= (mask_width or end)))
         else:
             if id(pages) not in kept:
                 kept[id(pages)] = _check_pages(pages)
             pages_at, rows, used, _ = kept[id(pages)]
-            fits = rows == (batch, tokens) and used <= capacity and not mask_width
+            fits = rows == (batch, tokens) and used <= capacity and not (mask_width or bias or is_cross)
         if not (fits and rotary_dim <= size and shape == (batch, kv_heads, size)):
             wanted = f"{kv_heads} heads of {size} for all the tokens of its {batch} sequences, and of their mask"
             raise mismatch_error("cache", storage.keys, wanted)
@@ -116,7 +132,7 @@ def _check_storage(storage: Storage) -> _Checked:
 
 
 def _check_positions(positions: Positions, batch: int, tokens: int) -> _Checked:
-    cos, sin, query_scale, mask, is_causal = positions
+    cos, sin, query_scale, mask, is_causal, bias = positions
     job = Job("Positions", is_causal=is_causal)
     fields = job.fields
     if cos is not None:
@@ -135,14 +151,19 @@ def _check_positions(positions: Positions, batch: int, tokens: int) -> _Checked:
         sequences, _, queries, fields.mask_width = mask.shape
         fields.mask_stride = queries * fields.mask_width * (sequences > 1)
         fields.mask_token_stride = fields.mask_width * (queries > 1)
-    return _checked(job, fields.turned, fields.mask_width)
+    if bias is not None:
+        if bias.dim() != 3 or bias.shape[1] != tokens:
+            raise mismatch_error("attention bias", bias, f"a row for each head and each of {tokens} tokens")
+        job.point("bias", bias, bias.numel(), FLOAT_DTYPES, "bias_dtype")
+        fields.bias_width = bias.shape[2]
+    return _checked(job, (fields.turned, None if bias is None else bias.shape), fields.mask_width)
 
 
 def _check_pages(pages: Pages) -> _Checked:
     job, count = Job("Pages", sequences=len(pages.query_starts) - 1), len(pages.query_starts)
-    for name, tensor in pages._asdict().items():
+    for name, tensor in zip(Pages._fields, pages.tables, strict=False):
         job.point(name, tensor, len(tensor) if name == "slots" else count, (torch.int64,))
-    rows, keys, slots = (tensor.numpy() for tensor in pages)
+    rows, keys, slots = (tensor.numpy() for tensor in pages.tables)
     new, seen = rows[1:] - rows[:-1], keys[1:] - keys[:-1]
     if rows[0] or min(keys[0], slots.min(), len(slots) - keys[-1]) < 0 or (new < 0).any() or (seen < new).any():
         raise mismatch_error("pages", pages.slots, "a slot for each token of each sequence")

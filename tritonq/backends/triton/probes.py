@@ -11,22 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonq.backends.protocol import Form
 from tritonq.backends.triton import launch, replay
 from tritonq.backends.triton.kernels.activation import activation
 from tritonq.backends.triton.kernels.bmm import bmm
 from tritonq.backends.triton.kernels.conv import conv
 from tritonq.backends.triton.kernels.decode import quantize_and_decode
+from tritonq.backends.triton.kernels.dependent import late_copy_kernel
 from tritonq.backends.triton.kernels.experts import experts
 from tritonq.backends.triton.kernels.matmul import matmul
+from tritonq.backends.triton.kernels.norm import add_norm
 from tritonq.backends.triton.kernels.pixels import pixels
 from tritonq.backends.triton.kernels.quantize import quantize
 from tritonq.backends.triton.kernels.softmax import softmax
 from tritonq.backends.triton.kernels.sums import sums
+from tritonq.backends.triton.kernels.turn import turn
+from tritonq.backends.triton.steps import Step, attention_step, wrong_values
 from tritonq.backends.triton.tiling import rules
-from tritonq.backends.triton.tiling.configs import FEW_ROWS, GLUON, ONE_TO_AN_SM, PLAIN, Config, MatmulConfig
+from tritonq.backends.triton.tiling.configs import FEW_ROWS, GLUON, ONE_TO_AN_SM, PLAIN, RISKY, Config, MatmulConfig
 from tritonq.backends.triton.tiling.gpu import INTERPRETER, Gpu
 from tritonq.core import reference
+from tritonq.core.attention import Attention
 from tritonq.core.config import WIDE_BLOCK, Epilogue, Prologue, Quantizer, QuantParams, Window
+from tritonq.core.spec import Norm
 
 #: Two kinds that are ways to launch. The others are kernels, or the variants that `kind_of` names.
 DEPENDENT, REPLAY = "dependent launch", "cached launch"
@@ -41,6 +48,9 @@ _BATCHED = (PLAIN, _WIDE, _NARROW._replace(variant="grouped"))
 _N, _K = 296, 832
 _WINDOW = Window((3, 2), (2, 1), (1, 2), (1, 1), (1, 1))
 
+#: The trips to L2, one after another, that hold the GPU back while the host queues a chain of launches.
+_IDLE_ROUNDS = 100_000
+
 
 def kind_of(op: str, config: Config) -> str:
     """Such as "matmul split". Products other than the matmul have fewer variants."""
@@ -49,7 +59,7 @@ def kind_of(op: str, config: Config) -> str:
     if config == PLAIN:
         return f"{op} plain"
     if op in ("matmul", "linear"):
-        return "matmul split" if config.variant == "decode" and config.split_k > 1 else f"matmul {config.variant}"
+        return "matmul split" if config.variant not in RISKY and config.split_k > 1 else f"matmul {config.variant}"
     return "experts decode" if (op, config.variant) == ("experts", "decode") else f"{op} grouped"
 
 
@@ -114,12 +124,25 @@ class _Probes:
         if replayed:
             recorder = replay.Recorder((out.clone(), *fixed))
             again = recorder.replay(layer(recorder.inputs[0], recorder))  # type: ignore[arg-type]
+        if dependent:
+            layer(out, launch.RUNNER)  # so that no launch of the chain waits for the compiler
+            out = self._late_copy(out)
         for _ in range(1 + self._runs):  # nothing waits for the GPU in between
             out = layer(out, launch.RUNNER) if again is None else again([part.data_ptr() for part in (out, *fixed)])
         for _ in range(1 + self._runs):
             codes, scale = reference.quantize(x, quantizer)
             x = reference.matmul(codes, weight, epilogue._replace(x_scale=scale))
         yield out, x
+
+    def _late_copy(self, x: Tensor) -> Tensor:
+        """A copy that holds NaN until long after the next launch has started, so one that does not wait goes wrong.
+
+        The launches after that one pile up meanwhile, and then overlap as they do in a CUDA graph.
+        """
+        out, idle = torch.full_like(x, torch.nan), x.new_zeros(1, dtype=torch.int32)
+        arguments = x, out, idle, _IDLE_ROUNDS, x.numel(), True
+        launch.launch(late_copy_kernel, (1,), x.device, *arguments, launch_pdl=True, enable_fp_fusion=False)
+        return out
 
     def _both(self, launcher: Callable[..., Any], *args: Any, **options: Any) -> Pairs:
         expected, moved = getattr(reference, launcher.__name__)(*args), self._moved(args)
@@ -151,6 +174,7 @@ def _table(gpu: Gpu) -> dict[str, list[Callable[[_Probes], Pairs]]]:
     large = rules.deepest_pipeline(large._replace(variant="persistent"), gpu, gpu.shared_memory) or _WIDE
     for op, probe, configs in (
         ("matmul", _Probes.matmul, (PLAIN, _WIDE, _NARROW, _NARROW._replace(block_m=64), _SPLIT)),
+        ("matmul", _Probes.matmul, [MatmulConfig("grouped", 64, 128, 64, 4, 3, split_k=3)]),
         ("matmul", _Probes.matmul, [large._replace(variant=variant) for variant in ("persistent", *GLUON)]),
         ("matmul", _Probes.chain, [tile._replace(variant="quantizing") for tile in (_NARROW, _SPLIT)]),
         ("experts", _Probes.experts, (*_BATCHED, _NARROW)),
@@ -166,19 +190,35 @@ def _table(gpu: Gpu) -> dict[str, list[Callable[[_Probes], Pairs]]]:
     return table
 
 
+def _steps() -> dict[str, list[Step]]:
+    """The kinds whose results are not exact. They are tried on random inputs, as a model's own steps are."""
+    vector, x = (
+        torch.empty(64, dtype=torch.float16, device="meta"),
+        torch.empty(3, 64, dtype=torch.float16, device="meta"),
+    )
+    norm, rotary = Norm("rms", 64, 1e-5, vector), (64, torch.float16)
+    spec = Attention(6, 2, 64, 0.125, query_norm=norm, key_norm=norm)
+    forms = Form("static", rotary=rotary, mask=torch.bool), Form("paged", is_int8=True, rotary=rotary)
+    qkv, table = vector.new_empty((2, 3, spec.inputs)), x[None]
+    return {
+        "turn": [Step("turn", turn, (qkv, spec, table, table)).described()],
+        "attention": [attention_step(spec, form, torch.float16, False) for form in forms],
+        "add_norm": [Step("add_norm", add_norm, (x, norm, 0.5, x)).described()],
+    }
+
+
 def kinds(gpu: Gpu) -> list[str]:
-    return list(_table(gpu))
+    return [*_table(gpu), *_steps()]
 
 
 def fault(kind: str, device: torch.device) -> str | None:
     """How `kind` differs from the reference, if it does."""
+    if (steps := _steps().get(kind)) is not None:
+        return next(filter(None, (step.fault(device) for step in steps)), None)
     for probe in _table(launch.gpu_of(device))[kind]:
         for actual, expected in probe(_Probes(device)):
             if not is_same(actual := actual.cpu(), expected):
-                wrong = (actual != expected).nonzero()
-                first = tuple(wrong[0].tolist())
-                values = f"{actual[first].item():g} in place of {expected[first].item():g}"
-                return f"{len(wrong)} of {expected.numel()} values are wrong; the first, at {list(first)}, is {values}"
+                return wrong_values(actual, expected, actual != expected)
     return None
 
 

@@ -21,6 +21,25 @@ def wait_for_inputs(DEPENDENT: tl.constexpr) -> None:
         gdc_launch_dependents()
 
 
+@triton.jit(do_not_specialize=["rounds"])
+def late_copy_kernel(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    idle_ptr: tl.tensor,
+    rounds: tl.tensor,
+    COUNT: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """For the self-check. It lets the next kernel start, idles for `rounds` trips to L2, and only then copies."""
+    BLOCK: tl.constexpr = 1024
+    wait_for_inputs(DEPENDENT)
+    for _ in range(rounds):
+        tl.atomic_add(idle_ptr, 1)
+    offs = tl.arange(0, BLOCK)
+    for start in range(0, COUNT, BLOCK):
+        tl.store(out_ptr + start + offs, tl.load(x_ptr + start + offs, start + offs < COUNT), start + offs < COUNT)
+
+
 @triton.jit
 def prefetch(
     w_ptr: tl.tensor, start_n: tl.tensor, split: tl.tensor, N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr
@@ -29,5 +48,19 @@ def prefetch(
     SPAN: tl.constexpr = _LINES // BLOCK_N
     lines = tl.arange(0, _LINES)
     rows = tl.minimum(start_n + lines // SPAN, N - 1).to(tl.int64)
-    addresses = (w_ptr + rows * K + tl.minimum((split * SPAN + lines % SPAN) * _LINE, K - 1)).to(tl.int64)
+    _into_l2(w_ptr + rows * K + tl.minimum((split * SPAN + lines % SPAN) * _LINE, K - 1))
+
+
+@triton.jit
+def prefetch_vector(ptr: tl.tensor, K: tl.constexpr) -> None:
+    """The same for K values, if `ptr` is not None."""
+    if ptr is not None:
+        STEP: tl.constexpr = 8 * _LINE // ptr.dtype.element_ty.primitive_bitwidth
+        for start in tl.static_range(0, K, STEP * _LINES):
+            _into_l2(ptr + tl.minimum(start + tl.arange(0, _LINES) * STEP, K - 1))
+
+
+@triton.jit
+def _into_l2(ptrs: tl.tensor) -> None:
+    addresses = ptrs.to(tl.int64)
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)

@@ -2,7 +2,7 @@
 
     acc -= x_zero_point * weight_sum + x_sum * weight_zero_point    in int32
     y = batch_norm(acc * x_scale * weight_scale + bias)             in fp32
-    y = activation(y + residual)
+    y = activation(gain * y + residual)
     out = y cast to a float dtype, or quantized to int8
 
 A pointer that is None removes its step at compile time.
@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonq.backends.triton.kernels.rounding import load_zero_point, saturate_to_int8
-from tritonq.core.config import Epilogue
+from tritonq.core.config import Epilogue, cdiv
 
 
 class Pointers(NamedTuple):
@@ -32,6 +32,7 @@ class Pointers(NamedTuple):
     out_scale: tl.tensor
     out_zero_point: tl.tensor
     residual: tl.tensor
+    gain: tl.tensor
     batch_mean: tl.tensor
     batch_variance: tl.tensor
     batch_weight: tl.tensor
@@ -41,6 +42,13 @@ class Pointers(NamedTuple):
     x_zero: float | None  # floats, as Triton would compile anew for an integer that is 1 or a multiple of 16
     out_inverse: float | None
     out_zero: float | None
+    gain_rows: float | None  # the rows that share a row of the gain, unless all do
+
+
+def group_rows(vectors: Tensor | None, rows: int) -> float | None:
+    """How many of the `rows` share each row of `vectors`. None if there is just one."""
+    groups = 1 if vectors is None else vectors.shape[:-1].numel()
+    return None if groups == 1 else float(cdiv(rows, groups))
 
 
 def arguments(out: Tensor, epilogue: Epilogue) -> tuple[Pointers, str | None, float]:
@@ -56,13 +64,16 @@ def arguments(out: Tensor, epilogue: Epilogue) -> tuple[Pointers, str | None, fl
         x_zero=numbers.get("x_zero_point"),
         out_inverse=1 / numbers["out_scale"] if "out_scale" in numbers else None,
         out_zero=numbers.get("out_zero_point"),
+        gain_rows=group_rows(epilogue.gain, len(out)),
     )
     return ptrs, epilogue.activation, epilogue.activation_param
 
 
 @triton.jit
 def _sigmoid(y: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-y))
+    """`exp2` and `rsqrt` are one instruction each. `exp` and a division would take several, to widen their ranges."""
+    root = tl.rsqrt(1.0 + tl.exp2(y * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit
@@ -131,6 +142,7 @@ def finish(
     channels: tl.tensor,
     in_n: tl.tensor,
     offsets: tl.tensor,
+    N: tl.tensor,
     ptrs: Pointers,
     ACTIVATION: tl.constexpr,
     PARAM: tl.constexpr,
@@ -160,6 +172,11 @@ def finish(
         if ptrs.batch_bias is not None:
             shift += tl.load(ptrs.batch_bias + channels, in_n).to(tl.float32)
         y = y * gain[None, :] + shift[None, :]
+    if ptrs.gain_rows is not None:
+        groups = (rows.number // tl.cast(ptrs.gain_rows, tl.int32)).to(tl.int64)
+        y *= tl.load(ptrs.gain + groups[:, None] * N + channels[None, :], in_m[:, None] & in_n[None, :]).to(tl.float32)
+    elif ptrs.gain is not None:
+        y *= tl.load(ptrs.gain + channels, in_n).to(tl.float32)[None, :]
     if ptrs.residual is not None:
         y += tl.load(ptrs.residual + rows.out[:, None] + offsets[None, :], in_m[:, None] & in_n[None, :]).to(tl.float32)
     y = activate(y, ACTIVATION, PARAM)
@@ -197,7 +214,7 @@ def store_tile(
         offs_n = start_n + tl.arange(0, acc.shape[1])
         in_n = (offs_n < N) | EVEN
         offsets = offs_n if stride_n is None else offs_n.to(tl.int64) * stride_n
-        out = finish(acc, rows, first_channel + offs_n, in_n, offsets, ptrs, ACTIVATION, PARAM)
+        out = finish(acc, rows, first_channel + offs_n, in_n, offsets, N, ptrs, ACTIVATION, PARAM)
         if stride_n is None:
             tl.store(ptrs.out + rows.out[:, None] + offs_n[None, :], out, rows.valid[:, None] & in_n[None, :])
         else:  # threads follow the last dimension

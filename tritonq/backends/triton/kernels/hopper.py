@@ -71,7 +71,7 @@ def _store(
         offs_m = start_m + gl.arange(0, HEIGHT, gl.SliceLayout(1, acc.type.layout))
         offs_n = start_n + gl.arange(0, WIDTH, gl.SliceLayout(0, acc.type.layout))
         rows = Rows(offs_m.to(tl.int64) * N, offs_m, offs_m, offs_m < M)
-        out = finish(acc, rows, offs_n, (offs_n < N) | EVEN, offs_n, ptrs, ACTIVATION, PARAM)
+        out = finish(acc, rows, offs_n, (offs_n < N) | EVEN, offs_n, N, ptrs, ACTIVATION, PARAM)
 
         ADJACENT: tl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [gl.num_warps(), 1], [1, 0])
         out_m = start_m + gl.arange(0, HEIGHT, gl.SliceLayout(1, ADJACENT))[:, None]
