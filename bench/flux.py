@@ -43,7 +43,7 @@ def _calling(block: Any, heads: int, image: int, text: int) -> Callable[[], tupl
     return functools.partial(block, *inputs, (angles.cos(), angles.sin()))
 
 
-def _checked(rival: str, output: Sequence[Tensor], expected: Sequence[Tensor]) -> dict[str, Any]:
+def _checked(rival: str, output: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> dict[str, Any]:
     return {"sqnr": checked_sqnr(rival, torch.cat(output, dim=1), torch.cat(expected, dim=1), at_least=30)}
 
 
@@ -59,13 +59,14 @@ class _Ops(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def launches(kind: str, heads: int, image: int, text: int, driver: ctypes.CDLL) -> list[dict[str, Any]]:
+def launches(driver: ctypes.CDLL, kind: str, heads: int, image: int, text: int) -> list[dict[str, Any]]:
     """Of our kernels, as the stub driver sees them, and of PyTorch's."""
-    floats, ours, rows = _block(kind, heads).bfloat16(), [], []
+    floats, rows = _block(kind, heads).bfloat16(), []
+    ours: list[object] = []
     blocks = {name: tritonq.convert(copy.deepcopy(floats), fuse=name == "fused") for name in ("unfused", "fused")}
     observer = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(lambda *launch: ours.append(launch))
     ctypes.c_void_p.in_dll(driver, "observer").value = ctypes.cast(observer, ctypes.c_void_p).value
-    one_kernel = {  # on a CPU these are slow, or several ops
+    one_kernel: dict[str, Any] = {  # on a CPU these are slow, or several ops
         "linear": lambda x, weight, bias: x.new_zeros(*x.shape[:-1], len(weight)),
         "rms_norm": lambda x, *_: x.clone(),
         "scaled_dot_product_attention": lambda query, *_, **__: torch.zeros_like(query),
@@ -101,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 )
             else:
                 setting = {"dtype": "bfloat16", "backend": "triton (launched into a stub driver)"}
-                found = [row | setting for row in launches(kind, *sizes, driver)]
+                found = [row | setting for row in launches(driver, kind, *sizes)]
             rows += [{"model": f"Flux's {kind} block", "tokens": sum(args.tokens)} | row for row in found]
     frame = results.save("flux_launches" if args.launches else "flux", rows, args, device, dtype)
     print(frame[list(rows[0])].round(2).to_string(index=False))

@@ -59,6 +59,7 @@ _STEPS = {
     "tests": _Step("pytest", 55, "", "tests/backends/triton/test_sums.py", slack=20),
     "host": _Step("bench.host", 30, tuned=True),
     "blocks": _Step("bench.blocks", 60, tuned=True),
+    "flux": _Step("bench.flux", 90, "--tokens 4096 512 --rounds 15", "--heads 1 --tokens 16 8 --rounds 1", tuned=True),
     "generation": _Step("bench.generation", 400, "", "--model tiny --prefill 16 --tokens 8 4 --batches 2", tuned=True),
 }
 _USUAL = ["check", "llama", "linear", "conv", "tune", "linear-tuned", "llama-tuned", "tests"]

@@ -168,6 +168,18 @@ def _encoders(rows: pd.DataFrame) -> str:
     return _markdown(times.reset_index().rename(columns=names), formats)  # type: ignore[arg-type]
 
 
+def _race(rows: pd.DataFrame) -> str:
+    shown = rows.assign(model=rows.model.str.rpartition("/")[2], ms=rows.median_us / 1e3)
+    names = {"speedup": "over the faster float", "same": "output shared with fp32", "sqnr": "SQNR, dB"}
+    shown = shown[["model", "rival", "dtype", "ms", *(name for name in names if name in rows)]].rename(columns=names)
+    return _markdown(shown, dict(zip(["ms", *names.values()], (".0f", ".2f", ".0%", ".0f"), strict=True)))
+
+
+def _flux_launches(rows: pd.DataFrame) -> str:
+    names = {"rival": "block", "ours": "our kernels", "pytorch": "PyTorch's"}
+    return _markdown(rows[["model", *names]].rename(columns=names), {})
+
+
 _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "accuracy": _accuracy,
     "no_data": _no_data,
@@ -186,6 +198,9 @@ _TABLES: dict[str, Callable[[pd.DataFrame], str]] = {
     "models": _models,
     "families": _families,
     "encoders": _encoders,
+    "seq2seq": _race,
+    "flux": _race,
+    "flux_launches": _flux_launches,
 }
 
 

@@ -1,7 +1,6 @@
 """Attention: two int8 calls around the attention op, or around the model's own rotary embedding and function."""
 
 import functools
-import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -23,7 +22,7 @@ class Attention:
 
     def __init__(
         self,
-        module: nn.Module,
+        module: Any,
         layout: SelfAttention,
         planner: Planner,
         norm: nn.Module | None = None,
