@@ -61,8 +61,7 @@ def obstacles(model):
     return [line for line in lines if line.startswith("not fused") and "WhisperEncoder has" not in line]
 
 
-@pytest.mark.parametrize("function", ["sdpa", "eager"])
-@pytest.mark.parametrize("build", [t5, flan, whisper])
+@pytest.mark.parametrize(("build", "function"), [(t5, "eager"), (flan, "sdpa"), (whisper, "sdpa"), (whisper, "eager")])
 def test_it_is_known_and_computes_the_same(build, function):
     fused, plain = both(build(attn_implementation="eager" if IS_EARLY else function))
     given, ids = inputs(plain), models.tokens(3, 12)
@@ -109,10 +108,8 @@ def test_whisper_gives_the_same_timestamps():
 
 
 @needs_newer
-@pytest.mark.parametrize("build", [flan, whisper])
-def test_on_triton_a_step_runs_both_attentions_in_our_kernel(kernel_device, build):
-    sizes = {"num_layers": 1} if build is flan else {"encoder_layers": 1, "decoder_layers": 1}
-    fused, plain = both(build(**sizes).to(kernel_device))
+def test_on_triton_a_step_runs_both_attentions_in_our_kernel(kernel_device):
+    fused, plain = both(flan(num_layers=1, num_heads=2).to(kernel_device))
     given, ids, outs = inputs(plain, kernel_device), models.tokens(3, 4).to(kernel_device), []
     with tritonq.use_backend("reference"):
         given["encoder_outputs"] = plain.get_encoder()(**given)

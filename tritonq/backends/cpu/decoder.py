@@ -72,8 +72,8 @@ def _bind(
 class _Checked(NamedTuple):
     """The job of a storage, of positions or of pages, with the two sizes that each call must check.
 
-    `shape` and `extent` are (sequences, heads, size) and the number of slots for a storage; the rotary dimension with the
-    bias's shape, and the mask's width, for positions; and (1, tokens) and the number of slots in use for pages.
+    `shape` and `extent` are (sequences, heads, size) and the number of slots for a storage; (rotary dimension, the
+    bias's shape) and the mask's width for positions; and (1, tokens) and the number of slots in use for pages.
     """
 
     address: int
