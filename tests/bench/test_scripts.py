@@ -195,3 +195,11 @@ def test_a_blocks_work_is_counted_in_torch_and_in_triton():
     assert [rows[rival]["launches"] for rival in ("float", "unfused", "fused")] == [7 + 2 * 8 + 2, 14 + 2 * 8 + 2, 8]
     assert rows["fused, quantizing"]["launches"] == 4
     assert rows["fused"]["bytes_per_token"] < rows["unfused"]["bytes_per_token"] < rows["float"]["bytes_per_token"]
+
+
+def test_fluxs_blocks_are_checked_and_timed_beside_the_faster_float(tmp_path):
+    flux = pytest.importorskip("bench.flux")
+    assert flux.main(["--device", "cpu", "--out", str(tmp_path), *gpu._STEPS["flux"].rehearsal.split()]) == 0
+    (rows,) = map(pd.read_csv, tmp_path.glob("cpu-*/flux.csv"))
+    assert rows[rows.rival == "float"].groupby("model").speedup.max().tolist() == [1, 1]
+    assert rows[rows.rival == "tritonq"].sqnr.between(30, 80).tolist() == [True] * 4
