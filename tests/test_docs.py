@@ -34,15 +34,15 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(example, scope)
 
 
-def test_the_package_can_be_extended_as_the_architecture_page_says(tmp_path):
+def test_the_package_can_be_extended_as_the_docs_say(tmp_path):
     shutil.copytree(ROOT / "tritonq", tmp_path / "tritonq")
-    for change in re.split("^--- ", "".join(code_blocks("docs/architecture.md", "diff")), flags=re.MULTILINE)[1:]:
+    for change in re.split("^--- ", "".join(code_blocks("docs/extending.md", "diff")), flags=re.MULTILINE)[1:]:
         name, *lines = change.splitlines()
         old, new = ("\n".join(line[1:] for line in lines if line[0] != other) for other in "+-")
         source = (tmp_path / name).read_text()
         assert source.count(old) == 1, old
         (tmp_path / name).write_text(source.replace(old, new))
-    (example,) = code_blocks("docs/architecture.md", "python")
+    (example,) = code_blocks("docs/extending.md", "python")
     run_python(f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{example}")
 
 
