@@ -55,15 +55,17 @@ def test_lora_trains(pair):
     assert sqnr(actual, expected) > 25
 
 
-@pytest.mark.filterwarnings("ignore:the weight of")
 @pytest.mark.parametrize("safe", [False, True])
 @torch.no_grad()
-def test_merging_raises_and_loses_nothing(pair, safe):
+def test_pefts_own_calls_merge_and_unmerge(pair, safe):
     model, ids = pair[1], models.tokens()
     expected = model(ids).logits
-    with pytest.raises(tritonq.TritonqError, match="merge adapters into it"):
-        model.merge_and_unload(safe_merge=safe)
+    model.merge_adapter(safe_merge=safe)
+    merged = model(ids).logits
+    model.unmerge_adapter()
     assert torch.equal(model(ids).logits, expected)
+    assert sqnr(model.merge_and_unload(safe_merge=safe)(ids).logits, expected) > 30
+    assert sqnr(merged, expected) > 30
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "llama"])

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import tritonq
 from tests import models
-from tests.support import sqnr
+from tests.support import brevitas_entry, sqnr
 from tritonq import TritonqError
 from tritonq.nn.layer import int8_layers
 
@@ -127,6 +127,71 @@ def test_a_change_of_less_than_half_a_step_is_not_rounded_away(build):
     before, change = wrapper.base_layer.weight.values_of(), wrapper.get_delta_weight("default")
     after = tritonq.merge_lora(model)[0].weight.values_of()
     assert float(((after - before) * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.05)
+
+
+def adapted_layer(layer, size):
+    """A model of that one layer, with an adapter of that many steps of its codes."""
+    model = peft.get_peft_model(nn.Sequential(layer), lora(["0"]))
+    wrapper = model.get_base_model()[0]
+    wrapper.lora_B["default"].weight *= size * layer.weight_scale.mean() / wrapper.get_delta_weight("default").std()
+    return model, wrapper
+
+
+def with_zero_points(kind):
+    layer = nn.Linear(100, 48) if kind is tritonq.nn.QuantLinear else nn.Conv2d(20, 48, 3)
+    return kind(layer, brevitas_entry(layer, "unsigned input")[0])
+
+
+MERGEABLE = {
+    "linear": lambda: tritonq.convert(nn.Linear(100, 48), calibration=[torch.randn(9, 100) * torch.rand(100)]),
+    "conv": lambda: tritonq.convert(nn.Conv2d(64, 48, 3)),
+    "zero points": lambda: with_zero_points(tritonq.nn.QuantLinear),
+    "conv with zero points": lambda: with_zero_points(tritonq.nn.QuantConv2d),
+}
+
+
+@pytest.mark.parametrize("build", MERGEABLE.values(), ids=MERGEABLE)
+def test_ten_merges_of_a_zero_adapter_change_no_code(build):
+    state = copy.deepcopy((layer := build()).state_dict())
+    for _ in range(10):
+        layer = tritonq.merge_lora(adapted_layer(layer, 0)[0])[0]
+    torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("build", MERGEABLE.values(), ids=MERGEABLE)
+@given(power=st.integers(-3, 9))
+def test_a_merge_rounds_once_and_merging_in_and_out_piles_nothing_up(build, power):
+    torch.manual_seed(0)
+    layer, errors = build(), []
+    _, wrapper = adapted_layer(layer, 2.0**power)
+    start, change = layer.weight.values_of(), wrapper.get_delta_weight("default")
+    for sign in [1, -1] * 4:
+        wrapper.set_scale("default", sign)
+        wrapper.merge()
+        wrapper.merged_adapters.clear()  # so that the merge is for good
+        errors.append(float((layer.weight.values_of() - start - change * (sign > 0)).norm()))
+    assert errors[0] < 0.025 * (start + change).norm()
+    assert max(errors[-2:]) < 1.01 * max(errors[2:4]) < 1.2 * max(errors[:2])
+    assert layer.weight_sum is None or torch.equal(layer.weight_sum, layer.codes.sum(dim=1, dtype=torch.int32))
+    assert not layer.is_read_directly
+
+
+def test_a_layer_of_zeros_takes_an_adapter():
+    nn.init.zeros_((layer := nn.Linear(64, 8)).weight)
+    model = peft.get_peft_model(tritonq.convert(nn.Sequential(layer)), lora(["0"]))
+    change = model.get_base_model()[0].get_delta_weight("default")
+    assert sqnr(tritonq.merge_lora(model)[0].weight.values_of(), change) > 35
+
+
+@pytest.mark.parametrize("detour", [False, True], ids=["merged in float", "dequantized and converted meanwhile"])
+def test_what_was_merged_before_the_codes_were_made_is_subtracted(detour):
+    model, x = nn.Sequential(nn.Linear(64, 64)), torch.randn(8, 64)
+    expected = model(x)
+    model = peft.get_peft_model(tritonq.convert(model) if detour else model, lora(["0"]))
+    model.merge_adapter()
+    tritonq.convert(tritonq.dequantize(model) if detour else model, rotate=False).unmerge_adapter()
+    with model.disable_adapter():
+        assert sqnr(model(x), expected) > 33
 
 
 def test_what_cannot_be_merged_changes_nothing():

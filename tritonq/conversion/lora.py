@@ -1,45 +1,46 @@
-"""`merge_lora`: fold PEFT's adapters into the int8 layers that they wrap."""
+"""Merge PEFT's adapters into the int8 layers that they wrap, and take them out again."""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tritonq.conversion.finalize import finalize
-from tritonq.conversion.install import install
 from tritonq.conversion.notes import UNFUSED, get_note, get_remarks, set_note
 from tritonq.conversion.reverse import check_whole
-from tritonq.conversion.selection import Layer
 from tritonq.core.errors import InputError
-from tritonq.introspect import adapters
+from tritonq.introspect import adapters, offload
 from tritonq.introspect.copies import shallow_copy
 from tritonq.nn.layer import Int8Layer, int8_layers
-from tritonq.nn.scaling import Scaling
 from tritonq.nn.single import SingleLayer
 from tritonq.ops.checks import check_module
+
+#: On a wrapper that has merged: the adapters that were merged before, the tensors that the merge has overwritten,
+#: and the layer's `_signature` after it.
+_BACKUP = "_tritonq_backup"
 
 
 def merge_lora(model: nn.Module) -> Any:
     """Merge the active adapters into the weights, in place, and return the model without PEFT's wrappers.
 
-    An int8 layer is quantized anew, with the smoothing, rotation and static scale that it had. The model is a
-    PeftModel, or one that `load_adapter` has changed. A layer that cannot be merged raises before anything changes.
+    An int8 layer keeps its smoothing, rotation and static scale. The model is a PeftModel, or one into which
+    transformers or diffusers has loaded adapters. If a layer cannot be merged, nothing changes.
     """
     check_module("merge_lora", model)
     check_whole(model)
     if not (wrappers := adapters.layers_of(model)):
         raise InputError(f"{type(model).__name__} has no adapter to merge")
-    names = {module: name for name, module in model.named_modules()}
-    generator = torch.Generator().manual_seed(0)
-    with torch.inference_mode(False), torch.no_grad():
-        on_int8 = (wrapper for wrapper in wrappers if int8_layers(wrapper.get_base_layer()))
-        merged = {wrapper: _merged(wrapper, names[wrapper], generator) for wrapper in on_int8}
-        for wrapper in wrappers:
-            if wrapper in merged:
-                install(wrapper, Layer(wrapper.base_layer, ["base_layer"]), merged[wrapper])
-            elif not wrapper.merged:
+    with all_or_nothing(wrappers):
+        for wrapper in (wrapper for wrapper in wrappers if set(wrapper.active_adapters) - set(wrapper.merged_adapters)):
+            if wraps_int8(wrapper):
+                merge(wrapper)
+            else:
                 wrapper.merge()
-    is_fused = all(UNFUSED not in get_remarks(module) for module in names)
+    for layer in (wrapper.base_layer for wrapper in wrappers if wraps_int8(wrapper)):
+        set_note(layer, get_note(layer)._replace(sqnr=None))
+    is_fused = all(UNFUSED not in get_remarks(module) for module in model.modules())
     model = adapters.remove(model)
     for name, layer in int8_layers(model).items():
         layer.set_name(name)
@@ -47,40 +48,108 @@ def merge_lora(model: nn.Module) -> Any:
     return model
 
 
-def _merged(wrapper: Any, name: str, generator: torch.Generator) -> Int8Layer:
-    """PEFT merges into a float copy of the layer, so each of its variants works."""
+def wraps_int8(wrapper: Any) -> bool:
+    return bool(int8_layers(wrapper.get_base_layer()))
+
+
+def merge(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """PEFT's `merge`, for a wrapper of an int8 layer. What it overwrites is kept in the CPU's memory for `unmerge`."""
+    tensors, merged = _in_float(wrapper, lambda adapted: adapted.merge(*args, **kwargs))
     layer = wrapper.base_layer
-    if not isinstance(layer, SingleLayer) or layer.takes_codes or layer.owner is not None:
-        raise InputError(
-            f"the adapter of {name!r} is on no int8 linear layer or convolution with codes of its own; "
-            "call tritonq.dequantize, merge, and convert again"
-        )
+    earlier, overwritten = _backup_of(wrapper)
+    overwritten = {name: _copy(getattr(layer, name)) for name in tensors} | overwritten
+    _write(wrapper, tensors, merged)
+    vars(wrapper)[_BACKUP] = earlier, overwritten, _signature(layer)
+
+
+def unmerge(wrapper: Any) -> None:
+    """PEFT's `unmerge`. It puts the very codes back, and subtracts only what was merged before they were made."""
+    earlier, overwritten = _backup_of(wrapper)
+    _write(wrapper, overwritten, earlier)
+    vars(wrapper).pop(_BACKUP, None)
+    if earlier:
+        _write(wrapper, *_in_float(wrapper, lambda adapted: adapted.unmerge()))
+
+
+@contextmanager
+def all_or_nothing(wrappers: Sequence[Any]) -> Iterator[None]:
+    """If the block fails, undo what it has merged in these wrappers, and how it has scaled their adapters."""
+    scalings = {wrapper: dict(wrapper.scaling) for wrapper in wrappers if hasattr(wrapper, "scaling")}
+    states = {}
+    for wrapper in wrappers:
+        if wrapper.merged or not wraps_int8(wrapper):  # `unmerge` would not bring these back exactly
+            tensors = {name: _copy(tensor) for name, tensor in wrapper.get_base_layer().state_dict().items()}
+            states[wrapper] = tensors, list(wrapper.merged_adapters), vars(wrapper).get(_BACKUP)
+    try:
+        yield
+    except BaseException:
+        for wrapper in wrappers:
+            if wrapper in states:
+                tensors, merged, vars(wrapper)[_BACKUP] = states[wrapper]
+                _write(wrapper, tensors, merged)
+            elif wrapper.merged:
+                unmerge(wrapper)
+        for wrapper, scaling in scalings.items():
+            wrapper.scaling.update(scaling)
+        raise
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _in_float(wrapper: Any, step: Callable[[Any], None]) -> tuple[dict[str, Tensor], list[str]]:
+    """The layer's tensors that `step` changes, and the adapters that are merged after it.
+
+    The step is PEFT's own, and works on a float copy of the layer, so every kind of adapter does.
+    """
+    layer = _mergeable(wrapper)
     clone, adapted = shallow_copy(layer), shallow_copy(wrapper)
     clone.float_dtype = torch.float32
     clone._parameters["bias"] = None if layer.bias is None else nn.Parameter(layer.bias.to(torch.float32, copy=True))
-    noise = _noise(clone, generator)
     clone.to_float()
-    adapted._modules["base_layer"], adapted.merged_adapters = clone, []
-    adapted.merge()
-    if not clone.weight.isfinite().all():
-        raise InputError(f"the adapter of {name!r} holds NaN or infinity")
-    clone.weight += noise
-    if clone.bias is not None:
-        clone.bias = nn.Parameter(clone.bias.to(layer.bias.dtype), layer.bias.requires_grad)
-    zero_point = None if layer.input_zero_point is None else int(layer.input_zero_point)
-    scaling = Scaling(layer.multiplier, layer.input_scale, zero_point, layer.is_rotated, block=layer.block, flips=False)
-    result = type(layer).with_scaling(clone, scaling)
-    result.float_dtype = layer.float_dtype
-    set_note(result, get_note(layer)._replace(sqnr=None))
-    return result
+    before = clone.weight.clone()
+    adapted._modules["base_layer"], adapted.merged_adapters = clone, list(wrapper.merged_adapters)
+    step(adapted)
+    if not all(tensor.isfinite().all() for _, tensor in clone.named_parameters()):
+        raise InputError(f"the adapter of {layer.label} holds NaN or infinity")
+    tensors = layer.buffers_after_adding(clone.weight - before)
+    if layer.bias is not None:
+        tensors["bias"] = clone.bias.to(layer.bias.dtype)
+    changed = {name: tensor for name, tensor in tensors.items() if not torch.equal(tensor, getattr(layer, name))}
+    return changed, adapted.merged_adapters
 
 
-def _noise(layer: Int8Layer, generator: torch.Generator) -> Tensor:
-    """Up to half a step of the codes either way, as a float weight. Adding it makes the rounding stochastic.
+def _mergeable(wrapper: Any) -> SingleLayer:
+    layer, label = wrapper.base_layer, next(iter(int8_layers(wrapper).values())).label
+    if not isinstance(layer, SingleLayer) or layer.takes_codes or layer.owner is not None:
+        raise InputError(
+            f"the adapter of {label} is on no int8 linear layer or convolution with codes of its own; "
+            "call tritonq.dequantize, merge, and convert again"
+        )
+    if offload.is_offloaded(layer) or layer.codes.is_meta:
+        raise InputError(f"{label} is offloaded; merge its adapter first, then offload")
+    return layer
 
-    The weights lie on their steps exactly, and an adapter often moves them by less than half of one. Rounding to the
-    nearest would then put them back, and lose the adapter.
-    """
-    clone, steps = shallow_copy(layer), torch.rand(layer.codes.shape, generator=generator, device="cpu") - 0.5
-    clone._buffers |= {"codes": steps.to(layer.codes.device), "weight_zero_point": None}
-    return clone.weight.values_of()
+
+def _backup_of(wrapper: Any) -> tuple[list[str], dict[str, Tensor]]:
+    """The adapters and the tensors to go back to. There are no tensors if the layer has been given other weights."""
+    signature = _signature(_mergeable(wrapper))
+    if (backup := vars(wrapper).get(_BACKUP)) is not None and wrapper.merged and torch.equal(backup[2], signature):
+        return backup[:2]
+    return list(wrapper.merged_adapters), {}
+
+
+def _signature(layer: Int8Layer) -> Tensor:
+    return torch.stack([layer.codes.sum(dim=-1, dtype=torch.int32).float(), layer.weight_scale]).cpu()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+
+
+def _write(wrapper: Any, tensors: Mapping[str, Tensor], merged: list[str]) -> None:
+    """It writes in place, so that a compiled model and the layers that share one buffer follow."""
+    state = wrapper.get_base_layer().state_dict()
+    for name, tensor in tensors.items():
+        with torch.inference_mode(state[name].is_inference()):
+            state[name].copy_(tensor)
+    wrapper.merged_adapters[:] = merged

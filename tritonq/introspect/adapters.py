@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from tritonq.core.errors import CheckpointError
+from tritonq.core.errors import CheckpointError, InputError
 
 #: Options that only say how the adapter began, or that name code to import.
 _LEFT_OUT = ("init_lora_weights", "megatron_config", "megatron_core", "auto_mapping", "base_model_name_or_path")
@@ -18,6 +18,11 @@ def layers_of(model: nn.Module) -> list[Any]:
 
 
 def describe(model: Any) -> dict[str, Any] | None:
+    if merged := [name for layer in layers_of(model) for name in layer.merged_adapters]:
+        raise InputError(  # a model that loaded it would apply the adapter a second time
+            f"the adapter {merged[0]!r} is merged into the weights and still loaded; before you save the model, "
+            "unload it (unload_lora_weights or tritonq.merge_lora) or unmerge it"
+        )
     if not (getattr(model, "_hf_peft_config_loaded", False) and hasattr(model, "add_adapter") and layers_of(model)):
         return None
     configs = {name: config.to_dict() for name, config in model.peft_config.items()}

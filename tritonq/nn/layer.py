@@ -13,6 +13,7 @@ from tritonq.core.config import BLOCK, FLOAT_DTYPES, QuantParams, max_depth
 from tritonq.core.errors import InputError, TritonqWarning
 from tritonq.core.weight import QuantizedWeight
 from tritonq.nn import plans
+from tritonq.nn.adding import added
 from tritonq.nn.replacement import OPTIONAL, Replacement
 from tritonq.nn.scaling import Scaling, Stored, check_finite, checked_scale
 from tritonq.nn.weight import FloatWeight
@@ -169,6 +170,11 @@ class Int8Layer(Replacement):
         """Where the layer runs, even while its codes are offloaded."""
         return self._like.device
 
+    @property
+    def label(self) -> str:
+        """How errors and warnings name the layer."""
+        return self._label
+
     def set_name(self, name: str) -> None:
         """Set the name that the layer's errors and warnings use."""
         self._label = f"layer {name!r}"
@@ -244,6 +250,14 @@ class Int8Layer(Replacement):
             raise InputError(f"{self._label} is int8 and offloaded, so its weight cannot be written")
         with torch.inference_mode(self.weight_scale.is_inference()):
             self.weight_scale.mul_(factor)
+
+    def buffers_after_adding(self, change: Tensor) -> dict[str, Tensor]:
+        """The buffers that hold the weight, as they would be with `change` added to `self.weight`."""
+        change = change.T if self.is_transposed else change
+        new = added(self.quantized_weight(), *self._quantized(change, self.multiplier, None))
+        buffers = {"codes": new.codes, "weight_scale": new.scale}
+        optional = {"weight_sum": new.sums, "weight_zero_point": new.zero_point}
+        return buffers | {name: buffer for name, buffer in optional.items() if buffer is not None}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":

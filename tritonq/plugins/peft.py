@@ -1,23 +1,25 @@
 """Let PEFT adapt an int8 model as it would the float one. Importing this module patches PEFT."""
 
 from collections.abc import Callable
-from functools import partialmethod
 from typing import Any
 
 import peft
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tritonq import legacy
+from tritonq.conversion import lora
 from tritonq.conversion.float_layers import accept_codes
 from tritonq.conversion.reverse import dequantize
 from tritonq.core.errors import InputError
 from tritonq.nn import Int8Conv1d, Int8Conv2d, Int8Linear
 from tritonq.nn.layer import int8_layers
+from tritonq.plugins.patching import patch
 
 
-def _add_adapter(self: Any, original: Callable, config: Any, name: str, target: Any, *args: Any, **kwargs: Any) -> None:
+def _add_adapter(original: Callable, self: Any, config: Any, name: str, target: Any, *args: Any, **kwargs: Any) -> None:
     """PEFT goes by a layer's class. Where ours would mislead it, the layer has another while its adapter is made."""
     layer = target.get_base_layer() if hasattr(target, "get_base_layer") else target
     kind = type(layer)
@@ -33,7 +35,7 @@ def _add_adapter(self: Any, original: Callable, config: Any, name: str, target: 
         object.__setattr__(layer, "__class__", kind)
 
 
-def _copy_to_train(wrapper: Any, original: Callable, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+def _copy_to_train(original: Callable, wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
     """PEFT trains a copy of each module in `modules_to_save`, so the copy has to be float."""
     original(wrapper, adapter_name, *args, **kwargs)
     if int8_layers(copy := wrapper.modules_to_save[adapter_name]):
@@ -42,12 +44,23 @@ def _copy_to_train(wrapper: Any, original: Callable, adapter_name: str, *args: A
         copy.requires_grad_(adapter_name in wrapper.active_adapters).apply(accept_codes)
 
 
-def _patch(owner: type, method: str, replacement: Callable) -> None:
-    if hasattr(owner, method):
-        setattr(owner, method, partialmethod(replacement, getattr(owner, method)))
+def _merge(original: Callable, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    (lora.merge if lora.wraps_int8(wrapper) else original)(wrapper, *args, **kwargs)
+
+
+def _unmerge(original: Callable, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    (lora.unmerge if wrapper.merged and lora.wraps_int8(wrapper) else original)(wrapper, *args, **kwargs)
+
+
+def _with_subclasses(kind: Any) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
 
 
 for tuner_class in set(peft.PEFT_TYPE_TO_TUNER_MAPPING.values()):
-    _patch(tuner_class, "_create_and_replace", _add_adapter)
-_patch(ModulesToSaveWrapper, "update", _copy_to_train)
-_patch(peft.tuners.lora.Linear, "__setstate__", legacy.unpickle_adapter)
+    patch(tuner_class, "_create_and_replace", _add_adapter)
+for wrapper_class in _with_subclasses(BaseTunerLayer) - {BaseTunerLayer}:
+    if {"merge", "unmerge"} <= vars(wrapper_class).keys():
+        patch(wrapper_class, "merge", _merge)
+        patch(wrapper_class, "unmerge", _unmerge)
+patch(ModulesToSaveWrapper, "update", _copy_to_train)
+patch(peft.tuners.lora.Linear, "__setstate__", lambda old, wrapper, state: legacy.unpickle_adapter(wrapper, old, state))

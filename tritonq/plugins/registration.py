@@ -10,6 +10,7 @@ from tritonq.introspect import origin
 _MODULES = {
     "transformers.quantizers": ("register_quantizer", "tritonq.plugins.transformers_quantizer"),
     "diffusers.quantizers": ("DiffusersQuantizer", "tritonq.plugins.diffusers_quantizer"),
+    "diffusers.loaders.peft": ("PeftAdapterMixin", "tritonq.plugins.diffusers_lora"),
     "peft": ("__all__", "tritonq.plugins.peft"),
 }
 _MODELS = "transformers.modeling_utils"
