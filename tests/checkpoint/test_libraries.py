@@ -9,6 +9,7 @@ from tests.checkpoint.test_handover import tokenizer
 from tests.checkpoint.test_heads import BERT
 from tests.support import run_python
 from tritonq import TritonqError
+from tritonq.cli import main
 
 diffusers = pytest.importorskip("diffusers")
 library = pytest.importorskip("sentence_transformers")
@@ -72,6 +73,8 @@ def test_an_embedder_comes_back(tmp_path):
     for folder in (tmp_path / "theirs", tmp_path / "ours"):
         assert same_embeddings(library.SentenceTransformer(str(folder), device="cpu"), model)
         assert same_embeddings(tritonq.load(folder, embedder(tmp_path)), model)
+        assert same_embeddings(tritonq.load(folder), model)
+        assert main(["report", str(folder)]) == 0
 
 
 def test_the_transformer_of_an_embedder_is_saved_with_its_pooling(tmp_path):
@@ -79,6 +82,7 @@ def test_the_transformer_of_an_embedder_is_saved_with_its_pooling(tmp_path):
     tritonq.save(tritonq.convert(transformers.AutoModel.from_pretrained(tmp_path / "float")), tmp_path / "int8")
     embeddings = library.SentenceTransformer(str(tmp_path / "int8"), device="cpu").encode(TEXTS)
     assert (embeddings * original.encode(TEXTS)).sum(axis=1) == pytest.approx(1, abs=0.01)
+    assert isinstance(tritonq.load(tmp_path / "int8"), transformers.BertModel)
 
 
 def test_an_int8_dense_module_is_saved_by_tritonq_only(tmp_path):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.checkpoint import files, tokenizer, transformers_models
-from tritonq.core.errors import CheckpointError
+from tritonq.core.errors import CheckpointError, reraised
 from tritonq.introspect import libraries, origin
 from tritonq.introspect.copies import on_meta
 from tritonq.nn.layer import int8_layers
@@ -19,7 +19,8 @@ from tritonq.nn.layer import int8_layers
 MODULES = "modules.json"
 
 LICENCES = ("LICEN[CS]E*", "NOTICE*")
-_EMBEDDER = (MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
+_SETTINGS = "config_sentence_transformers.json"
+_EMBEDDER = (MODULES, _SETTINGS, "sentence_*_config.json")
 
 #: What to fetch from the hub, beside the tokenizer.
 PATTERNS = (*LICENCES, *_EMBEDDER, "*.json", "[0-9]*_*/*.safetensors", "[0-9]*_*/*.bin")
@@ -33,6 +34,22 @@ def is_embedder(name: str, revision: str | None = None) -> bool:
     """Whether sentence-transformers pools the hidden states of this model, which then needs no head."""
     folder = origin.fetch(origin.Origin(name, revision), [MODULES], [MODULES])
     return any(step["type"].endswith(".Pooling") for step in _steps(folder))
+
+
+def load_embedder(folder: Path, device: torch.device) -> nn.Module:
+    """The sentence-transformers model in `folder`. That library refuses steps that are not its own."""
+    try:
+        import sentence_transformers
+    except ImportError as error:
+        raise CheckpointError("to build its model takes sentence-transformers: install that") from error
+    settings = files.read_json(folder / _SETTINGS) if (folder / _SETTINGS).exists() else {}
+    kind = getattr(sentence_transformers, name := settings.get("model_type", "SentenceTransformer"), None)
+    if not (isinstance(kind, type) and issubclass(kind, nn.Sequential)):
+        raise CheckpointError(f"sentence-transformers has no model {name!r}; pass one to load into")
+    for step in (step for step in _steps(folder) if step["path"]):
+        files.inside(folder, step["path"])  # it raises for a path that leads elsewhere
+    with reraised(CheckpointError, "sentence-transformers cannot load it"):
+        return kind(str(folder), device=str(device)).eval()  # type: ignore[call-overload]
 
 
 def core_of(model: Any) -> nn.Module:

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -108,6 +110,18 @@ def metadata_in(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
+def main_dtype(paths: Iterable[Path]) -> torch.dtype:
+    """The dtype of most of the values in these files, or float32 if that is not one that a model computes in."""
+    counts: Counter[str] = Counter()
+    for path in paths:
+        with _opened(path) as file:
+            for part in map(file.get_slice, file.offset_keys()):
+                counts[part.get_dtype()] += math.prod(part.get_shape())
+    return {"F16": torch.float16, "BF16": torch.bfloat16}.get(
+        max(counts, key=counts.__getitem__, default=""), torch.float32
+    )
+
+
 def checksum(tensor: Tensor) -> int:
     """The CRC-32 of the tensor's dtype, shape and bytes."""
     values = tensor.detach().to("cpu").contiguous()
@@ -120,11 +134,11 @@ def metadata_for(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {"format": "pt", CHECKSUMS: json.dumps(checksums, separators=(",", ":"))}
 
 
-def _checked_tensors(path: Path, every: bool) -> Iterator[tuple[str, Tensor]]:
-    """In a file without checksums only the scales can be checked, and only those are read unless `every` is set."""
+def _checked_tensors(path: Path, is_wanted: Callable[[str], bool] | None) -> Iterator[tuple[str, Tensor]]:
+    """The wanted tensors, or else those that can be checked. In a file without checksums, those are the scales."""
     with _opened(path) as file:
         checksums = parse_json((file.metadata() or {}).get(CHECKSUMS, "{}"), f"the list of checksums in {path}")
-        for name in (name for name in file.offset_keys() if every or checksums or name.endswith(_SCALES)):
+        for name in filter(is_wanted or (lambda name: checksums or name.endswith(_SCALES)), file.offset_keys()):
             with torch.device("cpu"):
                 tensor = file.get_tensor(name)
             if checksums and checksums.get(name) != checksum(tensor):
@@ -137,14 +151,16 @@ def _checked_tensors(path: Path, every: bool) -> Iterator[tuple[str, Tensor]]:
 def check_tensors(paths: Iterable[Path]) -> None:
     """Check the files that another loader will read, one tensor at a time."""
     for path in paths:
-        for _ in _checked_tensors(path, every=False):
+        for _ in _checked_tensors(path, None):
             pass
 
 
-def read_tensors(paths: Iterable[Path], device: torch.device) -> dict[str, Tensor]:
+def read_tensors(
+    paths: Iterable[Path], device: torch.device, is_wanted: Callable[[str], bool] = lambda name: True
+) -> dict[str, Tensor]:
     tensors = {}
     for path, _ in [(path, names_in(path)) for path in paths]:  # a missing shard shows before any is read
-        for name, tensor in _checked_tensors(path, every=True):
+        for name, tensor in _checked_tensors(path, is_wanted):
             if name in tensors:
                 raise CheckpointError(f"{name!r} is in {path} and in another shard")
             tensors[name] = tensor.to(device, copy=True)  # torch's own memory is aligned

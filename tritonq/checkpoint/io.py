@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tritonq.checkpoint import commit, companions, diffusers_models, files, native, transformers_models
-from tritonq.checkpoint.formats import brevitas, compressed_tensors, export
+from tritonq.checkpoint.formats import brevitas, comfyui, compressed_tensors, export
 from tritonq.checkpoint.header import FORMAT
 from tritonq.checkpoint.restore import TRANSIENT, Contents, named, restore, transient_buffers
 from tritonq.checkpoint.tokenizer import given as given_tokenizer
@@ -38,6 +38,7 @@ def save(
     "compressed-tensors" is for vLLM and SGLang, and takes a model that was converted with that `format`.
     "compressed-tensors-rotated" also keeps the rotation, which transformers cannot run. See docs/formats.md.
     """
+    libraries.check_not_pipeline("save", model)
     check_module("save", model)
     if format not in FORMATS:
         raise InputError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
@@ -56,15 +57,27 @@ def load(
     device: torch.device | str | None = None,
     revision: str | None = None,
 ) -> Any:
-    """Read a checkpoint of ours, of compressed-tensors' W8A8 or of Brevitas', and return the model.
+    """Read a checkpoint of ours, of compressed-tensors' W8A8, of ComfyUI's int8 or of Brevitas', and return the model.
 
     Args:
-        path: its folder, its name on the hub as "owner/name", or a Brevitas JSON file.
+        path: its folder, its name on the hub as "owner/name", ComfyUI's safetensors file, or Brevitas' JSON file.
         model: the model to load into: float or converted, on any device or on the meta device. It is left as it is
-            if the checkpoint does not fit it. A model from transformers or diffusers need not be given.
+            if the checkpoint does not fit it. The folder of a model from transformers, diffusers or
+            sentence-transformers needs none.
         device: where the model is to be. By default a given one stays where it is, and a new one is on the CPU.
         revision: the branch, tag or commit on the hub.
     """
+    return load_checkpoint(path, model, device, revision, with_pooling=model is None)
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: nn.Module | None,
+    device: torch.device | str | None = None,
+    revision: str | None = None,
+    with_pooling: bool = False,
+) -> Any:
+    """`load`. Unless `with_pooling` is set, a sentence-transformers folder gives only the transformer within."""
     target = None
     if device is not None:
         target = torch.device("meta") if str(device) == "meta" else usable_device(device)
@@ -75,6 +88,8 @@ def load(
     is_remote = isinstance(path, str) and "/" in path and origin.is_hub_name(path)
     folder = download(origin.Origin(str(path), revision)) if is_remote else _path(path)
     with named(folder), torch.inference_mode(False):
+        if with_pooling and (embedder := commit.read(folder, lambda current: _embedder(current, target))) is not None:
+            return embedder
         loaded = commit.read(folder, lambda current: _read(current, model, target or torch.device("cpu")))
         contents = transformers_models.with_buffers(loaded.model, loaded.configs, loaded.contents)
         restore(loaded.model, contents, target or (torch.device("cpu") if model is None else None))
@@ -118,6 +133,16 @@ def download(source: origin.Origin) -> Path:
             weights += [path.name for path in transformers_models.weights_of(folder, config)] if config else []
     patterns = [*origin.TOKENIZER_PATTERNS, *companions.PATTERNS, *weights, files.WEIGHTS]
     return origin.fetch(source._replace(revision=folder.name), patterns, [*weights, transformers_models.GENERATION])
+
+
+def _embedder(folder: Path, device: torch.device | None) -> nn.Module | None:
+    """The sentence-transformers model that was saved in `folder`, by `save` or by its own method, if one was."""
+    if not (folder / companions.MODULES).exists() or native.find(folder) is None:
+        return None
+    if (folder / files.MANIFEST).exists() and not files.read_json(folder / files.MANIFEST).get(native.IS_EMBEDDER):
+        return None
+    native.verify(folder)
+    return companions.load_embedder(folder, device or torch.device("cpu"))
 
 
 class _Loaded(NamedTuple):
@@ -169,6 +194,10 @@ def cast(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _read_imported(path: Path, model: Any, device: torch.device) -> tuple[nn.Module, Contents, dict[str, Any]]:
+    if path.suffix in (".safetensors", ".sft") and path.is_file():
+        if model is None:
+            raise CheckpointError(_NO_MODEL)
+        return model, comfyui.contents(model, path), diffusers_models.configs_of(model)
     configs = transformers_models.configs_in(path)
     if quantization := transformers_models.quantization_of(configs.get(files.CONFIG, {})):
         compressed_tensors.schemes_of(quantization)

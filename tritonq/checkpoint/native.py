@@ -16,6 +16,9 @@ from tritonq.checkpoint.restore import TRANSIENT, Contents, named
 from tritonq.core.errors import CheckpointError, TritonqWarning
 from tritonq.introspect import adapters, heads, libraries
 
+#: In the manifest: the model was one of sentence-transformers', and not just the transformer from such a folder.
+IS_EMBEDDER = "sentence_transformers"
+
 
 class Stored(NamedTuple):
     """A checkpoint whose tensors have not been read yet."""
@@ -57,7 +60,7 @@ def save(whole: nn.Module, folder: Path, tokenizer: object) -> None:
             draft.write_index(index, packed.tensors, places)
         header = {key: value for key, value in packed.header.items() if key != "layers"}
         listing = {"shards": sorted(set(places.values())), "configs": list(configs)}
-        draft.write_json(MANIFEST, header | listing)
+        draft.write_json(MANIFEST, header | listing | ({} if model is whole else {IS_EMBEDDER: True}))
 
 
 def _write_configs(draft: Draft, configs: Mapping[str, Any], header: dict[str, Any], for_transformers: bool) -> None:

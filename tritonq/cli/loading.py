@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tritonq.checkpoint import companions, transformers_models
+from tritonq.checkpoint import companions, diffusers_models, transformers_models
 from tritonq.checkpoint.building import check_sizes
-from tritonq.checkpoint.io import cast, load
+from tritonq.checkpoint.io import cast, load_checkpoint
 from tritonq.core.errors import InputError, first_line
 from tritonq.introspect import heads
 
@@ -45,7 +45,10 @@ def loading(name: str, part: str = "") -> Iterator[ModuleType]:
 
 def load_config(name: str, **source: Any) -> "PreTrainedConfig":
     with loading(name) as transformers:
-        check_sizes(transformers.PreTrainedConfig.get_config_dict(name, revision=source.get("revision"))[0])
+        settings = transformers.PreTrainedConfig.get_config_dict(name, revision=source.get("revision"))[0]
+        if diffusers_models.describes(settings) or Path(name, diffusers_models.PIPELINE).exists():
+            raise InputError(f"{name} is from diffusers, and only `convert` and `report` take such a model")
+        check_sizes(settings)
         return transformers.AutoConfig.from_pretrained(name, **source)
 
 
@@ -137,7 +140,7 @@ def load_int8(name: str, config: "PreTrainedConfig", dtype: Any, **source: Any) 
     with loading(name):
         is_remote = _remote_class(config, **source) is not None
     skeleton = random_model(config, torch.device("meta"), config.dtype, **source) if is_remote else None
-    model = load(name, skeleton, revision=source.get("revision"))
+    model = load_checkpoint(name, skeleton, revision=source.get("revision"))
     if dtype not in ("auto", model.dtype):
         cast(model, dtype)
     return model

@@ -1,9 +1,11 @@
 """Convert a model that is too large to hold in float: its blocks stay on disk, and one layer at a time is fetched."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tritonq.calibration.dummy import dummy_inputs
 from tritonq.conversion import dataflow
@@ -24,6 +26,14 @@ def places(module: nn.Module, path: str = "") -> dict[str, str]:
     for name, child in module.named_children():
         device_map |= places(child, prefix + name)
     return device_map
+
+
+def attach_weights(model: nn.Module, tensors: dict[str, Tensor], paths: Mapping[str, Path]) -> None:
+    """Load a model that has no weights yet as `places` says, for a library that cannot leave them in their files.
+
+    It takes `tensors` over. Those that `paths` names are read from that safetensors file, when their turn comes.
+    """
+    offload.attach(model, [name for name, place in places(model).items() if place == "disk"], tensors, paths)
 
 
 def convert_offloaded(model: Model, device: torch.device, **options: Any) -> Model:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from tritonq.introspect import tokens
+from tritonq.introspect import libraries, tokens
 
 #: What transformers calls the small layers that users train for a task, and that PEFT saves whole.
 _TASK_HEADS = ("classifier", "pre_classifier", "classification_head", "score", "qa_outputs", "multiple_choice_head")
@@ -26,6 +26,10 @@ def float_by_default(model: nn.Module) -> dict[int, str]:
             heads = (head for name, head in module.named_children() if name in _TASK_HEADS)
             for layer in (part for head in heads for part in head.modules()):
                 reasons.setdefault(id(layer), "task head")
+        if libraries.is_diffusers_model(module):  # T5 asks for it too, but only so that fp16 does not overflow
+            is_kept = libraries.plugin_for(module).kept_in_fp32
+            kept = (id(layer) for name, layer in module.named_modules() if is_kept(module, name))
+            reasons |= dict.fromkeys(kept, "the model asks for float32 here")
     return reasons
 
 

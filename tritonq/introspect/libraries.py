@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from typing import Any
 
 from torch import nn
 
@@ -25,13 +26,26 @@ def is_sentence_transformer(model: nn.Module) -> bool:
     return is_theirs and isinstance(model, nn.Sequential)
 
 
+def check_not_pipeline(taker: str, given: object) -> None:
+    """A pipeline of diffusers or transformers is no module, but holds some."""
+    attributes = {} if isinstance(given, nn.Module) else getattr(given, "__dict__", {})
+    if models := [f"pipeline.{name}" for name, value in attributes.items() if isinstance(value, nn.Module)]:
+        raise InputError(
+            f"{taker} takes a torch.nn.Module, not {type(given).__name__}; pass one of its models: {', '.join(models)}"
+        )
+
+
+def plugin_for(model: nn.Module) -> Any:
+    """The quantizer class that we have registered with the model's library. It knows that library's internals."""
+    library = "transformers" if is_transformers_model(model) else "diffusers"
+    return importlib.import_module(f"{library}.quantizers.auto").AUTO_QUANTIZER_MAPPING[FORMATS[0]]
+
+
 def attach_quantizers(model: nn.Module, int8_layers: set[nn.Module]) -> None:
     """Attach the quantizer that `save_pretrained` needs to each part with int8 layers, and detach it from others."""
     for part in model.modules():
         if is_transformers_model(part) or is_diffusers_model(part):
-            library = "transformers" if is_transformers_model(part) else "diffusers"
-            registry = importlib.import_module(f"{library}.quantizers.auto")  # our plug-ins have added to it
-            quantizer_class = registry.AUTO_QUANTIZER_MAPPING[FORMATS[0]]
+            quantizer_class = plugin_for(part)
             quantizer, is_int8 = vars(part).get("hf_quantizer"), not int8_layers.isdisjoint(part.modules())
             if quantizer is None and is_int8:
                 quantizer_class.attach(part)

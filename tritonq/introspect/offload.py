@@ -1,13 +1,14 @@
 """Layers that accelerate has placed on a device or offloaded. It does both by patching their `forward`."""
 
 from collections import UserDict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 #: What accelerate puts on a module. They are bound to the float layer.
 ATTRIBUTES = ("forward", "_old_forward", "_hf_hook")
@@ -59,12 +60,37 @@ class _Reader(UserDict[str, Any]):
         self.data, self.state_dict = store, store.state_dict
 
     def __getitem__(self, key: str) -> Any:
-        place = {} if key in self.state_dict else self.data.index[key]  # type: ignore[attr-defined]
+        if key in self.state_dict:
+            return self.state_dict[key].clone()  # or a bias could keep a whole file mapped
+        place = self.data.index[key]  # type: ignore[attr-defined]
         if place.get("safetensors_file") is None:
             return self.data[key]
         with safetensors.safe_open(place["safetensors_file"], "pt", backend="pread") as file:
             tensor = file.get_tensor(place.get("weight_name", key))
         return tensor.to(getattr(torch, place["dtype"])) if "dtype" in place else tensor
+
+
+def attach(model: nn.Module, offloaded: Sequence[str], tensors: dict[str, Tensor], paths: Mapping[str, Path]) -> None:
+    """Fill `model`, but have the modules that `offloaded` names fetch their parameters for each call.
+
+    A tensor comes from the file that `paths` has for it, or else from `tensors`, which loses it once it is not needed.
+    It is cast to the dtype of the model's.
+    """
+    from accelerate.hooks import attach_align_device_hook
+    from accelerate.utils import OffloadedWeightsLoader, set_module_tensor_to_device
+
+    prefixes = tuple(f"{name}." for name in offloaded)
+    later = {name for name, _ in model.named_parameters(remove_duplicate=False) if name.startswith(prefixes)}
+    now = (tensors.keys() & model.state_dict().keys()) - later
+    for name in paths:
+        tensors.pop(name, None)
+    index = {name: {"safetensors_file": str(path)} for name, path in paths.items()}
+    store = OffloadedWeightsLoader(tensors, index=index)
+    for name in now:
+        set_module_tensor_to_device(model, name, "cpu", _Reader(store)[name], clear_cache=False)
+        tensors.pop(name, None)
+    for name in offloaded:
+        attach_align_device_hook(model.get_submodule(name), "cpu", offload=True, weights_map=store, module_name=name)
 
 
 def read_without_mapping(model: nn.Module) -> None:

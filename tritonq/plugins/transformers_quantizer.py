@@ -1,10 +1,7 @@
 """transformers' `from_pretrained` and `save_pretrained` for converted models. Importing this registers them."""
 
 import copy
-import inspect
-import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,39 +14,21 @@ from tritonq.checkpoint import files, native, shards, structure
 from tritonq.checkpoint.building import check_sizes
 from tritonq.checkpoint.header import FORMAT, NOTE
 from tritonq.checkpoint.restore import TRANSIENT, named
-from tritonq.conversion.convert import convert
 from tritonq.conversion.reverse import dequantize
 from tritonq.core.config import dtype_name
-from tritonq.core.errors import InputError
 from tritonq.nn.layer import int8_layers
+from tritonq.plugins.options import LoadOptions
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 
-class TritonqConfig(QuantizationConfigMixin):
-    """For `from_pretrained(name, quantization_config=...)`: convert a float model as it loads.
+class TritonqConfig(LoadOptions, QuantizationConfigMixin):
+    """For `quantization_config=` of transformers and diffusers: convert a float model as it loads.
 
     It takes the keywords of `tritonq.convert`. The float weights are fetched one layer at a time, and quantized on
-    `device`, by default the first of `device_map`. Those that have to be rearranged pass through `temp_dir`.
+    `device`, by default the first of `device_map`. Those that transformers has to rearrange pass through `temp_dir`.
     """
-
-    def __init__(self, **options: Any) -> None:
-        if "version" not in options:  # the header of a checkpoint, which transformers also makes one of these from
-            known = [*inspect.signature(convert).parameters, "device", "temp_dir"][1:]
-            if unknown := [name for name in options if name not in (*known, "quant_method")]:
-                raise InputError(f"TritonqConfig has no option {unknown[0]!r}; it takes {', '.join(known)}")
-        # transformers copies its config, which an iterator does not allow.
-        lists = {name: list(value) for name, value in options.items() if isinstance(value, Iterator)}
-        for name, value in ({"quant_method": FORMAT} | options | lists).items():
-            setattr(self, name, value)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The options, without the data and the tokenizer, which JSON cannot hold."""
-        data = ("calibration", "example_inputs", "tokenizer")
-        settings = {name: value for name, value in vars(self).items() if name not in data or isinstance(value, str)}
-        settings = {name: value for name, value in settings.items() if name not in ("device", "temp_dir")}
-        return json.loads(json.dumps(settings, default=list))
 
 
 class TritonqQuantizer(HfQuantizer):

@@ -69,7 +69,7 @@ def contents(model: nn.Module, entries: dict[str, Any], tensors: dict[str, Tenso
     result.structure["biases"] = [name for name in reasons if f"{name}.bias" in tensors and modules[name].bias is None]
     if remarks:
         message = f"{len(remarks)} entries cannot be honoured, such as {remarks[0]}; see tritonq.report"
-        warnings.warn(message, TritonqWarning, stacklevel=4)
+        warnings.warn(message, TritonqWarning, stacklevel=8)
     return result
 
 

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 from tritonq.checkpoint import transformers_models
 from tritonq.checkpoint.formats import transforms
-from tritonq.checkpoint.formats.imported import contents_of
+from tritonq.checkpoint.formats.imported import REQUANTIZED, contents_of, requantized
 from tritonq.checkpoint.restore import Contents
 from tritonq.checkpoint.targets import Matcher
 from tritonq.core.config import BLOCK, WIDE_BLOCK
 from tritonq.core.errors import CheckpointError, TritonqWarning
-from tritonq.nn.linear import Int8Linear, linear_around
 from tritonq.nn.scaling import Scaling, Stored
 
 FORMAT = "compressed-tensors"
@@ -23,7 +22,6 @@ FORMAT = "compressed-tensors"
 WEIGHTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel", "dynamic": False, "group_size": None}
 DYNAMIC = WEIGHTS | {"strategy": "token", "dynamic": True}
 
-_REQUANTIZED = "quantized again with dynamic scales, as our kernels lack the rotation that the checkpoint has"
 _PRESETS = {name: {"weights": WEIGHTS, "input_activations": DYNAMIC} for name in ("W8A8", "INT8")}
 
 #: A rotation: whether it is of the input or of the output, and the size of its blocks.
@@ -109,12 +107,12 @@ def contents(model: nn.Module, config: Mapping[str, Any], tensors: dict[str, Ten
         if steps == [(True, BLOCK)] or (steps == [(True, WIDE_BLOCK)] and is_symmetric):
             scalings[name] = scalings[name]._replace(rotate=True, block=steps[0][1])
         elif steps:
-            scalings[name], reasons[name] = _requantized(prefix, scalings[name], steps, tensors), _REQUANTIZED
+            scalings[name], reasons[name] = _requantized(prefix, scalings[name], steps, tensors), REQUANTIZED
     if stray := [key for key, tensor in tensors.items() if tensor.dtype == torch.int8 and ".experts." in key]:
         raise CheckpointError(f"it has int8 experts as layers of their own, such as {stray[0]}, which is not supported")
-    if requantized := [name for name, reason in reasons.items() if reason == _REQUANTIZED]:
-        message = f"{len(requantized)} layers, such as {requantized[0]!r}, were {_REQUANTIZED}"
-        warnings.warn(message, TritonqWarning, stacklevel=5)
+    if changed := [name for name, reason in reasons.items() if reason == REQUANTIZED]:
+        message = f"{len(changed)} layers, such as {changed[0]!r}, were {REQUANTIZED}"
+        warnings.warn(message, TritonqWarning, stacklevel=8)
     kept = {key: tensor for key, tensor in tensors.items() if not key.endswith(".inv_freq")}
     return contents_of(model, kept, scalings, reasons)
 
@@ -151,9 +149,7 @@ def _requantized(prefix: str, scaling: Scaling, steps: list[Step], tensors: dict
     assert scaling.stored is not None
     codes, scale, zero_point = scaling.stored
     weight = (codes.float() - (0 if zero_point is None else zero_point[:, None])) * scale[:, None].float()
-    unsigned = Scaling(rotate=weight.shape[1] % BLOCK == 0, flips=False)
-    layer = Int8Linear.with_scaling(linear_around(_folded(prefix, weight, steps, tensors)), unsigned)
-    return Scaling(rotate=layer.is_rotated, stored=Stored(layer.codes[:, : layer.in_features], layer.weight_scale))
+    return requantized(_folded(prefix, weight, steps, tensors))
 
 
 def _scaling(prefix: str, scheme: Mapping[str, Any], tensors: dict[str, Tensor]) -> Scaling:
