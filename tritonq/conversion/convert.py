@@ -15,6 +15,7 @@ from tritonq.conversion.finalize import Model, finalize
 from tritonq.conversion.options import Options
 from tritonq.conversion.replacing import replace_layers
 from tritonq.conversion.selection import Layer, select_layers, settle_selection
+from tritonq.introspect.libraries import check_not_pipeline
 from tritonq.nn.layer import int8_layers
 from tritonq.nn.scaling import check_finite
 from tritonq.ops.checks import check_module
@@ -70,6 +71,7 @@ def convert(
         kv_cache: "int8" keeps a decoder's keys and values in int8, which makes decoding after a long prompt faster.
     """
     options = Options(**{name: value for name, value in locals().items() if name != "model"})
+    check_not_pipeline("convert", model)
     check_module("convert", model)
     layers = select_layers(model, include, exclude, options.for_compressed_tensors, embeddings)
     _check_model(model, layers, options)
