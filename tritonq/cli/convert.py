@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 import tritonq
 from tritonq.checkpoint import commit, ownership
-from tritonq.cli import arguments, loading
+from tritonq.cli import arguments, diffusion, loading
+from tritonq.cli.report import text_of
+from tritonq.conversion.report import Report
 from tritonq.core.config import FORMATS
 from tritonq.core.errors import InputError
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,13 +39,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
     _check_writable(args.out)
-    config = loading.load_config(args.model, **arguments.source(args))
-    model = _converted(args, config, device, dtype if args.dtype else "auto")
-    if (summary := tritonq.report(model)).coverage == 0:
-        raise InputError(f"no layer of {args.model} was converted, so nothing was saved")
-    tritonq.save(model, args.out, args.format)
-    facts = {"model": args.model, "out": str(args.out), "format": args.format, "coverage": summary.coverage}
-    print(json.dumps(facts) if args.json else f"{summary}\n\nsaved in {args.out}")
+
+    def checked_report(model: nn.Module) -> Report:
+        if (summary := tritonq.report(model)).coverage == 0:
+            raise InputError(f"no layer of {args.model} was converted, so nothing was saved")
+        return summary
+
+    facts: dict[str, object] = {"model": args.model, "out": str(args.out), "format": args.format}
+    if (folder := diffusion.find(args)) is not None and diffusion.is_pipeline(folder):
+        reports = diffusion.convert_pipeline(args, checked_report)
+        facts["components"] = {name: {"coverage": summary.coverage} for name, summary in reports.items()}
+    else:
+        model = (
+            _converted(args, device, dtype if args.dtype else "auto") if folder is None else diffusion.converted(args)
+        )
+        reports = {"": checked_report(model)}
+        tritonq.save(model, args.out, args.format)
+        facts["coverage"] = reports[""].coverage
+    print(json.dumps(facts) if args.json else f"{text_of(reports)}\n\nsaved in {args.out}")
 
 
 def _nearest_existing(path: Path) -> Path:
@@ -60,10 +74,9 @@ def _check_writable(out: Path) -> None:
     ownership.check_early(out, commit.ENTRIES)
 
 
-def _converted(
-    args: argparse.Namespace, config: "PreTrainedConfig", device: torch.device, dtype: torch.dtype | str
-) -> "PreTrainedModel":
+def _converted(args: argparse.Namespace, device: torch.device, dtype: torch.dtype | str) -> "PreTrainedModel":
     source, selection = arguments.source(args), arguments.selection(args)
+    config = loading.load_config(args.model, **source)
     calibrates = args.calibration is not None or args.activations == "static" or args.min_sqnr is not None
     if loading.is_quantized(config):
         if calibrates or any(selection.values()) or not args.smooth:
