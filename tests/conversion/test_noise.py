@@ -15,6 +15,7 @@ from tests import models
 from tests.conversion.test_no_data import reasons, smoothed
 from tests.support import sqnr
 from tritonq.nn import Int8Conv2d, Int8Linear
+from tritonq.nn.layer import int8_layers
 from tritonq.nn.scaling import Scaling
 
 HEADS = {"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4}
@@ -145,3 +146,14 @@ def test_a_convolutions_rounding_errors_cancel_for_its_mean_input(seed, groups, 
 
     assert for_the_mean(cancelled) < 0.4 * for_the_mean(nearest)
     assert cancelled.norm() < 1.05 * nearest.norm()
+
+
+@pytest.mark.parametrize("name", ["WanTransformer3DModel", "UNet2DModel"])
+def test_a_16_bit_model_gets_the_multipliers_of_its_fp32_copy(name):
+    half = build(name).bfloat16()
+    expected = int8_layers(tritonq.convert(copy.deepcopy(half).float()))
+    for path, layer in int8_layers(tritonq.convert(half)).items():
+        assert layer.float_dtype == torch.bfloat16
+        if layer.is_smoothed and expected[path].is_smoothed:
+            assert sqnr(layer.multiplier, expected[path].multiplier) > 25
+    assert smoothed(half).mean() > 0.5

@@ -5,7 +5,7 @@ A model's huge channels belong to the model and not to its input, so random toke
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def examples_for(model: nn.Module, given: Any = None) -> Iterator[tuple[nn.Modul
 
 def dummy_inputs(model: nn.Module) -> Example | None:
     """One small batch for the whole model, if its config tells what it takes."""
-    if batches := _from_config(model):
+    if batches := _from_config(model, [(0.5,)]):
         return Example(batches[:1], NOISE, is_dummy=True)
     if tokens.is_from_transformers(model) and model.main_input_name == "input_ids":
         return Example([_text(model, torch.arange(4, device="cpu")[None])], TOKEN_IDS, is_dummy=True)
@@ -117,10 +117,10 @@ def _parts_with_noise(module: nn.Module) -> Iterator[tuple[nn.Module, Example]]:
             yield from _parts_with_noise(child)
 
 
-def _from_config(model: Any) -> list[Any]:
+def _from_config(model: Any, schedule: Sequence[tuple[float, ...]] = _TIMES) -> list[Any]:
     random = _Random(model)
     if libraries.is_diffusers_model(model):
-        return [batch for times in _TIMES if (batch := _for_diffusers(model, random, times))]
+        return [batch for times in schedule if (batch := _for_diffusers(model, random, times))]
     if tokens.is_from_transformers(model):
         return [batch for _ in range(_BATCHES) if (batch := _image_or_sound(model, random))]
     if isinstance(settings := getattr(model, "pretrained_cfg", None), Mapping) and "input_size" in settings:  # timm

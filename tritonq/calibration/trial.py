@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tritonq.calibration.batches import map_tensors
 from tritonq.calibration.modes import temporary_eval_mode
 from tritonq.calibration.padding import Padding
+from tritonq.calibration.precision import ProductsInFloat32
 from tritonq.calibration.randomness import PrivateGenerators
 from tritonq.calibration.scratch import scratch_copy
 from tritonq.calibration.source import Source
@@ -79,4 +80,6 @@ def trial_of(model: nn.Module, on_copy: bool = False) -> Iterator[Trial]:
     with ExitStack() as stack:
         subject = stack.enter_context(scratch_copy(model)) if on_copy else model
         stack.enter_context(temporary_eval_mode(subject))
+        if on_copy:
+            stack.enter_context(ProductsInFloat32())
         yield Trial(model, subject, stack)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tritonq.core.errors import CheckpointError
+from tritonq.core.nesting import is_too_deep
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
@@ -42,26 +43,16 @@ def read_json(path: Path, kind: type = dict, most_bytes: int = MOST_JSON_BYTES) 
 
 
 def parse_json(text: str | bytes, label: str, kind: type = dict) -> Any:
-    too_deep = CheckpointError(f"{label} is nested more than {MOST_JSON_DEPTH} levels deep")
+    if is_too_deep(text, MOST_JSON_DEPTH):
+        raise CheckpointError(f"{label} is nested more than {MOST_JSON_DEPTH} levels deep")
     try:
         value = json.loads(text)  # from bytes, it takes any Unicode encoding and a byte order mark
-    except RecursionError:
-        raise too_deep from None
     except ValueError as error:
         raise CheckpointError(f"{label} is not valid JSON: {error}") from error
     if not isinstance(value, kind):
         expected = "an object" if kind is dict else "a list"
         raise CheckpointError(f"{label} holds a {type(value).__name__}, not {expected}")
-    level: list[Any] = [value]
-    for _ in range(MOST_JSON_DEPTH):
-        members = (
-            member
-            for container in level
-            for member in (container.values() if isinstance(container, dict) else container)
-        )
-        if not (level := [member for member in members if isinstance(member, dict | list)]):
-            return value
-    raise too_deep
+    return value
 
 
 def inside(folder: Path, name: object) -> Path:

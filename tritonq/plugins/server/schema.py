@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from tritonq.core.nesting import is_too_deep
 from tritonq.plugins.server.errors import ApiError, Json
 
 MAX_DEPTH = 64
@@ -26,15 +27,11 @@ _Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
 def read_json(text: str | bytes) -> Json:
     """A JSON object of limited depth. Raises ValueError with the cause."""
+    if is_too_deep(text, MAX_DEPTH):
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     value = pydantic_core.from_json(text, allow_inf_nan=False)
     if not isinstance(value, dict):
         raise ValueError("it is not a JSON object")
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     return value
 
 

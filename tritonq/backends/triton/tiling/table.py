@@ -3,10 +3,9 @@
 import json
 import math
 import os
-import re
 import warnings
 from collections.abc import Iterable
-from itertools import accumulate, count
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from tritonq.backends.cache import read_file
 from tritonq.backends.triton.tiling.configs import CONFIG_TYPES, Config
 from tritonq.backends.triton.tiling.keys import Key
 from tritonq.core.errors import TableError, TritonqWarning
+from tritonq.core.nesting import is_too_deep
 
 FORMAT = "tritonq-tuning"
 VERSION = 1
@@ -88,7 +88,7 @@ def _records(path: Path) -> list[Any]:
         raise TableError(str(error)) from error
     try:
         text = data.decode(json.detect_encoding(data))
-        if _is_too_deep(text):
+        if is_too_deep(text, MAX_DEPTH):
             raise TableError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels")
         table = json.loads(text)
     except ValueError as error:
@@ -103,13 +103,6 @@ def _records(path: Path) -> list[Any]:
     if len(table["entries"]) > MAX_ENTRIES:
         raise TableError(f"{path} has more than the limit of {MAX_ENTRIES:,} entries")
     return table["entries"]
-
-
-def _is_too_deep(text: str) -> bool:
-    """The parser recurses, and would crash a process that has raised its recursion limit."""
-    outside_strings = "".join(re.sub(r"\\.", "", text).split('"')[::2])
-    brackets = re.sub(r"[^][{}]+", "", outside_strings)
-    return any(depth > MAX_DEPTH for depth in accumulate(1 if bracket in "[{" else -1 for bracket in brackets))
 
 
 def _records_to_keep(path: Path) -> list[Any]:
