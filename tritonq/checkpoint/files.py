@@ -2,8 +2,10 @@
 
 import functools
 import json
+import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tritonq.core.errors import CheckpointError
+from tritonq.core.nesting import is_too_deep
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
@@ -40,26 +43,16 @@ def read_json(path: Path, kind: type = dict, most_bytes: int = MOST_JSON_BYTES) 
 
 
 def parse_json(text: str | bytes, label: str, kind: type = dict) -> Any:
-    too_deep = CheckpointError(f"{label} is nested more than {MOST_JSON_DEPTH} levels deep")
+    if is_too_deep(text, MOST_JSON_DEPTH):
+        raise CheckpointError(f"{label} is nested more than {MOST_JSON_DEPTH} levels deep")
     try:
         value = json.loads(text)  # from bytes, it takes any Unicode encoding and a byte order mark
-    except RecursionError:
-        raise too_deep from None
     except ValueError as error:
         raise CheckpointError(f"{label} is not valid JSON: {error}") from error
     if not isinstance(value, kind):
         expected = "an object" if kind is dict else "a list"
         raise CheckpointError(f"{label} holds a {type(value).__name__}, not {expected}")
-    level: list[Any] = [value]
-    for _ in range(MOST_JSON_DEPTH):
-        members = (
-            member
-            for container in level
-            for member in (container.values() if isinstance(container, dict) else container)
-        )
-        if not (level := [member for member in members if isinstance(member, dict | list)]):
-            return value
-    raise too_deep
+    return value
 
 
 def inside(folder: Path, name: object) -> Path:
@@ -108,6 +101,18 @@ def metadata_in(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
+def main_dtype(paths: Iterable[Path]) -> torch.dtype:
+    """The dtype of most of the values in these files, or float32 if that is not one that a model computes in."""
+    counts: Counter[str] = Counter()
+    for path in paths:
+        with _opened(path) as file:
+            for part in map(file.get_slice, file.offset_keys()):
+                counts[part.get_dtype()] += math.prod(part.get_shape())
+    return {"F16": torch.float16, "BF16": torch.bfloat16}.get(
+        max(counts, key=counts.__getitem__, default=""), torch.float32
+    )
+
+
 def checksum(tensor: Tensor) -> int:
     """The CRC-32 of the tensor's dtype, shape and bytes."""
     values = tensor.detach().to("cpu").contiguous()
@@ -120,11 +125,11 @@ def metadata_for(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {"format": "pt", CHECKSUMS: json.dumps(checksums, separators=(",", ":"))}
 
 
-def _checked_tensors(path: Path, every: bool) -> Iterator[tuple[str, Tensor]]:
-    """In a file without checksums only the scales can be checked, and only those are read unless `every` is set."""
+def _checked_tensors(path: Path, is_wanted: Callable[[str], bool] | None) -> Iterator[tuple[str, Tensor]]:
+    """The wanted tensors, or else those that can be checked. In a file without checksums, those are the scales."""
     with _opened(path) as file:
         checksums = parse_json((file.metadata() or {}).get(CHECKSUMS, "{}"), f"the list of checksums in {path}")
-        for name in (name for name in file.offset_keys() if every or checksums or name.endswith(_SCALES)):
+        for name in filter(is_wanted or (lambda name: checksums or name.endswith(_SCALES)), file.offset_keys()):
             with torch.device("cpu"):
                 tensor = file.get_tensor(name)
             if checksums and checksums.get(name) != checksum(tensor):
@@ -137,14 +142,16 @@ def _checked_tensors(path: Path, every: bool) -> Iterator[tuple[str, Tensor]]:
 def check_tensors(paths: Iterable[Path]) -> None:
     """Check the files that another loader will read, one tensor at a time."""
     for path in paths:
-        for _ in _checked_tensors(path, every=False):
+        for _ in _checked_tensors(path, None):
             pass
 
 
-def read_tensors(paths: Iterable[Path], device: torch.device) -> dict[str, Tensor]:
+def read_tensors(
+    paths: Iterable[Path], device: torch.device, is_wanted: Callable[[str], bool] = lambda name: True
+) -> dict[str, Tensor]:
     tensors = {}
     for path, _ in [(path, names_in(path)) for path in paths]:  # a missing shard shows before any is read
-        for name, tensor in _checked_tensors(path, every=True):
+        for name, tensor in _checked_tensors(path, is_wanted):
             if name in tensors:
                 raise CheckpointError(f"{name!r} is in {path} and in another shard")
             tensors[name] = tensor.to(device, copy=True)  # torch's own memory is aligned
