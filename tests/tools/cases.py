@@ -87,6 +87,12 @@ def modulated_case(m: int, n: int, k: int, groups: int) -> Case:
     return Case(f"MLP with {groups} modulations", m, n, k, call)
 
 
+def gain_case(m: int, n: int, k: int, config: MatmulConfig) -> Case:
+    """A gated residual for two samples, in a variant that only the tuner chooses."""
+    epilogue = Epilogue(torch.bfloat16, _floats(m), _floats(n), _halves(n), residual=_halves(m, n), gain=_halves(2, n))
+    return Case("gated residual", m, n, k, lambda: matmul(_codes(m, k), _codes(n, k), epilogue, config))
+
+
 def turn_case(label: str, heads: int, norm_width: int) -> Case:
     norm, table = Norm("rms", norm_width, 1e-6, _halves(norm_width)), _floats(1, 16, 128)
     spec = Attention(heads, heads, 128, 0.1, turns_pairs=True, query_norm=norm, key_norm=norm)
@@ -234,4 +240,5 @@ def cases(gpu: Gpu) -> Iterator[Case]:
     yield from (bmm_case(32, 1024, 1024, 64), bmm_case(32, 1024, 64, 1024), codes_case())
     yield from decoder_cases()
     yield from (modulated_case(4096, 12288, 3072, groups) for groups in (1, 2))  # Flux
+    yield from (gain_case(4096, 3072, 3072, config) for config in _tuner_only(gpu, 4096, 3072, 3072))
     yield from (turn_case("Flux's heads", 24, 128), turn_case("Wan's heads", 40, 40 * 128))

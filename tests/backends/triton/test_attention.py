@@ -199,7 +199,7 @@ def test_a_stack_is_its_layers_in_turn_as_its_cache_grows_and_moves(kernel_devic
         assert torch.equal(ours[0][0].storage.keys, theirs[0][0].storage.keys)
 
 
-@pytest.mark.parametrize("kind", ["attention", "add_norm"])
+@pytest.mark.parametrize("kind", ["attention", "add_norm", "turn"])
 def test_the_probes_pass(kernel_device, kind):
     assert probes.fault(kind, kernel_device) is None
 

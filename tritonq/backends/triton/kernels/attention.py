@@ -375,6 +375,7 @@ def attention(
         is_cross=spec.is_cross,
     )
     out = runner.empty((batch, tokens, spec.heads * spec.size), qkv.dtype, device)
+    is_heavy = is_int8 or block_d > 128 or operands.bias is not None  # four warps would run out of registers
     merged_units = units if splits > 1 else 1
     partials = runner.empty((merged_units, splits, _ROWS.value, block_d + 4), torch.float32, device)
     runner.launch(
@@ -384,7 +385,7 @@ def attention(
         *(qkv, out, partials, runner.empty((merged_units,), torch.int64, device), *operands),
         *(*norm.arguments(spec.query_norm), *norm.arguments(spec.key_norm), spec.sinks, float(spec.scale)),
         *(tokens, recipe, dependent),
-        num_warps=8 if is_int8 or block_d > 128 else 4,  # with four, those would run out of registers
+        num_warps=8 if is_heavy else 4,
         num_stages=3,
         maxnreg=255,
         launch_pdl=dependent,

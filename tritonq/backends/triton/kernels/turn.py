@@ -91,6 +91,7 @@ def turn(
         *(qkv, out, cos, sin, 1 if cos is None else cos.shape[:2].numel()),
         *(*norm.arguments(spec.query_norm), *norm.arguments(spec.key_norm), recipe),
         num_warps=4,
+        maxnreg=128,  # or some versions of ptxas aim at 48, and spill
         enable_fp_fusion=True,
     )
     return out
