@@ -40,7 +40,7 @@ class PlainLayer(nn.Module):
         super().__init__()
         self.register_buffer("codes", layer.codes)
         self.register_buffer("weight_scale", layer.weight_scale)
-        quantizer = Quantizer(layer.codes.shape[1], rotate=True)
+        quantizer = Quantizer(layer.codes.shape[1], True, layer.multiplier)
         quantize_config = rules.quantize_config(launch.gpu_of(layer.codes.device), m, quantizer.width)
         options = launch.RUNNER, dispatch.is_dependent(layer.codes.device, m)
 

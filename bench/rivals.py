@@ -26,7 +26,7 @@ def _tritonq(layer: nn.Linear, example: Tensor) -> Forward:
 def _tritonq_matmul(layer: nn.Linear, example: Tensor) -> Forward:
     """The matmul alone, on an input that is quantized already."""
     converted, chosen = Int8Linear.from_float(layer), backends.select(example.device)
-    codes, scale = chosen.quantize(example, Quantizer(converted.codes.shape[1], rotate=True))
+    codes, scale = chosen.quantize(example, Quantizer(converted.codes.shape[1], True, converted.multiplier))
     weight, epilogue = converted.codes, Epilogue(example.dtype, scale, converted.weight_scale)
     return lambda x: chosen.matmul(codes, weight, epilogue)
 

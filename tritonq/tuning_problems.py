@@ -39,7 +39,7 @@ class LayerProblem(NamedTuple):
     n: int
     k: int
     bias: bool = False
-    smoothed: bool = False
+    smoothed: bool = True  # whether it has a multiplier, as every rotated linear layer does
     rotate: bool = True
     static: bool = False
     extras: Extras = Extras()

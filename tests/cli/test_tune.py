@@ -39,9 +39,9 @@ def test_shapes(capsys):
     rows = json.loads(capsys.readouterr().out)
     assert len(rows) == 17
     assert {(row["epilogue"], row["n"], row["k"]) for row in rows} == {
-        ("rotate", 0, 100),
+        ("smooth+rotate", 0, 100),
         ("bias", 96, 128),
-        ("rotate+bias", 96, 128),
+        ("smooth+rotate+bias", 96, 128),
     }
 
 

@@ -154,6 +154,6 @@ def test_a_16_bit_model_gets_the_multipliers_of_its_fp32_copy(name):
     expected = int8_layers(tritonq.convert(copy.deepcopy(half).float()))
     for path, layer in int8_layers(tritonq.convert(half)).items():
         assert layer.float_dtype == torch.bfloat16
-        if layer.is_smoothed and expected[path].is_smoothed:
+        if layer.is_smoothed and expected[path].is_smoothed and layer.is_rotated == expected[path].is_rotated:
             assert sqnr(layer.multiplier, expected[path].multiplier) > 25
     assert smoothed(half).mean() > 0.5

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     device, dtype = arguments.placement(args)
     problems: Sequence[Problem]
     if args.shapes:
-        problems = [LayerProblem(device, dtype, n, k, args.bias, args.calibrated) for n, k in args.shapes]
+        problems = [LayerProblem(device, dtype, n, k, args.bias) for n, k in args.shapes]
     else:
         if args.bias:
             warnings.warn("--bias is for --shapes; a model says which layers have one", tritonq.TritonqWarning, 2)

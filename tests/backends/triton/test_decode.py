@@ -24,14 +24,14 @@ def test_any_layer_in_one_launch_matches_the_reference(kernel_device, poisoned, 
 
 
 @torch.no_grad()
-def test_a_llama_block_takes_four_launches_up_to_16_rows_and_else_eight(kernel_device):
+def test_a_llama_blocks_layers_take_four_launches_up_to_16_rows_and_else_eight(kernel_device):
     model = convert(models.llama(num_hidden_layers=1).to(kernel_device))
     few, many = (models.tokens(1, length).to(kernel_device) for length in (16, 17))
     expected = model(few).logits
-    assert kernels(lambda: model(few)) == ["quantize", "decode"] * 4
+    assert kernels(lambda: model(few)) == ["quantize", "decode", "attention", *["quantize", "decode"] * 3]
     with chosen(ONE_LAUNCH):
         assert sqnr(model(few).logits, expected) > 50
-        assert kernels(lambda: model(few)) == ["decode"] * 4
+        assert kernels(lambda: model(few)) == ["decode", "attention", *["decode"] * 3]
         assert kernels(lambda: model(many)) == ["quantize", "decode"] * 4
 
 

@@ -15,6 +15,7 @@ from tritonq.backends.triton.tiling import lookup, table
 from tritonq.backends.triton.tiling.configs import MatmulConfig, QuantizeConfig
 from tritonq.backends.triton.tiling.gpu import KNOWN_GPUS
 from tritonq.backends.triton.tiling.table import Entry
+from tritonq.core.nesting import is_too_deep
 from tritonq.tuning_problems import LayerProblem
 
 VERSION_1 = (Path(__file__).parent / "table-v1.json").read_text()  # its times are made up
@@ -130,7 +131,7 @@ def test_only_real_nesting_counts_towards_the_limit(depth, text):
     value = text
     for level in range(depth):
         value = {text: value} if level % 2 else [text, value]
-    assert table._is_too_deep(json.dumps(value)) == (depth > table.MAX_DEPTH)
+    assert is_too_deep(json.dumps(value), table.MAX_DEPTH) == (depth > table.MAX_DEPTH)
 
 
 def test_a_link_in_the_place_of_the_draft_is_not_followed(path, tmp_path):
