@@ -1,5 +1,6 @@
 """All that `convert` learns by running the float model. None of it changes the model."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -9,7 +10,8 @@ from tritonq.calibration.dummy import TOKEN_IDS, dummy_inputs
 from tritonq.calibration.inputs import model_inputs
 from tritonq.calibration.maxima import as_maxima, groups_of
 from tritonq.calibration.no_data import Run, observe_without_data
-from tritonq.calibration.observe import observe
+from tritonq.calibration.observe import Group, observe
+from tritonq.calibration.sample import Sample
 from tritonq.calibration.source import Source
 from tritonq.calibration.trial import Example, trial_of
 from tritonq.conversion.dataflow import Flow, trace
@@ -36,68 +38,97 @@ def sources_of(layers: list[Layer]) -> dict[str, Source]:
     return {layer.name: layer.source for layer in layers if layer.source is not None}
 
 
+class _Statistics(NamedTuple):
+    """What the layers read."""
+
+    groups: list[Group]
+    unreached: str = ""  # the note for a layer that is in no group
+    runs: Sequence[Run] = ()  # on which to try the layers without their rotation or smoothing
+    sample: Sample | None = None  # of real inputs
+    alpha: float | None = None  # what "auto" means for them
+    made_up: tuple[str, ...] = ()
+
+
 def calibrate(model: nn.Module, layers: list[Layer], options: Options) -> Calibration:
     """Work out each layer's recipe. A layer that turns out to need float is marked with the reason."""
-    if not sources_of(layers):
+    flow = None
+    if options.example_inputs is not None:
+        flow = _traced(model, layers, Example([options.example_inputs], "example_inputs"))
+    if not (sources := sources_of(layers)):
         return Calibration({}, "")
-    data, maxima = options.calibration, as_maxima(model, options.calibration)
-    if maxima is not None and (options.static or options.min_sqnr is not None):
-        raise InputError("static scales and min_sqnr need model inputs as `calibration`; maxima are not enough")
-    example = None if options.example_inputs is None else Example([options.example_inputs], "example_inputs")
-    flow = None if example is None else _traced(model, layers, example)
-    sources, groups, sample = sources_of(layers), [], None
-    if sources and maxima is not None:
-        linears = {name: source for name, source in sources.items() if isinstance(source, LinearSource)}
-        widths = {name: source.weights()[""].shape[2] for name, source in linears.items()}
-        groups = groups_of(maxima, widths)
-    elif sources and data is not None:
-        batches = model_inputs(model, data, options.tokenizer, options.field_names)
-        with trial_of(model) as trial:
-            groups, sample = observe(trial, sources, batches)
-    if example is None:
-        example = dummy_inputs(model) if sample is None else Example(sample.firsts)
-        flow = None if example is None else _traced(model, layers, example)
+    seen = _without_data(model, sources, options) if options.calibration is None else _on_data(model, sources, options)
+    if options.example_inputs is None:
+        flow = _traced(model, layers, dummy_inputs(model) if seen.sample is None else Example(seen.sample.firsts))
 
-    unreached = f"not smoothed{', with dynamic scales' if options.static else ''}: calibration never reached it"
-    runs: list[Run] = []
-    if data is None:
-        # Unrotated and unsmoothed is plain W8A8, which any format can hold.
-        wanted = options.smooth and (options.rotates or options.for_compressed_tensors)
-        runs, unreached = observe_without_data(model, sources, options.example_inputs) if wanted else ([], "")
-        groups = [group for run in runs for group in run.groups]
-    made_up = tuple(dict.fromkeys(run.example.label for run in runs))
-
-    alpha = 0.5 if maxima is not None and options.strength is None else options.strength
-    smoothed: set[frozenset[str]] | None = None if options.smooth else set()
-    if options.for_compressed_tensors and options.smooth:
-        movable = [] if flow is None else foldable(model, flow)
-        smoothed = {frozenset(fold.layers) for fold in movable if set(fold.layers) <= set(sources_of(layers))}
-    calibrator = Calibrator(model, sources, groups, alpha, options.rotates, smoothed, options.for_compressed_tensors)
-    if sample is not None and not any(is_shard(source.module) for source in sources.values()):  # ranks might disagree
-        runs = [Run(model, Example(sample.batches[: len(sample.firsts) + 3]), groups)]
-    for run in runs:
-        if run.example.label != TOKEN_IDS:  # so few rows could not show a harm, and the trial would triple the time
-            calibrator = calibrator.drop_steps_that_raise_error(*run)
-    recipes = calibrator.static(sample.batches) if sample is not None and options.static else calibrator.dynamic()
-    if sample is not None:
-        fed: set[str] = set()
-        if options.static and options.fuse and not options.for_compressed_tensors:
-            single = {
-                layer.module: layer.name for layer in layers if isinstance(layer.source, LinearSource | ConvSource)
-            }
-            fed = {single[module] for module in chained_layers(model, list(single))}
-        recipes = calibrator.measured(recipes, sample.batches, fed)
-
-    sqnrs = {site.layer: recipe.note.sqnr for site, recipe in recipes.items()}
+    alpha = seen.alpha if options.strength is None else options.strength
+    allowed = _may_be_smoothed(model, layers, flow, options)
+    calibrator = Calibrator(
+        model, sources, seen.groups, alpha, options.rotates, allowed, options.for_compressed_tensors
+    )
+    for run in seen.runs:
+        calibrator = calibrator.drop_steps_that_raise_error(*run)
+    if seen.sample is None:
+        return Calibration(calibrator.dynamic(), seen.unreached, seen.made_up)
+    recipes = calibrator.static(seen.sample.batches) if options.static else calibrator.dynamic()
+    recipes = calibrator.measured(recipes, seen.sample.batches, _may_take_codes(model, layers, options))
     if options.min_sqnr is not None:
-        for layer in layers:
-            if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < options.min_sqnr:
-                layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
-    return Calibration(recipes, unreached, made_up)
+        _keep_inaccurate_float(layers, recipes, options.min_sqnr)
+    return Calibration(recipes, seen.unreached)
 
 
-def _traced(model: nn.Module, layers: list[Layer], example: Example) -> Flow | None:
-    flow = trace(model, [layer.paths[0] for layer in layers if layer.source is not None], example)
+def _without_data(model: nn.Module, sources: dict[str, Source], options: Options) -> _Statistics:
+    if not (options.smooth and (options.rotates or options.for_compressed_tensors)):
+        return _Statistics([])  # with `rotate=False` this is plain W8A8, which any format can hold
+    runs, unreached = observe_without_data(model, sources, options.example_inputs)
+    groups, labels = [group for run in runs for group in run.groups], dict.fromkeys(run.example.label for run in runs)
+    # A few made-up tokens could not show that a step harms a layer, and the trial would triple the time.
+    return _Statistics(groups, unreached, [run for run in runs if run.example.label != TOKEN_IDS], made_up=(*labels,))
+
+
+def _on_data(model: nn.Module, sources: dict[str, Source], options: Options) -> _Statistics:
+    unreached = f"not smoothed{', with dynamic scales' if options.static else ''}: calibration never reached it"
+    if (maxima := as_maxima(model, options.calibration)) is not None:
+        if options.static or options.min_sqnr is not None:
+            raise InputError("static scales and min_sqnr need model inputs as `calibration`; maxima are not enough")
+        widths = {name: source.depth() for name, source in sources.items() if isinstance(source, LinearSource)}
+        return _Statistics(groups_of(maxima, widths), unreached, alpha=0.5)
+    batches = model_inputs(model, options.calibration, options.tokenizer, options.field_names)
+    with trial_of(model) as trial:
+        groups, sample = observe(trial, sources, batches)
+    ranks_may_disagree = any(is_shard(source.module) for source in sources.values())
+    runs = [] if ranks_may_disagree else [Run(model, Example(sample.batches[: len(sample.firsts) + 3]), groups)]
+    return _Statistics(groups, unreached, runs, sample)
+
+
+def _may_be_smoothed(
+    model: nn.Module, layers: list[Layer], flow: Flow | None, options: Options
+) -> set[frozenset[str]] | None:
+    """The groups of layers that can have a multiplier. None means all."""
+    if options.smooth and not options.for_compressed_tensors:
+        return None
+    folds = foldable(model, flow) if options.smooth and flow is not None else []
+    return {frozenset(fold.layers) for fold in folds if set(fold.layers) <= set(sources_of(layers))}
+
+
+def _may_take_codes(model: nn.Module, layers: list[Layer], options: Options) -> set[str]:
+    """The layers to which the layer before them could hand int8."""
+    if not options.static or not options.fuse or options.for_compressed_tensors:
+        return set()
+    single = {layer.module: layer.name for layer in layers if isinstance(layer.source, LinearSource | ConvSource)}
+    return {single[module] for module in chained_layers(model, list(single))}
+
+
+def _keep_inaccurate_float(layers: list[Layer], recipes: Recipes, min_sqnr: float) -> None:
+    sqnrs = {site.layer: recipe.note.sqnr for site, recipe in recipes.items()}
+    for layer in layers:
+        if layer.source is not None and (sqnr := sqnrs.get(layer.name)) is not None and sqnr < min_sqnr:
+            layer.keep_float("its SQNR is below `min_sqnr`", by_choice=True)
+
+
+def _traced(model: nn.Module, layers: list[Layer], example: Example | None) -> Flow | None:
+    """Trace the model, and keep float the layers whose weights it uses outside their calls."""
+    paths = [layer.paths[0] for layer in layers if layer.source is not None]
+    flow = trace(model, paths, example) if paths and example is not None else None
     for layer in layers:
         if flow is not None and layer.paths[0] in flow.written:
             layer.keep_float("the model writes to its weight")
