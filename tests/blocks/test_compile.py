@@ -54,7 +54,7 @@ def test_one_fused_graph_serves_every_length(build, block):
 
 
 def test_t5_reads_its_weights_dtype_without_a_graph_break():
-    model, ids, graphs = tritonq.convert(models.t5()), models.tokens(), []
+    model, ids, graphs = tritonq.convert(models.t5()), models.tokens(2, 8), []
     out = compiled(model, graphs)(ids, decoder_input_ids=ids, use_cache=False).logits
     assert sqnr(out, model(ids, decoder_input_ids=ids).logits) > 45
 

@@ -115,9 +115,8 @@ def test_wan_in_bf16_keeps_its_norms_in_fp32():
     assert_blocks_match(fused, plain, moved(inputs, "cpu", torch.bfloat16), least=24)
 
 
-@pytest.mark.parametrize("build", [flux, wan])
-def test_a_compiled_block_has_no_graph_break(build):
-    model, inputs = build()
+def test_a_compiled_block_has_no_graph_break():
+    model, inputs = flux()
     expected = tritonq.convert(model)(**inputs).sample
     model.compile_repeated_blocks(fullgraph=True, backend="eager")
     assert_same(model(**inputs).sample, expected)

@@ -78,15 +78,10 @@ class Step:
         """Whether each has a vector for all of `x` [batch, tokens, features], for each sample or for each token."""
         batch, tokens, features = x.shape
         shapes = (1, 1, width), (batch, 1, width), (batch, tokens, width)
-        is_alike = all(
-            part.shape == vectors[0].shape and part.dtype in FLOAT_DTYPES and part.device == x.device
-            for part in vectors
-        )
-        return (
-            is_alike
-            and vectors[0].shape in shapes
-            and (features, x.dtype, x.device) == (self._features, self._dtype, self._device)
-        )
+        if (features, x.dtype, x.device) != (self._features, self._dtype, self._device):
+            return False
+        are_floats = all(part.dtype in FLOAT_DTYPES and part.device == x.device for part in vectors)
+        return are_floats and vectors[0].shape in shapes and vectors[0].shape == vectors[-1].shape
 
     def _call_with(self, norms: NormWeights, x: Tensor, residual: Tensor | None) -> Tensor:
         if needs_dispatcher(x, None):

@@ -102,8 +102,10 @@ static void finish_scores(const Heads *job, const Lanes *lanes, int i, Queries *
     vi added[LANES] = {0};
     if (lanes->any.is_masked || job->positions.bias) {
       for (int n = 0, lane = i * LANES; n < LANES; n++, lane++) {
-        const vf bias = job->positions.bias ? bias_at(job, lanes->row[lane], lanes->head[lane], key + at) : splat(0);
-        added[n] = (vi)(lanes->any.is_masked ? bias + mask_at(job, lanes->row[lane], key + at) : bias);
+        vf sum = {0};
+        if (lanes->any.is_masked) sum = mask_at(job, lanes->row[lane], key + at);
+        if (job->positions.bias) sum += bias_at(job, lanes->row[lane], lanes->head[lane], key + at);
+        added[n] = (vi)sum;
       }
       transpose(added);
     }

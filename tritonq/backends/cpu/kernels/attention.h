@@ -83,10 +83,10 @@ static int run_attention(const Call *call, const Attention *spec, const Context 
   int64_t most = 0;
   for (int64_t i = 0; i < sequences; i++) most = MAX(most, sequence_of(&job, i).tokens);
   const int64_t tasks = sequences * CDIV(most, appended_per_task(&job));
-  const int failed = !job.spans || run_tasks(append, &job, tasks, 3 * job.width * sizeof(float), call->threads) ||
-                     attend_few(&job, call->threads) ||
-                     (job.pages ? attend_in_slices(&job, call->threads)
-                                : most > FEW_TOKENS && attend_many(&job, most, call->threads));
+  const int failed =
+      !job.spans || run_tasks(append, &job, tasks, 3 * job.width * sizeof(float), call->threads) ||
+      attend_few(&job, call->threads) ||
+      (job.pages ? attend_in_slices(&job, call->threads) : most > FEW_TOKENS && attend_many(&job, most, call->threads));
   free(job.spans);
   return failed;
 }
