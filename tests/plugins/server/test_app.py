@@ -147,7 +147,7 @@ def test_only_the_documented_routes_exist(server):
         (json.dumps(HELLO), {"Host": "127.0.0.1.example.test:80"}, 403, "Host header"),
         (json.dumps(HELLO | {"user": "w" * 2**20}), {}, 413, "larger than 1048576 bytes"),
         ('{"tools": ' + "[" * 64 + "]" * 64 + "}", {}, 400, "nested more than 64 deep"),
-        ("[" * 100000, {}, 400, "recursion limit"),
+        ("[" * 100000, {}, 400, "nested more than 64 deep"),
         ('{"temperature": NaN}', {}, 400, "cannot be read"),
         ('{"user": "\\ud800"}', {}, 400, "cannot be read"),
         (b"\xff", {}, 400, "cannot be read"),
