@@ -213,7 +213,7 @@ def test_attentions_and_hidden_states_are_tensors_and_asking_for_them_unfuses_no
         assert_same(*pair)
     assert tritonq.report(fused).fusions == before
     with tritonq.use_backend("triton"):
-        assert len(kernels(lambda: fused(ids))) == 18
+        assert len(kernels(lambda: fused(ids))) == (16 if IS_EARLY else 18)  # 5.0 keeps its own attention
 
 
 def test_a_patched_rotary_embedding_or_attention_function_is_called(monkeypatch):
